@@ -1,0 +1,1 @@
+"""Predict a tumour's molecular status from routine CT. For research use."""

@@ -1,0 +1,27 @@
+"""The errors that bad data raises. A bad argument raises `ValueError` or `TypeError` instead."""
+
+__all__ = ["ImageError", "MmrnetError", "ModelError", "RecipeError", "RunError", "TableError"]
+
+
+class MmrnetError(Exception):
+    """An input was refused. The message is one line: what was found, and what to do next."""
+
+
+class ImageError(MmrnetError):
+    """A case's images are missing, damaged, or not of a kind that can be read rightly."""
+
+
+class TableError(MmrnetError):
+    """A table is unreadable or ambiguous, or its patients cannot support what was asked."""
+
+
+class RecipeError(MmrnetError):
+    """A recipe is missing, has an unknown key or value, or names a network that cannot be built."""
+
+
+class ModelError(MmrnetError):
+    """A model folder is missing, damaged or of an unknown version."""
+
+
+class RunError(MmrnetError):
+    """A run cannot start or go on, for instance because its folder holds other work."""

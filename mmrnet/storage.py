@@ -1,0 +1,52 @@
+"""Outputs that appear whole or not at all, and the place for caches."""
+
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+
+__all__ = ["cache_folder", "digest", "whole", "write_json"]
+
+
+@contextmanager
+def whole(target: Path) -> Iterator[Path]:
+    """Yield a temporary path beside `target`, and rename it to `target` if the block succeeds.
+
+    The block makes a file or a folder there. The name keeps its ending, for writers that choose
+    a format by it. An existing file is replaced; an existing folder with content is an error.
+    """
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".partial-{secrets.token_hex(4)}-{target.name}")
+    try:
+        yield draft
+        draft.replace(target)
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        draft.unlink(missing_ok=True)
+
+
+def write_json(value: object, target: Path) -> None:
+    """Write strict JSON, in which NaN is an error."""
+    text = json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False)
+    with whole(target) as draft:
+        draft.write_text(text + "\n", encoding="utf-8")
+
+
+def digest(value: object) -> str:
+    """Return the SHA-256 of a JSON-like value, for use as a key. Paths count as their text."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def cache_folder(name: str) -> Path:
+    """Return a folder under `$MMRNET_CACHE` or the user's cache, readable by its owner alone."""
+    root = Path(os.environ.get("MMRNET_CACHE") or platformdirs.user_cache_dir("mmrnet"))
+    folder = root / name
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
