@@ -1,0 +1,83 @@
+"""Proportions with Wilson intervals, and the 2×2 table."""
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mmrnet.stats.samples import checked
+
+Z_95 = NormalDist().inv_cdf(0.975)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """A figure and its 95% interval. What is undefined is None."""
+
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+def wilson(count: int, total: int) -> Estimate:
+    """Return `count / total` with its Wilson interval, which is undefined for a total of 0.
+
+    Examples
+    --------
+    >>> round(wilson(49, 67).low, 4)
+    0.6148
+    """
+    if not 0 <= count <= total:
+        raise ValueError(f"need 0 <= count <= total, got {count} and {total}")
+    if total == 0:
+        return Estimate()
+    # Written out, because importing statsmodels for it would add seconds to every command.
+    centre = count + Z_95**2 / 2
+    reach = Z_95 * math.sqrt(count * (total - count) / total + Z_95**2 / 4)
+    return Estimate(
+        value=count / total,
+        low=(centre - reach) / (total + Z_95**2) if count > 0 else 0.0,
+        high=(centre + reach) / (total + Z_95**2) if count < total else 1.0,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Confusion:
+    """The counts of true and false positives and negatives, and the figures made from them."""
+
+    tp: int
+    fp: int
+    tn: int
+    fn: int
+
+    @property
+    def sensitivity(self) -> Estimate:
+        return wilson(self.tp, self.tp + self.fn)
+
+    @property
+    def specificity(self) -> Estimate:
+        return wilson(self.tn, self.tn + self.fp)
+
+    @property
+    def ppv(self) -> Estimate:
+        return wilson(self.tp, self.tp + self.fp)
+
+    @property
+    def npv(self) -> Estimate:
+        return wilson(self.tn, self.tn + self.fn)
+
+    @property
+    def accuracy(self) -> Estimate:
+        return wilson(self.tp + self.tn, self.tp + self.fp + self.tn + self.fn)
+
+
+def confusion(labels: ArrayLike, scores: ArrayLike, threshold: ArrayLike) -> Confusion:
+    """Call scores at or above the threshold positive. It is one number, or one for each patient."""
+    truth, values = checked(labels, scores, both_classes=False)
+    cut = np.broadcast_to(np.asarray(threshold, dtype=float), values.shape)
+    if np.isnan(cut).any():
+        raise ValueError("a threshold is NaN")
+    tn, fp, fn, tp = np.bincount(2 * truth + (values >= cut), minlength=4).tolist()
+    return Confusion(tp=tp, fp=fp, tn=tn, fn=fn)

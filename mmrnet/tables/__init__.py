@@ -1,0 +1,33 @@
+"""Read and write tables; labels, cohorts and splits."""
+
+from mmrnet.tables.cohort import Cohort, CohortRow, Exclusion, Patient, read_cohort
+from mmrnet.tables.columns import default_subgroups, find_column, optional_column
+from mmrnet.tables.labels import Classes, MappedLabels, map_labels
+from mmrnet.tables.reading import read_table
+from mmrnet.tables.splits import Fit, Fold, SplitConfig, SplitPlan, plan_splits
+from mmrnet.tables.values import parse_dates, parse_ids, parse_numbers
+from mmrnet.tables.writing import write_table
+
+__all__ = [
+    "Classes",
+    "Cohort",
+    "CohortRow",
+    "Exclusion",
+    "Fit",
+    "Fold",
+    "MappedLabels",
+    "Patient",
+    "SplitConfig",
+    "SplitPlan",
+    "default_subgroups",
+    "find_column",
+    "map_labels",
+    "optional_column",
+    "parse_dates",
+    "parse_ids",
+    "parse_numbers",
+    "plan_splits",
+    "read_cohort",
+    "read_table",
+    "write_table",
+]

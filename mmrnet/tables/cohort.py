@@ -1,0 +1,272 @@
+"""The cohort table: each patient's images, label and clinical facts."""
+
+import datetime
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pandas as pd
+
+from mmrnet.errors import TableError
+from mmrnet.tables.columns import find_column, key, optional_column, words
+from mmrnet.tables.labels import Classes, map_labels
+from mmrnet.tables.messages import cell_error, listed
+from mmrnet.tables.reading import read_table
+from mmrnet.tables.values import parse_dates, parse_ids
+
+TRAIN = "train"
+
+_REQUIRED = ("patient_id", "path", "label")
+_OPTIONAL = ("site", "split", "date")
+_SELECTORS = ("study", "series")
+_IMAGE_COLUMNS = (*_SELECTORS, "mpp", "mask")
+_TRAIN_SPELLINGS = {
+    name + ending for name in (TRAIN, "training") for ending in ("", "set", "cohort")
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CohortRow:
+    """An absolute path to images, and the row's other cells under names such as `series`."""
+
+    path: Path
+    cells: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Patient:
+    """One id at one site.
+
+    `split` is "train", the name of a test cohort, or None where the table does not say. `date`
+    is the earliest of the patient's rows. `facts` has every clinical column under the table's own
+    header, `site` included, with "" where no row fills it.
+    """
+
+    id: str
+    label: int
+    site: str = ""
+    split: str | None = None
+    date: datetime.date | None = None
+    rows: tuple[CohortRow, ...] = ()
+    facts: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exclusion:
+    """A patient or a row that is left out. `path` is None where the table gives none."""
+
+    patient_id: str
+    site: str
+    path: Path | None
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cohort:
+    """The usable patients in the table's order, and sentences on how the table was read."""
+
+    patients: tuple[Patient, ...]
+    classes: Classes
+    notes: tuple[str, ...]
+    excluded: tuple[Exclusion, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Entry:
+    """One row of the table, parsed."""
+
+    number: int
+    id: str
+    site: str
+    label: int | None
+    split: str
+    date: datetime.date | None
+    path: Path | None
+    cells: dict[str, str]
+
+    def excluded(self, reason: str) -> Exclusion:
+        return Exclusion(patient_id=self.id, site=self.site, path=self.path, reason=reason)
+
+
+def read_cohort(
+    path: Path | str, *, positive: str | None = None, classes: Classes | None = None
+) -> Cohort:
+    """Read a table with `patient_id`, `path`, `label` and optionally `split`, `date` and `site`.
+
+    `positive` and `classes` are those of `map_labels`. The paths are not opened.
+
+    Raises
+    ------
+    TableError
+        If a column is missing or unreadable, no patient is usable, or the table could put one
+        patient on both sides of a split.
+    """
+    path = Path(path)
+    table = read_table(path, expect=_REQUIRED)
+    headers = {name: find_column(table, name) for name in _REQUIRED}
+    headers |= {name: found for name in _OPTIONAL if (found := optional_column(table, name))}
+    blank = pd.Series("", table.index, dtype=str)
+    column = {name: table[headers[name]] if name in headers else blank for name in _OPTIONAL}
+    ids = parse_ids(table[headers["patient_id"]])
+    # A footnote or a total under the table has no id, and what stands in its cells is no label.
+    labels = table[headers["label"]].where(ids != "", "")
+    mapped = map_labels(labels, header=headers["label"], positive=positive, classes=classes)
+    parsed = zip(
+        table.to_dict("index").items(),
+        ids.tolist(),
+        _sites(column["site"], ids),
+        mapped.labels.tolist(),
+        map(_split_name, column["split"].tolist()),
+        parse_dates(column["date"].where(ids != "", "")).tolist(),
+        strict=True,
+    )
+    by_patient = defaultdict(list)
+    for (number, cells), id_, site, label, split, date in parsed:
+        images = _image_path(cells[headers["path"]], path.parent)
+        by_patient[id_, site].append(
+            _Entry(
+                number=number,
+                id=id_,
+                site=site,
+                label=label,
+                split=split,
+                date=date,
+                path=images,
+                cells=cells,
+            )
+        )
+
+    others = {
+        header: "_".join(words(header)) or header
+        for header in table.columns
+        if header not in [headers[name] for name in _REQUIRED]
+    }
+    patients, excluded = [], []
+    for entries in by_patient.values():
+        left_out = _exclusions(entries)
+        excluded += left_out
+        if len(left_out) < len(entries):
+            patients.append(_patient(entries, others, path))
+    if not patients:
+        raise TableError(
+            f"{path.name} has no usable patient; for one, {excluded[0].reason}. "
+            "Each needs an id, a path and one label."
+        )
+    _check_distinct_images(patients, path)
+    notes = (*mapped.notes, *_check_splits(patients, "split" in headers, path))
+    if repeated := _ids_at_several_sites(patients):
+        notes += (f"{repeated} id(s) occur at several sites and count as separate patients.",)
+    return Cohort(
+        patients=tuple(patients), classes=mapped.classes, notes=notes, excluded=tuple(excluded)
+    )
+
+
+def _sites(column: pd.Series, ids: pd.Series) -> list[str]:
+    """Give each site one spelling, and a blank cell the site of the patient's other rows."""
+    spelling = {site_key(text): text for text in sorted(set(column.tolist()), reverse=True)}
+    sites = [spelling[site_key(text)] for text in column.tolist()]
+    named = defaultdict(set)
+    for id_, site in zip(ids.tolist(), sites, strict=True):
+        if id_ and site:
+            named[id_].add(site)
+    for (row, id_), site in zip(ids.items(), sites, strict=True):
+        if not site and len(named[id_]) > 1:
+            where = listed(sorted(named[id_]))
+            raise cell_error(ids, row, f"has no site here but is at {where}. Fill in the site.")
+    return [site or min(named[id_], default="") for id_, site in zip(ids, sites, strict=True)]
+
+
+def site_key(site: str) -> str:
+    """Reduce a site's name to what its spellings share."""
+    return " ".join(words(site)) or site
+
+
+def _split_name(text: str) -> str:
+    return TRAIN if key(text) in _TRAIN_SPELLINGS else " ".join(text.lower().split())
+
+
+def _image_path(text: str, folder: Path) -> Path | None:
+    if not text:
+        return None
+    # Unlike the methods of Path, these two never raise for a link loop or an unknown user.
+    expanded = os.path.expanduser(text.strip('"').replace("\\", "/"))  # noqa: PTH111
+    return Path(os.path.realpath(folder / expanded))
+
+
+def _exclusions(entries: list[_Entry]) -> list[Exclusion]:
+    """Return an exclusion for each of one patient's rows that cannot be used."""
+    labels = {entry.label for entry in entries} - {None}
+    if not entries[0].id:
+        return [entry.excluded(f"row {entry.number} has no patient id") for entry in entries]
+    if not labels:
+        return [entry.excluded(f"row {entry.number} has no label") for entry in entries]
+    if len(labels) > 1:
+        rows = ", ".join(str(entry.number) for entry in entries if entry.label is not None)
+        return [entry.excluded(f"rows {rows} have conflicting labels") for entry in entries]
+    return [one.excluded(f"row {one.number} has no path") for one in entries if not one.path]
+
+
+def _patient(entries: list[_Entry], others: Mapping[str, str], table: Path) -> Patient:
+    first = entries[0]
+    splits = sorted({entry.split for entry in entries} - {""})
+    if len(splits) > 1:
+        raise TableError(
+            f"{table.name}: patient {first.id!r} is in the splits {listed(splits)} (rows "
+            f"{', '.join(str(entry.number) for entry in entries)}). Give all their rows one split."
+        )
+    rows: dict[tuple[object, ...], CohortRow] = {}
+    for entry in entries:
+        if entry.path:
+            cells = {name: entry.cells[header] for header, name in others.items()}
+            row = CohortRow(path=entry.path, cells=cells)
+            rows.setdefault(_images_of(row), row)
+    facts = {
+        header: first.site
+        if name == "site"
+        else next(filter(None, (entry.cells[header] for entry in entries)), "")
+        for header, name in others.items()
+        if name not in ("split", "date", *_IMAGE_COLUMNS)
+    }
+    return Patient(
+        id=first.id,
+        site=first.site,
+        label=next(entry.label for entry in entries if entry.label is not None),
+        split=splits[0] if splits else None,
+        date=min((entry.date for entry in entries if entry.date), default=None),
+        rows=tuple(rows.values()),
+        facts=facts,
+    )
+
+
+def _images_of(row: CohortRow) -> tuple[object, ...]:
+    return (row.path, *(row.cells.get(name) for name in _SELECTORS))
+
+
+def _check_distinct_images(patients: list[Patient], table: Path) -> None:
+    owners: dict[tuple[object, ...], Patient] = {}
+    for patient in patients:
+        for row in patient.rows:
+            owner = owners.setdefault(_images_of(row), patient)
+            if owner is not patient:
+                raise TableError(
+                    f"{table.name}: patients {owner.id!r} and {patient.id!r} have the same images, "
+                    f"{str(row.path)!r}. Correct the path or remove one of the rows."
+                )
+
+
+def _check_splits(patients: list[Patient], has_column: bool, table: Path) -> tuple[str, ...]:
+    blank = [patient.id for patient in patients if patient.split is None]
+    if has_column and len(blank) == len(patients):
+        return ("The 'split' column is empty and is ignored.",)
+    if has_column and blank:
+        raise TableError(
+            f"{table.name}: 'split' is blank for {listed(blank)}. "
+            "Write 'train' or a test cohort's name for every patient, or remove the column."
+        )
+    return ()
+
+
+def _ids_at_several_sites(patients: list[Patient]) -> int:
+    return sum(count > 1 for count in Counter(patient.id for patient in patients).values())
