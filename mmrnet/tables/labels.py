@@ -55,8 +55,8 @@ _MSI_LOW = "msil|msilow"
 _MMR = _Vocabulary(
     "mismatch repair",
     Classes("pMMR", "dMMR"),
-    "pmmr|mmrp|(mmr)?(proficient|intact|retained)(mmr)?",
-    "dmmr|mmrd|(mmr)?(deficient|loss|lost)(mmr)?",
+    "pmmr|mmrp|(mmr)?proficient(mmr)?|mmr(intact|retained)",
+    "dmmr|mmrd|(mmr)?deficien(t|cy)(mmr)?|mmr(loss|lost)",
 )
 _MSI = _Vocabulary(
     "mismatch repair",
@@ -70,13 +70,14 @@ _MUTATION = _Vocabulary(
     "(egfr|kras|nras|braf)?(wild(type)?|wt|(un|non|not)mutated)",
     "(egfr|kras|nras|braf)?(mut|mutant|mutated|mutation)",
 )
+_STAIN = _Vocabulary("staining", Classes("retained", "lost"), "retained|intact", "lost|loss")
 _PLAIN = _Vocabulary(
     _YES.subject,
     Classes("negative", "positive"),
     "0|false|no?|neg(ative)?|-",
     r"1|true|y(es)?|pos(itive)?|\+",
 )
-_VOCABULARIES = (_MMR, _MSI, _MUTATION, _PLAIN)
+_VOCABULARIES = (_MMR, _MSI, _MUTATION, _STAIN, _PLAIN)
 # Headers that name the test but not a result: a "positive" stain for MLH1 means proficient.
 _TWO_WAY_HEADER = re.compile("mmr|mismatch|mlh1|msh2|msh6|pms2|ihc|microsatellite|^ms(status)?$")
 
@@ -203,7 +204,9 @@ def _header_vocabulary(header: str) -> _Vocabulary | None:
         if (found := _look_up(word)) and found[0] is not _PLAIN
     ]
     if named:
-        return named[0][0] if all(side for _, side in named) else None
+        negated = not {"no", "non", "not"}.isdisjoint(parts) or not all(side for _, side in named)
+        beside_mmr = named[0][0] is _MSI and "mmr" in parts
+        return None if negated or beside_mmr else named[0][0]
     return None if _TWO_WAY_HEADER.search(key(header)) else _PLAIN
 
 

@@ -23,6 +23,7 @@ MAX_TABLE_BYTES = 256 * 2**20
 
 _SAMPLE_ROWS = 100
 _DELIMITERS = "\t;,|"
+_TOTALS = ("total", "totals", "grandtotal", "sum")
 _DECIMAL_COMMA = re.compile(r"([+\-−]?\d+(,\d+)?([eE][+-]?\d+)?)?")
 _FORCED_TEXT = re.compile(r'="([^"]*)"')
 _BLANK = " \t\r\n\xa0\u200b\u202f\u3000\ufeff"
@@ -44,7 +45,8 @@ def read_table(path: Path | str, *, expect: Collection[str] = ()) -> pd.DataFram
     -------
     pandas.DataFrame
         Text without surrounding spaces, in which missing cells are "". The index is the row
-        number that a spreadsheet shows. Titles, empty rows and repeated headers are left out.
+        number that a spreadsheet shows. Titles, empty rows, repeated headers and a closing
+        "Total" row are left out.
 
     Raises
     ------
@@ -162,9 +164,18 @@ def _header_row(rows: Rows, wanted: set[str]) -> int:
         # R and pandas leave the header of the row names blank.
         count = filled[number] + (first_is_used and not cells[0] and all(cells[1:2]))
         is_caption = cells[0].endswith(":") and not cells[-1].endswith(":")
-        if count >= 0.75 * usual and not is_caption:
+        if count >= 0.75 * usual and not is_caption and not _is_title(number, sample):
             return number
     return next(iter(sample))
+
+
+def _is_title(number: int, sample: Rows) -> bool:
+    """A title that commas cut into cells stands apart, above a full row with no digit in it."""
+    below = [cells for other, cells in sample.items() if other > number]
+    if number + 1 in sample or len(below) < 2 or not all(below[0]):
+        return False
+    has_digits = [any(map(str.isdigit, "".join(cells))) for cells in below]
+    return not has_digits[0] and all(has_digits[1:])
 
 
 def _frame(rows: Rows, wanted: set[str], path: Path) -> pd.DataFrame:
@@ -174,6 +185,8 @@ def _frame(rows: Rows, wanted: set[str], path: Path) -> pd.DataFrame:
     headers = rows[top]
     width = len(headers)
     body = {number: cells for number, cells in rows.items() if number > top and cells != headers}
+    if body and key(next(filter(None, body[max(body)]))) in _TOTALS:
+        del body[max(body)]
     for number, cells in body.items():
         if any(cells[width:]):
             raise TableError(
