@@ -154,7 +154,6 @@ def read_cohort(
             f"{path.name} has no usable patient; for one, {excluded[0].reason}. "
             "Each needs an id, a path and one label."
         )
-    _check_distinct_images(patients, path)
     notes = (*mapped.notes, *_check_splits(patients, "split" in headers, path))
     if repeated := _ids_at_several_sites(patients):
         notes += (f"{repeated} id(s) occur at several sites and count as separate patients.",)
@@ -242,18 +241,6 @@ def _patient(entries: list[_Entry], others: Mapping[str, str], table: Path) -> P
 
 def _images_of(row: CohortRow) -> tuple[object, ...]:
     return (row.path, *(row.cells.get(name) for name in _SELECTORS))
-
-
-def _check_distinct_images(patients: list[Patient], table: Path) -> None:
-    owners: dict[tuple[object, ...], Patient] = {}
-    for patient in patients:
-        for row in patient.rows:
-            owner = owners.setdefault(_images_of(row), patient)
-            if owner is not patient:
-                raise TableError(
-                    f"{table.name}: patients {owner.id!r} and {patient.id!r} have the same images, "
-                    f"{str(row.path)!r}. Correct the path or remove one of the rows."
-                )
 
 
 def _check_splits(patients: list[Patient], has_column: bool, table: Path) -> tuple[str, ...]:

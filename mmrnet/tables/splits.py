@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import BaseModel, Field, field_validator, model_validator
 
 from mmrnet.errors import TableError
+from mmrnet.storage import digest
 from mmrnet.tables.cohort import TRAIN, Patient, site_key
 from mmrnet.tables.labels import Classes
 from mmrnet.tables.messages import listed
@@ -113,9 +114,9 @@ def plan_splits(
     identities = [(patient.site, patient.id) for patient in patients]
     if len(set(identities)) < len(patients):
         raise ValueError("a patient occurs twice")
-    by_identity = np.array(sorted(range(len(patients)), key=identities.__getitem__), dtype=int)
     # Every part below keeps this order, so taking the first few of a class is a random draw.
-    everyone = np.random.default_rng(seed).permutation(by_identity)
+    # Ordering by hash means that adding or losing a patient leaves the others where they were.
+    everyone = np.argsort([digest([seed, identity]) for identity in identities])
     splitter = _Splitter(
         np.array([patient.label for patient in patients], dtype=int),
         config,

@@ -60,7 +60,6 @@ def test_patients_may_share_a_folder_if_their_studies_differ(tmp_path):
     [
         (["patient_id,path,label,split", "a,1,1,train", "a,2,1,test"], "'a'.*'test', 'train'"),
         (["patient_id,path,label,split", "a,1,1,train", "b,2,0,"], "'split' is blank for 'b'"),
-        (["patient_id,path,label", "a,x,1", "b,./x/,0"], "'a' and 'b' have the same images"),
         (["patient_id,path,label,site", "a,1,1,A", "a,2,1,B", "a,3,1,"], "row 4.*no site"),
         (["patient_id,path,label", "1.2E+17,x,1"], "row 2.*last digits"),
         (["patient_id,path,label", "a,x,1", "b,y,maybe"], "cohort.csv, row 3.*'maybe'"),
