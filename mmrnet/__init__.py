@@ -1,1 +1,38 @@
 """Predict a tumour's molecular status from routine CT. For research use."""
+
+from typing import TYPE_CHECKING
+
+from mmrnet.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from mmrnet.core.model import Model, load_model
+    from mmrnet.core.recipe import load_recipe
+    from mmrnet.core.result import Result
+    from mmrnet.errors import MmrnetError
+    from mmrnet.workflows.demonstration import demo
+    from mmrnet.workflows.evaluation import evaluate
+    from mmrnet.workflows.training import train
+
+__all__ = [
+    "MmrnetError",
+    "Model",
+    "Result",
+    "demo",
+    "evaluate",
+    "load_model",
+    "load_recipe",
+    "train",
+]
+
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "core.model": ["Model", "load_model"],
+        "core.recipe": ["load_recipe"],
+        "core.result": ["Result"],
+        "errors": ["MmrnetError"],
+        "workflows.demonstration": ["demo"],
+        "workflows.evaluation": ["evaluate"],
+        "workflows.training": ["train"],
+    },
+)

@@ -1,0 +1,107 @@
+"""The network that turns each image into features."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from mmrnet.core.recipe import NetworkConfig
+from mmrnet.errors import ModelError, RecipeError
+from mmrnet.storage import whole
+
+__all__ = ["Encoder", "load_encoder", "new_encoder", "save_weights"]
+
+
+class Encoder(nn.Module):
+    """A timm backbone with its input normalisation, which is saved with the weights.
+
+    Takes images (n, height, width, 1 or 3) with values from 0 to 255, and gives (n, features).
+    """
+
+    mean: torch.Tensor
+    std: torch.Tensor
+
+    def __init__(self, name: str, image_px: int, **loading: Any) -> None:
+        super().__init__()
+        import timm.data
+
+        if not timm.is_model(name) and ":" not in name:
+            raise RecipeError(
+                f"network.name: timm has no network {name!r}. Try resnet101, resnet18 or vgg19."
+            )
+        known = None if ":" in name else timm.models.get_pretrained_cfg(name)
+        if known and known.fixed_input_size:
+            loading["img_size"] = image_px
+        self.backbone = timm.create_model(name, num_classes=0, **loading)
+        for statistic in ("mean", "std"):
+            values = torch.tensor(timm.data.resolve_model_data_config(self.backbone)[statistic])
+            self.register_buffer(statistic, 255 * values.view(1, -1, 1, 1))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        # Broadcasting turns a grey image into the three channels that the backbone expects.
+        pixels = (images.permute(0, 3, 1, 2).to(self.mean.dtype) - self.mean) / self.std
+        return self.backbone(pixels.contiguous(memory_format=torch.channels_last))
+
+    def width(self, image_shape: tuple[int, int, int]) -> int:
+        """Return the number of features, by trying an image."""
+        with torch.no_grad():
+            return self.eval()(torch.zeros(1, *image_shape, device=self.mean.device)).shape[1]
+
+
+def new_encoder(config: NetworkConfig, image_shape: tuple[int, int, int]) -> Encoder:
+    """Build an encoder to start from: with the named file's weights, the hub's, or random ones."""
+    loading: dict[str, Any] = {"pretrained": config.pretrained}
+    if config.weights:
+        if not config.weights.is_file():
+            raise RecipeError(f"network.weights: there is no file {config.weights}.")
+        overlay = {"file": str(config.weights), "custom_load": False}
+        loading = {"pretrained": True, "pretrained_cfg_overlay": overlay}
+    try:
+        encoder = Encoder(config.name, image_shape[0], **loading)
+    except RecipeError:
+        raise
+    except Exception as error:  # timm passes on whatever the hub, the file or torch raised.
+        remedy = (
+            " Give the weights of this network as a file with --set network.weights=FILE, or "
+            "start from random ones with --set network.pretrained=false."
+        )
+        raise RecipeError(
+            f"{config.name} could not be loaded ({_first_line(error)})."
+            + (remedy if loading["pretrained"] else "")
+        ) from error
+    try:
+        encoder.width(image_shape)
+    except (RuntimeError, AssertionError) as error:
+        raise RecipeError(
+            f"{config.name} cannot take images of {image_shape[0]} px ({_first_line(error)}). "
+            "Choose a larger image size or another network."
+        ) from error
+    return encoder
+
+
+def load_encoder(name: str, image_px: int, weights: Path) -> Encoder:
+    """Load a saved encoder for prediction. Nothing is downloaded."""
+    with torch.random.fork_rng(devices=[]):
+        encoder = Encoder(name, image_px)
+    try:
+        encoder.load_state_dict(load_file(weights))
+    except RuntimeError as error:
+        raise ModelError(
+            f"{weights} does not fit the installed timm's {name} ({_first_line(error)})."
+        ) from error
+    return encoder.eval()
+
+
+def save_weights(module: nn.Module, target: Path) -> None:
+    """Write a module's weights as safetensors."""
+    weights = {
+        name: value.cpu().contiguous().clone() for name, value in module.state_dict().items()
+    }
+    with whole(target) as draft:
+        save_file(weights, draft)
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:160]

@@ -1,0 +1,99 @@
+"""What the core asks of a kind of image, and how it finds the code that answers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from mmrnet.errors import RecipeError
+
+__all__ = ["Bag", "Case", "Modality", "Prepared", "Progress", "modality_named", "silent"]
+
+Progress = Callable[[str, int, int], None]
+"""Told the name of a stage, how many of its steps are done, and how many it has."""
+
+
+def silent(stage: str, done: int, total: int) -> None:
+    """Show no progress."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """One study or slide, found on disk and not yet read.
+
+    `files` and `options` (which study, which series) together say what will be read, so they
+    serve as a cache key. `handle` is the modality's own record of it.
+    """
+
+    path: Path
+    files: tuple[Path, ...]
+    options: Mapping[str, str]
+    handle: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared:
+    """A case reduced to what the networks need.
+
+    `pixels` is uint8 and `layout` is a small array that places them; their shapes are the
+    modality's business. `source` names the series or slide used, and `facts` describe how it was
+    acquired.
+    """
+
+    pixels: np.ndarray
+    layout: np.ndarray
+    source: str
+    warnings: tuple[str, ...] = ()
+    facts: Mapping[str, str | float] = field(default_factory=dict)
+    phantom: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bag:
+    """The images of one view, uint8 (n, height, width, 1 or 3), and a position for each."""
+
+    images: np.ndarray
+    positions: np.ndarray
+
+
+class Modality(Protocol):
+    """Registered under the entry point group `mmrnet.modalities`, and built from a recipe."""
+
+    recipe_type: Any
+    """The subclass of `Recipe` that adds this modality's section."""
+    options: frozenset[str]
+    """What `find` can be told about a case. A cohort's columns of these names are passed to it."""
+    views: tuple[str, ...]
+    image_shape: tuple[int, int, int]
+    """Height, width and channels of each image in a bag."""
+    settings: object
+    """Everything that alters the result of `prepare` or `bags`, as JSON-like data."""
+
+    def __init__(self, recipe: Any) -> None: ...
+
+    def find(self, path: Path, options: Mapping[str, str]) -> list[Case]:
+        """Return the cases under a path, at least one."""
+
+    def prepare(self, case: Case) -> Prepared:
+        """Read a case, or raise `ImageError`."""
+
+    def bags(self, prepared: Prepared) -> dict[str, Bag]:
+        """Return the images on which each view is scored: always the same ones."""
+
+    def draw(
+        self, prepared: Prepared, view: str, count: int, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Return exactly `count` random images of a view, for training."""
+
+
+def modality_named(name: str) -> type[Modality]:
+    """Return an installed modality's class."""
+    installed = entry_points(group="mmrnet.modalities")
+    if name not in installed.names:
+        raise RecipeError(
+            f"The modality {name!r} is not installed; found: {', '.join(sorted(installed.names))}."
+        )
+    return installed[name].load()

@@ -1,0 +1,170 @@
+"""A trained model, loaded once and asked about many cases."""
+
+import math
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mmrnet.core.hardware import RuntimeName
+from mmrnet.core.modality import Prepared, modality_named
+from mmrnet.core.model_folder import MANIFEST, Manifest, read_manifest, weight_names
+from mmrnet.core.recipe import parse_recipe
+from mmrnet.core.result import Result
+from mmrnet.core.runtime import Runtime, SavedEncoder, open_runtime
+from mmrnet.errors import ImageError, ModelError
+
+if TYPE_CHECKING:
+    from mmrnet.core.head import Head
+
+__all__ = ["Model", "load_model"]
+
+PHANTOM_WARNING = "This model was trained on phantoms. Its output says nothing about a patient."
+NO_SIGNAL_WARNING = (
+    "This model did no better than chance on its held-out patients, so it makes no call."
+)
+
+
+class Model:
+    """Use `load_model` to get one. The networks are loaded when they are first needed."""
+
+    def __init__(self, folder: Path, model_id: str, manifest: Manifest, runtime: RuntimeName):
+        self.folder, self.id, self.manifest = folder, model_id, manifest
+        self.recipe = parse_recipe(manifest.recipe)
+        self.modality = modality_named(self.recipe.modality)(self.recipe)
+        self._runtime_name = runtime
+        self._runtimes: dict[str, Runtime] = {}
+        self._heads: dict[str, Head] = {}
+        self._scoring = threading.Lock()
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What every output of this model must say."""
+        applies = {
+            PHANTOM_WARNING: self.manifest.phantom,
+            NO_SIGNAL_WARNING: not self.manifest.decision.calibration.informative,
+        }
+        return tuple(warning for warning in applies if applies[warning])
+
+    def predict(self, path: str | os.PathLike[str], **options: str | None) -> list[Result]:
+        """Return one result for each case under `path`.
+
+        A case that cannot be read is a result too, with the status `refused` and the reason.
+
+        Parameters
+        ----------
+        path
+            For CT: a folder or zip of DICOM files, or a NIfTI, NRRD or MHA file.
+        **options
+            Choices for the modality. For CT, `series` overrides the choice of series.
+        """
+        return list(self.predict_each(path, **options))
+
+    def predict_each(self, path: str | os.PathLike[str], **options: str | None) -> Iterator[Result]:
+        """Yield the results of `predict`, each as soon as it is known."""
+        if unknown := options.keys() - self.modality.options:
+            raise TypeError(f"a {self.recipe.modality} model takes no option {sorted(unknown)}")
+        try:
+            cases = self.modality.find(Path(path), {k: v for k, v in options.items() if v})
+        except ImageError as error:
+            yield self.refusal(str(path), str(error))
+            return
+        for case in cases:
+            try:
+                prepared = [self.modality.prepare(case)]
+            except ImageError as error:
+                yield self.refusal(str(case.path), str(error))
+            else:
+                yield self.result(str(case.path), prepared, self.view_scores(prepared))
+
+    def view_scores(self, images: Sequence[Prepared]) -> dict[str, float]:
+        """Score one patient's prepared images. Each view's score is the mean over its folds."""
+        bags = [self.modality.bags(prepared) for prepared in images]
+        scores = {}
+        with self._scoring:
+            for view in self.modality.views:
+                features: dict[str, np.ndarray] = {}
+                folds = []
+                for fold in range(self.recipe.split.folds):
+                    encoder, head = weight_names(view, fold, frozen=self.recipe.network.frozen)
+                    if encoder not in features:
+                        run = self._runtime(encoder)
+                        features[encoder] = np.concatenate([run(b[view].images) for b in bags])
+                    folds.append(self._head(head).view_score(features[encoder]))
+                scores[view] = float(np.mean(folds))
+        return scores
+
+    def result(self, path: str, images: Sequence[Prepared], views: Mapping[str, float]) -> Result:
+        """Turn a patient's view scores into the answer."""
+        scores = np.array([[views[view] for view in self.modality.views]])
+        if not np.isfinite(scores).all():
+            return self.refusal(path, f"The networks gave no finite score for {path}.")
+        decision, classes = self.manifest.decision, self.manifest.classes
+        probability = float(decision.probability(scores)[0])
+        variance = float(decision.fusion.variance_at(scores)[0])
+        call = classes.positive if probability >= decision.threshold else classes.negative
+        return Result(
+            path=path,
+            status="ok",
+            probability=probability,
+            call=call if decision.calibration.informative else "indeterminate",
+            threshold=decision.threshold,
+            views=dict(views),
+            variance=None if math.isnan(variance) else variance,
+            warnings=(*self.warnings, *dict.fromkeys(w for p in images for w in p.warnings)),
+            source=" + ".join(prepared.source for prepared in images),
+            model=self.id,
+        )
+
+    def refusal(self, path: str, reason: str) -> Result:
+        """Return the answer for a case that could not be scored."""
+        return Result(
+            path=path, status="refused", reason=reason, warnings=self.warnings, model=self.id
+        )
+
+    def _runtime(self, name: str) -> Runtime:
+        if name not in self._runtimes:
+            encoder = SavedEncoder(
+                name=self.recipe.network.name,
+                weights=self.folder / name,
+                checksum=self.manifest.checksums[name],
+                image_shape=self.modality.image_shape,
+            )
+            self._runtimes[name] = open_runtime(encoder, self._runtime_name)
+        return self._runtimes[name]
+
+    def _head(self, name: str) -> "Head":
+        from mmrnet.core.head import load_head
+
+        if name not in self._heads:
+            self._heads[name] = load_head(self.recipe.head, self.folder / name)
+        return self._heads[name]
+
+
+def load_model(
+    folder: str | os.PathLike[str] | None = None, *, runtime: RuntimeName = "auto"
+) -> Model:
+    """Open a model folder, or the run folder around it. The default is `$MMRNET_MODEL`.
+
+    `runtime` is `auto` (half precision on CUDA; OpenVINO on an x86 CPU, in bfloat16 where the
+    processor has it; otherwise torch), `cuda`, `openvino`, `openvino-float32`, or `torch`, the
+    float32 reference on the CPU.
+
+    Raises
+    ------
+    ModelError
+        If there is no model, or any of its files is damaged.
+    """
+    folder = folder or os.environ.get("MMRNET_MODEL")
+    if not folder:
+        raise ModelError(
+            "No model: give --model DIR or set MMRNET_MODEL. None ships with mmrnet; "
+            "'mmrnet train' makes one, and 'mmrnet demo' makes one from phantoms."
+        )
+    path = Path(folder)
+    if (path / "model" / MANIFEST).is_file():
+        path /= "model"
+    return Model(path, *read_manifest(path), runtime)

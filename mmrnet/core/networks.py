@@ -1,0 +1,180 @@
+"""Training one network, for one view and one fold, with a tuned or a frozen encoder."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+from mmrnet.core.augment import augmented
+from mmrnet.core.batches import BagBatches
+from mmrnet.core.cache import CachedCase
+from mmrnet.core.encoder import Encoder, new_encoder, save_weights
+from mmrnet.core.hardware import RuntimeName
+from mmrnet.core.head import Head
+from mmrnet.core.modality import Modality, Progress
+from mmrnet.core.model_folder import SHARED_ENCODER, weight_names
+from mmrnet.core.recipe import AugmentConfig, Recipe
+from mmrnet.core.runtime import Runtime, SavedEncoder, checksum, open_runtime
+from mmrnet.core.trainer import best_device, fit, seeded
+from mmrnet.storage import cache_folder, digest, whole
+from mmrnet.tables import Fold
+
+__all__ = ["Networks"]
+
+
+class Networks:
+    """Trains and runs the networks of one cohort. A patient is an index into `images`.
+
+    A frozen encoder is saved in `work` and run over the cohort here, once; its networks are then
+    heads alone.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        modality: Modality,
+        images: Sequence[Sequence[CachedCase]],
+        labels: np.ndarray,
+        *,
+        work: Path,
+        progress: Progress,
+    ) -> None:
+        self.recipe, self.modality, self.images, self.labels = recipe, modality, images, labels
+        self.frozen = recipe.network.frozen
+        self.shared_encoder = work / SHARED_ENCODER
+        self._feature_files = self._encode_cohort(progress) if self.frozen else []
+
+    def steps(self, fold: Fold) -> int:
+        """Return how many steps one network of this fold takes."""
+        return len(self._batches("", fold.fit, 0)) * self.recipe.training.epochs
+
+    def train(
+        self,
+        view: str,
+        number: int,
+        fold: Fold,
+        *,
+        folder: Path,
+        seed: int,
+        on_step: Callable[[int], None],
+    ) -> tuple[Callable[[int], float], list[dict[str, float]]]:
+        """Train a network and save it in `folder`. Return its patient scorer, and its losses."""
+        recipe, shape = self.recipe, self.modality.image_shape
+        encoder_name, head_name = weight_names(view, number, frozen=self.frozen)
+        module: nn.Module
+        with seeded(seed):
+            if self.frozen:
+                rng = np.random.default_rng(seed)
+                sample = np.concatenate([self._draw(view, p, 8, rng) for p in fold.fit])
+                module = head = Head(recipe.head, sample.shape[1])
+                head.standardise(sample)
+            else:
+                encoder = new_encoder(recipe.network, shape)
+                head = Head(recipe.head, encoder.width(shape))
+                module = _Tuned(encoder, head, recipe.training.augment)
+
+        prevalence = self.labels[fold.fit].mean()
+
+        def balanced_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+            labels = labels[:, None].expand_as(logits)
+            weights = torch.where(labels > 0, 0.5 / prevalence, 0.5 / (1 - prevalence))
+            return functional.binary_cross_entropy_with_logits(logits, labels, weights)
+
+        checkpoint = (folder / head_name).with_suffix(".checkpoint")
+        history = fit(
+            module,
+            self._batches(view, fold.fit, seed),
+            balanced_loss,
+            recipe.training,
+            held_out=self._batches(view, fold.held_out, seed),
+            seed=seed,
+            checkpoint=checkpoint,
+            device=torch.device("cpu") if self.frozen else best_device(),
+            on_step=on_step,
+        )
+        save_weights(head, folder / head_name)
+        if self.frozen:
+            return lambda patient: head.view_score(self._features(view, patient)), history
+
+        save_weights(encoder, folder / encoder_name)
+        # Converting a network for OpenVINO would not pay for a single pass.
+        run = self._open(folder / encoder_name, "cuda" if torch.cuda.is_available() else "torch")
+
+        def score(patient: int) -> float:
+            bags = [self.modality.bags(case.open())[view] for case in self.images[patient]]
+            return head.view_score(np.concatenate([run(bag.images) for bag in bags]))
+
+        return score, history
+
+    def _batches(self, view: str, patients: np.ndarray, seed: int) -> BagBatches:
+        return BagBatches(
+            lambda patient, count, rng: self._draw(view, patient, count, rng),
+            patients,
+            self.labels,
+            self.recipe.training,
+            seed=seed,
+        )
+
+    def _draw(self, view: str, patient: int, count: int, rng: np.random.Generator) -> np.ndarray:
+        if self.frozen:
+            features = self._features(view, patient)
+            return features[np.resize(rng.permutation(len(features)), count)]
+        cases = self.images[patient]
+        return self.modality.draw(cases[int(rng.integers(len(cases)))].open(), view, count, rng)
+
+    def _features(self, view: str, patient: int) -> np.ndarray:
+        return _mapped(self._feature_files[patient][view])
+
+    def _open(self, weights: Path, runtime: RuntimeName) -> Runtime:
+        saved = SavedEncoder(
+            name=self.recipe.network.name,
+            weights=weights,
+            checksum=checksum(weights),
+            image_shape=self.modality.image_shape,
+        )
+        return open_runtime(saved, runtime)
+
+    def _encode_cohort(self, progress: Progress) -> list[dict[str, Path]]:
+        """Return each patient's file of features for each view, making those that are absent."""
+        if not self.shared_encoder.exists():
+            with seeded(self.recipe.seed):
+                encoder = new_encoder(self.recipe.network, self.modality.image_shape)
+            save_weights(encoder, self.shared_encoder)
+        run = self._open(self.shared_encoder, "auto")
+        encoding = [self.recipe.network.name, checksum(self.shared_encoder), run.description]
+        folder = cache_folder("features")
+        files = []
+        for cases in self.images:
+            key = digest([encoding, self.modality.settings, [case.file.name for case in cases]])
+            files.append({view: folder / f"{key}-{view}.npy" for view in self.modality.views})
+            if not all(file.exists() for file in files[-1].values()):
+                bags = [self.modality.bags(case.open()) for case in cases]
+                for view, file in files[-1].items():
+                    with whole(file) as draft:
+                        np.save(draft, np.concatenate([run(bag[view].images) for bag in bags]))
+            progress("Encoding images", len(files), len(self.images))
+        return files
+
+
+class _Tuned(nn.Module):
+    """An encoder and a head trained together on bags (bags, images, height, width, channels)."""
+
+    def __init__(self, encoder: Encoder, head: Head, augment: AugmentConfig) -> None:
+        super().__init__()
+        self.encoder = encoder.to(memory_format=torch.channels_last)
+        self.head, self.augment = head, augment
+
+    def forward(self, bags: torch.Tensor) -> torch.Tensor:
+        images = bags.flatten(0, 1)
+        if self.training:
+            images = augmented(images, self.augment)
+        return self.head(self.encoder(images).unflatten(0, bags.shape[:2]))
+
+
+@lru_cache(maxsize=128)  # Each map holds a file open.
+def _mapped(file: Path) -> np.ndarray:
+    return np.asarray(np.load(file, mmap_mode="r"))

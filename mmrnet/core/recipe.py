@@ -1,0 +1,198 @@
+"""The settings of a run: one validated, immutable value, read from YAML and saved with the model.
+
+Defaults marked "paper" are those of "CT-based deep learning model for the prediction of DNA
+mismatch repair deficient colorectal cancer: a diagnostic study".
+"""
+
+import re
+from collections.abc import Mapping
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+import yaml
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from mmrnet.core.modality import modality_named
+from mmrnet.errors import RecipeError
+from mmrnet.tables import SplitConfig
+
+__all__ = [
+    "AugmentConfig",
+    "FusionConfig",
+    "HeadConfig",
+    "NetworkConfig",
+    "Recipe",
+    "Section",
+    "TrainingConfig",
+    "load_recipe",
+    "parse_recipe",
+    "parse_yaml",
+]
+
+DEFAULT_RECIPE = "mmrnet"
+
+
+class Section(BaseModel):
+    """A part of a recipe. Unknown keys are errors."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class NetworkConfig(Section):
+    """The encoder: any timm name. A frozen one is run once for each image, and never trained."""
+
+    name: str = "resnet101"  # paper
+    pretrained: bool = True
+    weights: Path | None = None
+    frozen: bool = False
+
+
+class HeadConfig(Section):
+    """How image features become a view's score."""
+
+    pooling: Literal["mean", "top-k", "attention"] = "mean"
+    top_fraction: float = Field(default=0.25, gt=0, le=1)
+    dropout: float = Field(default=0, ge=0, lt=1)
+
+
+class AugmentConfig(Section):
+    """The largest random change of each kind. Shift and brightness are shares of the full range."""
+
+    rotate_deg: float = Field(default=10, ge=0, le=180)
+    shift: float = Field(default=0.05, ge=0, lt=1)
+    zoom: float = Field(default=0.1, ge=0, lt=1)
+    brightness: float = Field(default=0.05, ge=0, lt=1)
+    contrast: float = Field(default=0.1, ge=0, lt=1)
+
+
+class TrainingConfig(Section):
+    """The optimiser and what it is fed. A batch is made of bags, each from one patient."""
+
+    epochs: PositiveInt = 100  # paper
+    batch_size: PositiveInt = 128  # paper
+    optimizer: Literal["sgd", "adamw"] = "sgd"  # paper
+    learning_rate: PositiveFloat = 0.001  # paper
+    weight_decay: NonNegativeFloat = 0.005  # paper
+    momentum: float = Field(default=0.9, ge=0, lt=1)
+    images_per_patient: PositiveInt = 32
+    images_per_bag: PositiveInt = 4
+    images_per_pass: PositiveInt | None = None
+    mixed_precision: bool = True
+    augment: AugmentConfig = AugmentConfig()
+
+
+class FusionConfig(Section):
+    """How the views' scores are joined."""
+
+    method: Literal["gp", "mean"] = "gp"  # paper
+    length_scale: PositiveFloat | Literal["learned"] = 1.0  # paper
+
+
+class Recipe(Section):
+    """Everything that shapes a model. Each modality adds a section in a subclass."""
+
+    modality: str = "ct"
+    seed: NonNegativeInt = 0
+    network: NetworkConfig = NetworkConfig()
+    head: HeadConfig = HeadConfig()
+    training: TrainingConfig = TrainingConfig()
+    split: SplitConfig = SplitConfig()
+    fusion: FusionConfig = FusionConfig()
+
+    @model_validator(mode="after")
+    def _pooling_has_a_bag(self) -> Self:
+        if self.head.pooling != "mean" and self.training.images_per_bag < 2:
+            raise ValueError(f"{self.head.pooling} pooling needs training.images_per_bag above 1")
+        return self
+
+
+def load_recipe(
+    recipe: str | Path = DEFAULT_RECIPE, settings: Mapping[str, object] | None = None
+) -> Recipe:
+    """Read a built-in recipe or a YAML file, and apply `settings`, whose keys are dotted.
+
+    A file may start from a built-in recipe with `extends: NAME`.
+
+    Examples
+    --------
+    >>> load_recipe("mmrnet", {"training.epochs": 3}).training.epochs
+    3
+    """
+    values = _read(recipe)
+    for key, value in (settings or {}).items():
+        *sections, name = key.split(".")
+        change = {name: value}
+        for section in reversed(sections):
+            change = {section: change}
+        values = _merged(values, change)
+    return parse_recipe(values)
+
+
+def parse_recipe(values: Mapping[str, Any]) -> Recipe:
+    """Validate plain data as the recipe of the modality that it names."""
+    modality = modality_named(str(values.get("modality", Recipe().modality)))
+    try:
+        return modality.recipe_type.model_validate(values)
+    except ValidationError as error:
+        faults = [
+            f"{'.'.join(map(str, fault['loc']))} is not a recipe key"
+            if fault["type"] == "extra_forbidden"
+            else f"{'.'.join(map(str, fault['loc'][:3])) or 'recipe'}: {fault['msg']}"
+            for fault in error.errors()
+        ]
+        raise RecipeError(
+            f"{'; '.join(faults)}. The manual's Recipes page lists the keys."
+        ) from None
+
+
+def parse_yaml(text: str | bytes, *, name: str) -> Any:
+    """Parse YAML, leaving values as text for the recipe to type: the site `007` is not 7."""
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.YAMLError as error:
+        raise RecipeError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+class _TextLoader(yaml.SafeLoader):
+    yaml_implicit_resolvers: ClassVar[dict] = {}  # type: ignore[misc]
+
+
+_TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("^(null|~|)$"), [*"n~", ""])
+
+
+def _read(recipe: str | Path, *, built_in_only: bool = False) -> dict[str, Any]:
+    built_in = {
+        entry.name.removesuffix(".yaml"): entry
+        for entry in (files("mmrnet") / "recipes").iterdir()
+        if entry.name.endswith(".yaml")
+    }
+    source = built_in.get(str(recipe)) or Path(recipe)
+    if str(recipe) not in built_in and (built_in_only or not source.is_file()):
+        raise RecipeError(
+            f"No recipe {str(recipe)!r}. Built-in recipes: {', '.join(sorted(built_in))}."
+        )
+    values = parse_yaml(source.read_bytes(), name=str(recipe)) or {}
+    if not isinstance(values, dict):
+        raise RecipeError(f"{recipe} must hold keys and values, such as 'seed: 1'.")
+    if "extends" in values:
+        return _merged(_read(str(values.pop("extends")), built_in_only=True), values)
+    return values
+
+
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_sections = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both_sections else value
+    return merged

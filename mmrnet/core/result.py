@@ -1,0 +1,85 @@
+"""The answer for one case."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from mmrnet.storage import digest, write_json
+
+__all__ = ["Result"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What a model says of a case. For research use.
+
+    Attributes
+    ----------
+    path
+        Where the case's images are.
+    status
+        `ok`, or `refused` with a `reason` and no figures.
+    probability
+        The calibrated probability of the model's positive class.
+    call
+        A class name, or `indeterminate`.
+    threshold
+        The cut-off: a probability at or above it is called positive.
+    views
+        Each view's own score from 0 to 1, before fusion and calibration.
+    variance
+        The Gaussian process's posterior variance, if the model has one.
+    source
+        The series or slide that was used.
+    model
+        The id of the model.
+    """
+
+    path: str
+    status: Literal["ok", "out-of-domain", "refused"]
+    probability: float | None = None
+    call: str = "indeterminate"
+    threshold: float | None = None
+    views: dict[str, float] = field(default_factory=dict)
+    variance: float | None = None
+    reason: str | None = None
+    warnings: tuple[str, ...] = ()
+    source: str | None = None
+    model: str
+
+    def to_json(self) -> str:
+        """Return one line of JSON."""
+        return json.dumps(asdict(self), allow_nan=False)
+
+    def to_text(self, positive: str) -> str:
+        """Return a few lines for a person to read, given the name of the positive class."""
+        lines = [self.path, f"  Call: {self.call}"]
+        if self.status == "ok":
+            lines += [
+                f"  Probability of {positive}: {self.probability:.3f} "
+                f"(cut-off {self.threshold:.3f})",
+                "  Views: "
+                + ", ".join(f"{view} {score:.2f}" for view, score in self.views.items()),
+            ]
+        lines += [
+            f"  {text}" for text in (self.reason, self.source and f"From {self.source}") if text
+        ]
+        lines += [f"  Warning: {warning}" for warning in self.warnings]
+        return "\n".join([*lines, f"  Model {self.model}. For research use only."])
+
+    def save(self, folder: Path) -> Path:
+        """Write the result as JSON under a name of its own, so that no other is overwritten."""
+        stem = re.sub(r"[^\w.-]", "_", Path(self.path).name)[:60].strip(".") or "case"
+        target = folder / f"{stem}-{digest(asdict(self))[:8]}.json"
+        write_json(asdict(self), target)
+        return target
+
+    def to_row(self) -> dict[str, Any]:
+        """Return the cells of a table row."""
+        return {
+            **asdict(self),
+            "views": json.dumps(self.views),
+            "warnings": " ".join(self.warnings),
+        }
