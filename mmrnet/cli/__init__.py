@@ -1,0 +1,49 @@
+"""The `mmrnet` command. Each subcommand imports what it needs when it runs."""
+
+import logging
+import sys
+from importlib.metadata import version as installed_version
+from typing import Annotated
+
+import typer
+
+from mmrnet.cli import modelling
+from mmrnet.cli.terminal import LogLines, complain
+from mmrnet.errors import MmrnetError
+
+__all__ = ["app", "main"]
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (modelling.demo, modelling.train, modelling.predict, modelling.evaluate):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"mmrnet {installed_version('mmrnet')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Predict a tumour's molecular status from routine CT. For research use."""
+
+
+def main() -> None:
+    """Run the command. A refusal is one line on standard error, and exit status 1."""
+    log = logging.getLogger("mmrnet")
+    log.setLevel(logging.INFO)
+    log.addHandler(LogLines())
+    log.propagate = False
+    try:
+        app()
+    except MmrnetError as error:
+        complain(str(error))
+        sys.exit(1)
+    except OSError as error:
+        complain(f"{error.filename}: {error.strerror}." if error.filename else str(error))
+        sys.exit(1)

@@ -1,0 +1,52 @@
+"""Telling the patient from the table, the blankets and the air."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+from scipy import ndimage
+
+__all__ = ["body_mask"]
+
+TISSUE_HU = -500
+COARSE_MM = 3.0
+# A table top is a shell a few millimetres thick around foam, so no disc this wide fits in it.
+THINNEST_BODY_MM = 15.0
+MARGIN_MM = 3.0
+# Of the largest part. A second leg is kept; an arm that lies apart and a pillow are not.
+SMALLEST_PART = 0.25
+
+
+def body_mask(hu_zyx: np.ndarray, spacing_zyx_mm: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Return a uint8 mask of the body with its lungs and gas: a coarse plane for each slice.
+
+    The planes have pixels of about 3 mm, and cover the same field as the slices.
+    """
+    shape = np.array(hu_zyx.shape[1:])
+    extent_mm = shape * np.asarray(spacing_zyx_mm)[1:]
+    height, width = np.clip(np.rint(extent_mm / COARSE_MM), 1, shape).astype(int)
+    pixel_mm = extent_mm / (height, width)
+
+    def disc(diameter_mm: float) -> np.ndarray:
+        rows, columns = 2 * np.rint((diameter_mm / pixel_mm - 1).clip(0) / 2).astype(int) + 1
+        return cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (columns, rows))
+
+    tissue = np.empty((len(hu_zyx), height, width), np.uint8)
+    solid = np.empty_like(tissue)
+    thinnest = disc(THINNEST_BODY_MM)
+    for z, plane in enumerate(hu_zyx):
+        dense = (plane > TISSUE_HU).view(np.uint8) * np.uint8(255)
+        tissue[z] = cv2.resize(dense, (width, height), interpolation=cv2.INTER_AREA) > 127
+        solid[z] = cv2.morphologyEx(tissue[z], cv2.MORPH_OPEN, thinnest)
+
+    parts, _ = ndimage.label(solid)
+    sizes = np.bincount(parts[parts > 0], minlength=1)
+    mask = (sizes >= max(1, SMALLEST_PART * sizes.max())).view(np.uint8)[parts]
+    margin = disc(2 * MARGIN_MM + COARSE_MM)
+    for plane in mask:
+        # A hull also keeps a thin chest wall, and the skin over a gas-filled loop of bowel.
+        outlines, _ = cv2.findContours(plane, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+        for outline in outlines:
+            cv2.fillConvexPoly(plane, cv2.convexHull(outline), 1)
+        plane[:] = cv2.dilate(plane, margin)
+    return mask

@@ -1,0 +1,60 @@
+"""Cutting square images out of a prepared volume.
+
+A volume here is uint8 and indexed [z, y, x], running towards the head, the back and the patient's
+left. Images are as a radiologist sees them: axial and coronal with the patient's left on the
+right, sagittal facing left, and the head at the top.
+"""
+
+from typing import Literal
+
+import cv2
+import numpy as np
+
+__all__ = ["AXES", "even_indices", "resized", "spacing_zyx_mm", "take_slices"]
+
+AXES = {"axial": 0, "coronal": 1, "sagittal": 2}
+
+
+def spacing_zyx_mm(affine: np.ndarray) -> np.ndarray:
+    """Return the voxel spacing of an affine that maps [x, y, z] to millimetres."""
+    return np.linalg.norm(affine[:3, :3], axis=0)[::-1]
+
+
+def even_indices(length: int, count: int | Literal["all"]) -> np.ndarray:
+    """Return the middles of `count` equal parts of an axis, or every index if there are fewer.
+
+    Examples
+    --------
+    >>> even_indices(12, 3).tolist()
+    [2, 6, 10]
+    """
+    parts = length if count == "all" else min(count, length)
+    return (2 * np.arange(parts) + 1) * length // (2 * parts)
+
+
+def take_slices(
+    volume_zyx: np.ndarray,
+    affine: np.ndarray,
+    view: str,
+    indices: np.ndarray,
+    image_px: int,
+) -> np.ndarray:
+    """Return images (n, image_px, image_px, 1), in true proportions and centred on black."""
+    axis = AXES[view]
+    extent_mm = np.delete(spacing_zyx_mm(affine) * volume_zyx.shape, axis)
+    height, width = np.maximum(1, np.rint(extent_mm / extent_mm.max() * image_px)).astype(int)
+    top, left = (image_px - height) // 2, (image_px - width) // 2
+    planes = np.moveaxis(volume_zyx, axis, 0)
+    images = np.zeros((len(indices), image_px, image_px, 1), np.uint8)
+    for image, index in zip(images, indices, strict=True):
+        plane = planes[index] if view == "axial" else planes[index, ::-1]
+        image[top : top + height, left : left + width, 0] = resized(plane, height, width)
+    return images
+
+
+def resized(image: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Resize, averaging along an axis that shrinks and interpolating along one that grows."""
+    # In two steps, because INTER_AREA stops averaging on both axes as soon as one grows.
+    shrunk = (min(width, image.shape[1]), min(height, image.shape[0]))
+    image = cv2.resize(image, shrunk, interpolation=cv2.INTER_AREA)
+    return cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR)

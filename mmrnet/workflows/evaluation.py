@@ -1,0 +1,63 @@
+"""Measuring a finished model on a labelled cohort."""
+
+import logging
+import os
+from pathlib import Path
+
+from mmrnet.core.modality import Progress, silent
+from mmrnet.core.model import Model, load_model
+from mmrnet.errors import RunError, TableError
+from mmrnet.storage import digest
+from mmrnet.tables import read_cohort
+from mmrnet.workflows.intake import take_in
+from mmrnet.workflows.outputs import Run, Tested, path_of, write_outputs
+from mmrnet.workflows.run_folder import claim, finish, locked
+
+__all__ = ["evaluate"]
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    cohort: str | os.PathLike[str],
+    model: Model | str | os.PathLike[str] | None,
+    out: str | os.PathLike[str],
+    *,
+    positive: str | None = None,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Run:
+    """Score a cohort with a model and its frozen cut-off, and write predictions and metrics.
+
+    Patients whose images the model was made with are left out and listed. Other arguments are as
+    for `train`.
+    """
+    folder = Path(out)
+    model = model if isinstance(model, Model) else load_model(model)
+    if folder.resolve() == model.folder.resolve().parent and model.folder.name == "model":
+        raise RunError(f"{folder} is the model's own run folder. Choose another --out.")
+    table = read_cohort(Path(cohort), positive=positive, classes=model.manifest.classes)
+    for note in table.notes:
+        log.info("%s", note)
+    with locked(folder):
+        seen = set(model.manifest.fingerprints)
+        intake = take_in(table.patients, model.modality, seen=seen, progress=progress)
+        excluded = [*table.excluded, *intake.excluded]
+        if not intake.patients:
+            why = f" The first, {excluded[0].patient_id}: {excluded[0].reason}" if excluded else ""
+            raise TableError(f"No patient of {cohort} can be evaluated.{why}")
+        key = digest([model.id, intake.key])
+        if claim(folder, key, overwrite=overwrite):
+            log.info("%s already holds this evaluation.", folder)
+            return Run(folder)
+        results = []
+        for patient, cases in zip(intake.patients, intake.images, strict=True):
+            images = [case.open() for case in cases]
+            result = model.result(path_of(patient), images, model.view_scores(images))
+            results.append((patient, result))
+            progress("Scoring", len(results), len(intake.patients))
+        results += [(p, model.refusal(path_of(p), reason)) for p, reason in intake.refused]
+        tested = [Tested(patient, patient.split or "all", result) for patient, result in results]
+        write_outputs(folder, tested, excluded, warnings=model.warnings, notes=table.notes)
+        finish(folder, key, {"model": model.id, "recipe": model.manifest.recipe})
+    return Run(folder)

@@ -1,0 +1,115 @@
+"""Reading a cohort's images into the cache, and setting aside the patients who cannot be used."""
+
+import logging
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import date
+
+from mmrnet.core.cache import CachedCase, prepare_once
+from mmrnet.core.hardware import cpu_count
+from mmrnet.core.modality import Modality, Progress
+from mmrnet.errors import ImageError
+from mmrnet.storage import digest
+from mmrnet.tables import CohortRow, Exclusion, Patient
+
+__all__ = ["Intake", "take_in"]
+
+log = logging.getLogger(__name__)
+
+# Each holds a whole study in memory, which can be 2 GB.
+MAX_READERS = 8
+LOGGED_EXCLUSIONS = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Intake:
+    """`images[i]` belongs to `patients[i]`. `refused` are those whose images could not be read."""
+
+    patients: list[Patient]
+    images: list[list[CachedCase]]
+    refused: list[tuple[Patient, str]]
+    excluded: list[Exclusion]
+
+    @property
+    def key(self) -> str:
+        """A hash of the usable patients and their images. Moving the files does not change it."""
+        people = [[p.id, p.site, p.label, p.split, p.date, dict(p.facts)] for p in self.patients]
+        return digest([people, [[case.fingerprint for case in cases] for cases in self.images]])
+
+
+def take_in(
+    patients: Sequence[Patient],
+    modality: Modality,
+    *,
+    seen: Collection[str] = (),
+    progress: Progress,
+) -> Intake:
+    """Prepare every row of every patient. A bad one is listed, and stops nothing.
+
+    The same images count once: of the ids that share them, a training patient or else the earliest
+    is kept, and none if their labels disagree. Patients with a fingerprint in `seen` are left out.
+    """
+
+    def read(row: CohortRow) -> CachedCase | str:
+        options = {name: row.cells[name] for name in modality.options if row.cells.get(name)}
+        try:
+            cases = modality.find(row.path, options)
+            if len(cases) > 1:
+                return f"{row.path} holds {len(cases)} studies. Give each row the path of one."
+            return prepare_once(modality, cases[0])
+        except ImageError as error:
+            return str(error)
+
+    rows = [(index, row) for index, patient in enumerate(patients) for row in patient.rows]
+    images: list[dict[str, CachedCase]] = [{} for _ in patients]
+    faults: list[list[str]] = [[] for _ in patients]
+    excluded: list[Exclusion] = []
+
+    def exclude(patient: Patient, row: CohortRow, reason: str) -> None:
+        if len(excluded) < LOGGED_EXCLUSIONS:
+            log.warning("Left out %s: %s", patient.id, reason)
+        excluded.append(
+            Exclusion(patient_id=patient.id, site=patient.site, path=row.path, reason=reason)
+        )
+
+    pool = ThreadPoolExecutor(min(cpu_count(), MAX_READERS))
+    try:
+        outcomes = zip(rows, pool.map(read, [row for _, row in rows]), strict=True)
+        for done, ((index, row), outcome) in enumerate(outcomes, 1):
+            if isinstance(outcome, str):
+                faults[index].append(outcome)
+                exclude(patients[index], row, outcome)
+            else:
+                images[index][outcome.fingerprint] = outcome
+            progress("Reading images", done, len(rows))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+    owners: dict[str, list[Patient]] = {}
+    for patient, own in zip(patients, images, strict=True):
+        for fingerprint in own:
+            owners.setdefault(fingerprint, []).append(patient)
+
+    kept = []
+    for patient, own in zip(patients, images, strict=True):
+        sharing = [other for fingerprint in own for other in owners[fingerprint]]
+        if any(fingerprint in seen for fingerprint in own):
+            exclude(patient, patient.rows[0], "The model was made with these images.")
+        elif rival := next((other for other in sharing if other.label != patient.label), None):
+            reason = f"The same images as {rival.id}, who has the other label."
+            exclude(patient, patient.rows[0], reason)
+        elif own and (first := min(sharing, key=_precedence)) is not patient:
+            exclude(patient, patient.rows[0], f"The same images as {first.id}.")
+        elif own:
+            kept.append((patient, [own[fingerprint] for fingerprint in sorted(own)]))
+    return Intake(
+        patients=[patient for patient, _ in kept],
+        images=[own for _, own in kept],
+        refused=[(p, " ".join(faults[i])) for i, p in enumerate(patients) if not images[i]],
+        excluded=excluded,
+    )
+
+
+def _precedence(patient: Patient) -> tuple[bool, date, str, str]:
+    return patient.split != "train", patient.date or date.max, patient.site, patient.id

@@ -1,0 +1,173 @@
+"""From a cohort table to a model and its measured performance."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from mmrnet.core.modality import Progress, modality_named, silent
+from mmrnet.core.model import Model
+from mmrnet.core.model_folder import Manifest, write_model
+from mmrnet.core.recipe import DEFAULT_RECIPE, Recipe, load_recipe
+from mmrnet.core.runtime import checksum
+from mmrnet.errors import TableError
+from mmrnet.storage import digest
+from mmrnet.tables import Classes, Fit, Patient, SplitPlan, plan_splits, read_cohort, write_table
+from mmrnet.workflows.intake import Intake, take_in
+from mmrnet.workflows.outputs import Run, Tested, path_of, write_outputs
+from mmrnet.workflows.run_folder import claim, finish, locked
+
+if TYPE_CHECKING:
+    from mmrnet.core.fitting import Fitted
+
+__all__ = ["train"]
+
+log = logging.getLogger(__name__)
+
+FINAL = "final"
+
+
+def train(
+    cohort: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    recipe: str | Path = DEFAULT_RECIPE,
+    settings: Mapping[str, object] | None = None,
+    positive: str | None = None,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Run:
+    """Train a model, test it on patients who influenced nothing, and write a run folder.
+
+    The same call resumes a run that was killed, and returns a finished one as it is.
+
+    Parameters
+    ----------
+    cohort
+        A table with `patient_id`, `path` and `label`.
+    out
+        The run folder. The model is `out/model`.
+    recipe
+        A built-in recipe's name, or a YAML file.
+    settings
+        Changes to the recipe, such as `{"training.epochs": 10}`.
+    positive
+        The label of the positive class, where the table leaves that open.
+    overwrite
+        Replace what an earlier run left in `out`.
+
+    Raises
+    ------
+    MmrnetError
+        If the table, the recipe or the folder cannot be used. Bad studies are listed in
+        `out/excluded.csv` and raise nothing.
+    """
+    folder, config = Path(out), load_recipe(recipe, settings)
+    table = read_cohort(Path(cohort), positive=positive)
+    for note in table.notes:
+        log.info("%s", note)
+    # Planned before any image is read, so that a cohort that is too small is refused at once.
+    intended = plan_splits(table.patients, config.split, seed=config.seed, classes=table.classes)
+    modality = modality_named(config.modality)(config)
+
+    with locked(folder):
+        intake = take_in(table.patients, modality, progress=progress)
+        try:
+            plan = plan_splits(
+                intake.patients, config.split, seed=config.seed, classes=table.classes
+            )
+        except TableError as error:
+            usable = f"{len(intake.patients)} of {len(table.patients)}"
+            raise TableError(f"Only {usable} patients have usable images. {error}") from None
+        key = digest([config.model_dump(mode="json"), table.classes, intake.key])
+        if claim(folder, key, overwrite=overwrite):
+            log.info("%s already holds this run.", folder)
+            return Run(folder)
+        log.info("%s", plan.description)
+
+        from mmrnet.core.fitting import fit_all
+        from mmrnet.core.networks import Networks
+
+        work, labels = folder / "work", np.array([patient.label for patient in intake.patients])
+        networks = Networks(config, modality, intake.images, labels, work=work, progress=progress)
+        fits = _named(plan)
+        fitted = fit_all(networks, fits, work=work, progress=progress)
+        models = {
+            name: _model(folder, config, table.classes, intake, fits[name], fitted[name])
+            for name in fits
+        }
+        final = models[FINAL]
+        shutil.rmtree(folder / "model", ignore_errors=True)  # Left by a run killed just after this.
+        write_model(final.manifest, fitted[FINAL].weights, folder / "model")
+
+        tested = []
+        for name, split, index in _tests(plan):
+            patient, images = intake.patients[index], [c.open() for c in intake.images[index]]
+            result = models[name].result(path_of(patient), images, fitted[name].test_scores[index])
+            tested.append(Tested(patient, split, result))
+        meant_for = {id(table.patients[index]): split for _, split, index in _tests(intended)}
+        tested += [
+            Tested(patient, meant_for[id(patient)], final.refusal(path_of(patient), reason))
+            for patient, reason in intake.refused
+            if id(patient) in meant_for
+        ]
+        notes = [*table.notes, plan.description, final.manifest.decision.fusion.note]
+        write_outputs(
+            folder,
+            tested,
+            [*table.excluded, *intake.excluded],
+            warnings=final.warnings,
+            notes=notes,
+        )
+        write_table(_roles(intake.patients, plan), folder / "splits.csv")
+        facts = {"model": final.id, "recipe": final.manifest.recipe, "losses": fitted[FINAL].losses}
+        finish(folder, key, facts)
+    return Run(folder)
+
+
+def _named(plan: SplitPlan) -> dict[str, Fit]:
+    return {FINAL: plan.final, **{f"outer-{n}": fit for n, fit in enumerate(plan.outer, 1)}}
+
+
+def _tests(plan: SplitPlan) -> Iterator[tuple[str, str, int]]:
+    """Yield the fit, the cohort and the index of every test patient."""
+    for name, fit in _named(plan).items():
+        for split, patients in fit.test.items():
+            yield from ((name, split, index) for index in patients.tolist())
+
+
+def _model(
+    folder: Path, recipe: Recipe, classes: Classes, intake: Intake, fit: Fit, fitted: "Fitted"
+) -> Model:
+    used = np.concatenate([fit.folds[0].fit, fit.folds[0].held_out])
+    cases = [case for index in used for case in intake.images[index]]
+    stored = recipe.model_dump(mode="json")
+    if recipe.network.weights:  # Its folders may name a person.
+        stored["network"]["weights"] = recipe.network.weights.name
+    manifest = Manifest(
+        recipe=stored,
+        classes=classes,
+        decision=fitted.decision,
+        phantom=any(case.about["phantom"] for case in cases),
+        fingerprints=tuple(sorted(case.fingerprint for case in cases)),
+        checksums={file.name: checksum(file) for file in fitted.weights},
+    )
+    return Model(folder / "model", manifest.id, manifest, "auto")
+
+
+def _roles(patients: Sequence[Patient], plan: SplitPlan) -> pd.DataFrame:
+    """Return what each patient was used for in each fit."""
+    roles = pd.DataFrame({"patient_id": p.id, "site": p.site, "label": p.label} for p in patients)
+    for name, fit in _named(plan).items():
+        roles[name] = ""
+        roles.loc[fit.folds[0].fit, name] = "train"
+        for number, fold in enumerate(fit.folds, 1):
+            roles.loc[fold.held_out, name] = f"held out in fold {number}"
+        for split, indices in fit.test.items():
+            roles.loc[indices, name] = split
+    return roles

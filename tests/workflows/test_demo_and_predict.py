@@ -1,0 +1,133 @@
+import json
+import os
+import re
+import shutil
+import tarfile
+
+import pandas as pd
+import pytest
+from cohorts import command
+
+import mmrnet
+from mmrnet.dicom import read_ct, write_nifti
+
+# Loaded by every Python process that the command starts, telemetry's helpers included.
+WATCH_SOCKETS = """
+import os, sys
+def watch(event, arguments):
+    if event in ("socket.connect", "socket.sendto", "socket.getaddrinfo", "socket.gethostbyname"):
+        with open(os.environ["SOCKET_LOG"], "a") as log:
+            log.write(f"{event} {arguments}\\n")
+        raise OSError("no network in this test")
+sys.addaudithook(watch)
+open(os.environ["SOCKET_LOG"], "a").close()
+"""
+
+
+@pytest.fixture(scope="module")
+def watched(tmp_path_factory):
+    """A fresh user's environment, without CI or any opt-out, in which socket use is logged."""
+    home = tmp_path_factory.mktemp("home")
+    (home / "sitecustomize.py").write_text(WATCH_SOCKETS)
+    kept = {name: os.environ[name] for name in ("PATH", "MMRNET_CACHE")}
+    return {**kept, "HOME": str(home), "PYTHONPATH": str(home), "SOCKET_LOG": str(home / "log")}
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory, watched):
+    folder = tmp_path_factory.mktemp("demo") / "démo run"
+    done = command("demo", "--out", folder, env=watched)
+    assert done.returncode == 0, done.stderr
+    assert "phantoms" in done.stdout
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(demo):
+    return mmrnet.load_model(demo / "model")
+
+
+def test_the_demo_learns_the_phantoms(demo):
+    assert (
+        json.loads((demo / "metrics.json").read_bytes())["cohorts"]["test"]["auc"]["value"] >= 0.85
+    )
+
+
+def test_predict_repeats_training_and_neither_it_nor_the_demo_uses_the_network(demo, watched):
+    tested = pd.read_csv(demo / "predictions.csv").head(3)
+    environment = {**watched, "MMRNET_MODEL": str(demo / "model")}
+    done = command(
+        "predict", *tested["path"], "--json", "--runtime=openvino-float32", env=environment
+    )
+    results = pd.DataFrame(map(json.loads, done.stdout.splitlines()))
+    assert results["probability"].tolist() == pytest.approx(
+        tested["probability"].tolist(), abs=1e-3
+    )
+    assert results["source"].str.contains("eries 3").all()
+    assert all("phantoms" in warnings[0] for warnings in results["warnings"])
+    assert os.path.getsize(watched["SOCKET_LOG"]) == 0  # noqa: PTH202
+
+
+def test_the_model_folder_holds_no_pickle_and_no_identifier(demo):
+    assert {file.suffix for file in (demo / "model").iterdir()} == {".json", ".safetensors"}
+    assert not re.search(r"PH\d|studies|démo", (demo / "model/model.json").read_text("utf-8"))
+
+
+@pytest.mark.parametrize("name", ["crlm1004-abdomen", "hcc007-multiphase-study.tar.xz"])
+def test_a_real_study_and_its_nifti_get_the_same_probability(model, real_data, tmp_path, name):
+    study = real_data / "ct" / name
+    if study.is_file():
+        with tarfile.open(study) as archive:
+            archive.extractall(study := tmp_path / "study", filter="data")
+    write_nifti(read_ct(study), tmp_path / "ct.nii.gz")
+    (dicom,), (nifti,) = model.predict(study), model.predict(tmp_path / "ct.nii.gz")
+    assert 0 < dicom.probability < 1
+    assert (nifti.probability, nifti.views) == (dicom.probability, dicom.views)
+
+
+def test_each_study_under_a_path_gets_a_result_and_a_refusal_stops_none(demo, tmp_path):
+    for name in ("PH001", "PH002"):
+        shutil.copytree(demo / "studies" / name, tmp_path / "export" / name)
+    paths = tmp_path / "absent", tmp_path / "export"
+    done = command(
+        "predict", *paths, "--model", demo / "model", "--json", "--out", tmp_path / "out"
+    )
+    statuses = [json.loads(line)["status"] for line in done.stdout.splitlines()]
+    assert (done.returncode, statuses) == (1, ["refused", "ok", "ok"])
+    assert len(list((tmp_path / "out").glob("*.json"))) == 3
+
+
+def refusal(*arguments):
+    done = command("predict", *arguments)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1), done.stderr
+    return done.stderr
+
+
+def test_no_model_is_one_line(demo, tmp_path, monkeypatch):
+    monkeypatch.delenv("MMRNET_MODEL", raising=False)
+    assert "MMRNET_MODEL" in refusal(demo / "studies/PH001")
+    assert "has no model.json" in refusal(demo / "studies/PH001", "--model", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("axial-1.encoder.safetensors", lambda data: data[:-1] + b"\1", "axial-1.* checksum"),
+        ("coronal-1.head.safetensors", None, "coronal-1.* is missing"),
+        ("model.json", lambda data: data[:200], "model.json cannot be read"),
+        ("model.json", lambda data: data.replace(b'"dMMR"', b'"MSS"'), "model.json .* checksum"),
+        ("model.json", lambda data: data.replace(b'version": 1', b'version": 99'), "Upgrade"),
+    ],
+)
+def test_a_damaged_model_is_one_line(demo, tmp_path, name, damage, message):
+    file = shutil.copytree(demo / "model", tmp_path / "model") / name
+    file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
+    assert re.search(message, refusal(demo / "studies/PH001", "--model", tmp_path / "model"))
+
+
+def test_an_empty_folder_and_an_mr_study_are_one_line_each(demo, tmp_path):
+    from pydicom.data import get_testdata_file
+
+    assert str(tmp_path) in refusal(tmp_path, "--model", demo / "model")
+    shutil.copy(get_testdata_file("MR_small.dcm", download=False), tmp_path)
+    assert "MR" in refusal(tmp_path, "--model", demo / "model").replace(str(tmp_path), "")
