@@ -1,0 +1,75 @@
+"""What a series' tags say about its contrast phase."""
+
+import re
+import unicodedata
+from typing import Literal
+
+Phase = Literal["unenhanced", "arterial", "portal venous", "delayed", "enhanced", "unknown"]
+TIMED_PHASES: tuple[Phase, ...] = ("arterial", "portal venous", "delayed")
+
+_CONTRAST = r"([ck]ontrast\w*|contr\w*|km|mdc|iv|injection|inj|c\b)"
+_WORDS: dict[Phase, str] = {
+    "unenhanced": (
+        rf"\b(non?|pre|without|sans|ohne|sin|sem|senza|zonder|bez|utan|uden|s/) ?-?{_CONTRAST}"
+        r"|\b(un|non ?-?)enh\w*|\bnon ?-?(con|ce)\b|\bpre ?-?(con)?\b|\bnat[iy]+[vfw]\w*|\bplain\b"
+        rf"|\b(w/o|wo|without)\b( {_CONTRAST})?|\b(nc|ncct|nect|vnc|blanco|basale?|simple)\b"
+        r"|\ba blanc\b|\bc-(?!\w)|kontrastsiz|平扫|平掃|単純|非造影|натив\w*|без (контраст\w*|ку)"
+        r"|조영 ?전|비조영"
+    ),
+    "arterial": (
+        r"\b(late |spat ?)?(art\b|arter|tetnic)|\b(cta|hap)\b|angio|corticomed|动脉|動脈|артери|동맥"
+    ),
+    "portal venous": (
+        r"\bport(al|o|e?\b)|\bven(o|e[u]?s|\b)|veineu|\bpvp?\b|wrotn|zyln|门脉"
+        r"|静脉|靜脈|門脈|静脈|портал|веноз|문맥|정맥|\b([67]\d|80) ?(s|sec|sek|seg)\b"
+    ),
+    "delayed": (
+        r"delay|\blate\b(?! (art|port|ven))|tardi|\bspat(phase)?\b(?! art)|equilib|excre[tc]"
+        r"|\b\d+ ?min\b|延迟|延遲|遅延|平衡|отсроч|지연"
+    ),
+    "enhanced": (
+        r"[ck]ontrast|\b(ce|cect|km|mdc|iv|post|with|w|mit|avec|nephro\w*)\b|\benhanc|\bc\+|\+ ?c\b"
+        r"|inject|增强|增強|造影|контраст|조영"
+    ),
+}
+
+
+def _plain(text: str) -> str:
+    """Lower the case, and drop accents and underscores."""
+    letters = unicodedata.normalize("NFKD", text.casefold().replace("_", " "))
+    return unicodedata.normalize("NFC", "".join(c for c in letters if not unicodedata.combining(c)))
+
+
+def phase_in_words(description: str) -> Phase:
+    """Return the one phase that a description names.
+
+    Examples
+    --------
+    >>> phase_in_words("Abdomen KM venös"), phase_in_words("ABD W/WO CONTRAST")
+    ('portal venous', 'unknown')
+    """
+    rest, denials = re.subn(_WORDS["unenhanced"], " ", _plain(description))
+    timed = [phase for phase in TIMED_PHASES if re.search(_WORDS[phase], rest)]
+    is_enhanced = bool(timed or re.search(_WORDS["enhanced"], rest))
+    if denials:
+        return "unknown" if is_enhanced else "unenhanced"
+    return timed[0] if len(timed) == 1 else "enhanced" if is_enhanced else "unknown"
+
+
+def phase_from_tags(
+    *, description: str, contrast: str, delay_s: float | None, shares_description: bool
+) -> tuple[Phase, str]:
+    """Return the phase and its evidence. Passes under one description cannot all be its phase."""
+    named = phase_in_words(description)
+    if named not in ("enhanced", "unknown") and not shares_description:
+        return named, f"described as {description!r}"
+    if delay_s is not None and 5 <= delay_s <= 1800:
+        phase: Phase = (
+            "arterial" if delay_s < 50 else "delayed" if delay_s > 110 else "portal venous"
+        )
+        return phase, f"scanned {delay_s:.0f} s after the injection began"
+    if contrast:
+        return "enhanced", f"contrast agent {contrast!r}"
+    if named == "enhanced":
+        return named, f"described as {description!r}"
+    return "unknown", "the tags do not say"

@@ -1,0 +1,160 @@
+"""Find the series in the wanted phase: by tags, then by the images, then by order."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from mmrnet.dicom.enhancement import Enhancement, measure, spread_over
+from mmrnet.dicom.geometry import LPS_TO_RAS, axes_of
+from mmrnet.dicom.phase import TIMED_PHASES, Phase
+from mmrnet.dicom.pixels import read_stack
+from mmrnet.dicom.series import Series
+from mmrnet.errors import ImageError
+
+_UNDECIDED: tuple[Phase, ...] = ("enhanced", "unknown")
+# What stands in for each phase, best first, after the series whose phase is undecided.
+_STAND_INS: dict[Phase, tuple[Phase, ...]] = {
+    "portal venous": ("delayed", "arterial", "unenhanced"),
+    "arterial": ("portal venous", "delayed", "unenhanced"),
+    "delayed": ("portal venous", "arterial", "unenhanced"),
+    "unenhanced": ("delayed", "arterial", "portal venous"),
+}
+_CLEAR_HU = 6.0  # Reconstructions of one acquisition differ by less.
+_SAME_START_S = 5.0
+
+
+@dataclass
+class PhaseChoice:
+    """The candidates with what was learned of their phases, and the ids of those that remain."""
+
+    assessed: list[Series]
+    kept: set[str] = field(default_factory=set)
+    toss_up: bool = False
+
+
+def choose_phase(candidates: Sequence[Series], wanted: Phase) -> PhaseChoice:
+    """Keep the candidates nearest to the wanted phase. Pixels are read only if tags leave doubt."""
+    series = {one.id: _with_phase_of_twin(one, candidates) for one in candidates}
+    phases = {one.phase for one in series.values()}
+    levels: dict[str, Enhancement] = {}
+    comparable: set[str] = set()
+    if len(series) > 1 and wanted not in phases and phases & set(_UNDECIDED):
+        levels, comparable = _measure_all(candidates)
+        series = {key: with_image_evidence(one, levels[key]) for key, one in series.items()}
+
+    def rank(one: Series) -> float:
+        if one.phase == wanted:
+            return 0
+        if one.phase not in _UNDECIDED:
+            return 2 + _STAND_INS[wanted].index(one.phase)
+        if wanted == "unenhanced":
+            return 1 if one.phase == "unknown" else 1.5
+        # With no sign of contrast it must outshine a timed phase to be preferred to it.
+        timed = [organs(other) for other in series.values() if other.phase in TIMED_PHASES]
+        return 3.5 if one.phase == "unknown" and timed and organs(one) < min(timed) + 2 else 1
+
+    def organs(one: Series) -> float:
+        return (levels[one.id].organs_hu or 0) if one.id in levels else 0
+
+    best = min(map(rank, series.values()))
+    kept = [one for one in series.values() if rank(one) == best]
+    if kept[0].phase not in _UNDECIDED:
+        return PhaseChoice(list(series.values()), {one.id for one in kept})
+
+    measured = [one for one in kept if one.id in comparable and organs(one)]
+    if measured and wanted in ("portal venous", "unenhanced"):
+        extreme = (max if wanted == "portal venous" else min)(map(organs, measured))
+        beaten = {one.id for one in measured if abs(organs(one) - extreme) > _CLEAR_HU}
+        kept = [one for one in kept if one.id not in beaten]
+        after_arterial = any(one.phase == "arterial" for one in series.values())
+        for one in measured if wanted == "portal venous" and (beaten or after_arterial) else ():
+            if one.id not in beaten and levels[one.id].enhanced:
+                evidence = f"its organs are the most enhanced in the study ({levels[one.id]})"
+                series[one.id] = replace(one, phase=wanted, phase_evidence=evidence)
+    if wanted != "unenhanced":
+        kept = [one for one in kept if one.phase == "enhanced"] or kept
+    toss_up = not all(same_acquisition(kept[0], one) for one in kept[1:])
+    return PhaseChoice(list(series.values()), {one.id for one in kept}, toss_up)
+
+
+def with_image_evidence(series: Series, level: Enhancement) -> Series:
+    """Return the series with the phase that its images show, where its tags leave that open."""
+    if series.phase not in _UNDECIDED:
+        return series
+    evidence = f"the images show {level}"
+    if level.enhanced is None:
+        return replace(series, phase_evidence=f"{series.phase_evidence}; {evidence}")
+    phase: Phase = "arterial" if level.arterial else "enhanced" if level.enhanced else "unenhanced"
+    return replace(series, phase=phase, phase_evidence=evidence)
+
+
+def same_acquisition(first: Series, second: Series) -> bool:
+    """Tell whether two series are, as far as their tags show, reconstructions of one scan."""
+    if (first.kernel, first.thickness_mm) == (second.kernel, second.thickness_mm):
+        return first is second
+    if first.time_s and second.time_s:
+        return abs(first.time_s - second.time_s) <= _SAME_START_S
+    return first.acquisition == second.acquisition
+
+
+def by_order(tied: Sequence[Series], wanted: Phase) -> list[Series]:
+    """Keep the acquisition that usually has the wanted phase, as venous follows arterial."""
+    timed = all(one.time_s is not None for one in tied)
+    ordered = sorted(
+        tied, key=lambda s: ((s.time_s or 0) * timed, s.number or 0, s.acquisition or 0)
+    )
+    scans: list[Series] = []
+    for one in ordered:
+        if not any(same_acquisition(one, scan) for scan in scans):
+            scans.append(one)
+    # A scan without any sign of contrast may open the protocol: plain, arterial, venous.
+    venous = 1 if scans[0].phase == "enhanced" else 2
+    place = {"portal venous": min(venous, len(scans) - 1), "delayed": -1}.get(wanted, 0)
+    return [one for one in tied if same_acquisition(one, scans[place])]
+
+
+def _with_phase_of_twin(series: Series, others: Sequence[Series]) -> Series:
+    """Take the phase of another reconstruction that began at the same stated time."""
+    if series.phase in _UNDECIDED and series.time_s:
+        twins = [other for other in others if other.time_s and same_acquisition(series, other)]
+        named = {twin.phase: twin for twin in twins if twin.phase not in _UNDECIDED}
+        if len(named) == 1:
+            phase, twin = named.popitem()
+            return replace(series, phase=phase, phase_evidence=f"acquired with series {twin.id}")
+    return series
+
+
+def _measure_all(candidates: Sequence[Series]) -> tuple[dict[str, Enhancement], set[str]]:
+    """Measure each series, and return the ids of those measured over one stretch of the body."""
+    heights = {
+        one.id: np.array([frame.position for frame in one.frames])[:, 2] for one in candidates
+    }
+    low, high = -np.inf, np.inf
+    comparable = set()
+    for one in sorted(candidates, key=lambda one: -one.coverage_mm):
+        own = heights[one.id]
+        start, end = max(low, own.min()), min(high, own.max())
+        if end - start >= min(np.ptp(own), high - low) / 2:
+            low, high = start, end
+            comparable.add(one.id)
+    levels = {}
+    for one in candidates:
+        inside = (heights[one.id] >= low - 1) & (heights[one.id] <= high + 1)
+        levels[one.id] = _measure(one, inside if one.id in comparable and inside.any() else None)
+    return levels, comparable
+
+
+def _measure(series: Series, inside: np.ndarray | None) -> Enhancement:
+    places = np.arange(series.slices) if inside is None else np.flatnonzero(inside)
+    frames = [series.frames[place] for place in places[spread_over(len(places))]]
+    slices: list[np.ndarray] = []
+    try:
+        slices.extend(read_stack(frames))
+    except ImageError:  # A damaged series still competes, so that it is refused if it is the best.
+        for frame in frames:
+            with suppress(ImageError):
+                slices.extend(read_stack([frame]))
+    steps = axes_of(frames)[1::-1] * np.array(frames[0].spacing)[:, None]
+    return measure(slices, steps @ LPS_TO_RAS[:3, :3])

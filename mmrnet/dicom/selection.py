@@ -1,0 +1,233 @@
+"""Choose the one series of a study to read, and say why."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel, PositiveFloat
+
+from mmrnet.dicom.phase_choice import by_order, choose_phase
+from mmrnet.dicom.pixels import EXPORT_AGAIN
+from mmrnet.dicom.series import Series
+from mmrnet.dicom.studies import Study
+from mmrnet.errors import ImageError
+
+# GE and generic names; Siemens; Canon; Philips; United Imaging.
+_SHARP_KERNEL = re.compile(
+    r"lung|bone|edge|sharp|^[BHUI][a-z]?[5-9]\d|^FC(3[01]|5\d|8\d)|^(Y[A-F]|[DEL])$", re.IGNORECASE
+)
+_NOT_ASKED_FOR = "another series was asked for"
+
+
+class SelectionRules(BaseModel, frozen=True, extra="forbid"):
+    """How one series is chosen from a study.
+
+    Attributes
+    ----------
+    phase
+        The contrast phase to prefer. With "any", the phase plays no part.
+    thickness_mm
+        Among reconstructions of one scan, the one nearest to this thickness is taken.
+    description_include, description_exclude
+        A series is considered only if its description holds one of the first texts, where any
+        are given, and none of the second. Case is ignored.
+    """
+
+    phase: Literal["portal venous", "arterial", "delayed", "unenhanced", "any"] = "portal venous"
+    thickness_mm: PositiveFloat = 1.5
+    description_include: tuple[str, ...] = ()
+    description_exclude: tuple[str, ...] = ()
+
+
+DEFAULT_RULES = SelectionRules()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """The chosen series and the reasons for it.
+
+    Attributes
+    ----------
+    passed_over
+        For the id of every other series, why it was not taken.
+    assessed
+        Every series of the study, with any evidence of phase that choosing brought to light.
+    """
+
+    series: Series
+    reasons: tuple[str, ...]
+    warnings: tuple[str, ...]
+    passed_over: dict[str, str]
+    assessed: tuple[Series, ...]
+
+
+class _Contest:
+    """The series still in the running, and the record of why the others left."""
+
+    def __init__(self, study: Study) -> None:
+        self.left = list(study.series)
+        self.assessed = {series.id: series for series in study.series}
+        self.passed_over: dict[str, str] = {}
+        self.reasons: list[str] = []
+        self.warnings = list(study.warnings)
+
+    def require(self, objection: Callable[[Series], str | None]) -> None:
+        self.passed_over |= {one.id: why for one in self.left if (why := objection(one))}
+        self.left = [one for one in self.left if one.id not in self.passed_over]
+
+    def prefer(self, test: Callable[[Series], bool], reason: str, otherwise: str) -> None:
+        """Drop those that fail the test, unless all do."""
+        if 0 < sum(map(test, self.left)) < len(self.left):
+            self.reasons.append(reason)
+            self.require(lambda one: None if test(one) else otherwise.format(one))
+
+
+def choose_series(
+    study: Study, rules: SelectionRules = DEFAULT_RULES, *, series: str | None = None
+) -> Choice:
+    """Choose by the rules: axial, original, in the wanted phase, soft kernel, widest coverage.
+
+    Parameters
+    ----------
+    series
+        The id or UID of a series to take instead. One that names several passes leaves the
+        rules to choose among them.
+
+    Raises
+    ------
+    ImageError
+        If the study holds no readable CT, or if the best series is damaged.
+    """
+    contest = _Contest(study)
+    if series is not None:
+        _keep_named(contest, study, str(series))
+    contest.require(lambda one: None if one.damaged else one.problem)
+    if series is None:
+        contest.require(lambda one: _excluded(one, rules) if one.frames else None)
+    if not contest.left:
+        raise ImageError(_nothing_usable(study, contest.passed_over))
+    _rank(contest, rules)
+    best = contest.left[0]
+    if best.problem:
+        intact = [one.id for one in study.series if not one.problem and one.slices > 2]
+        other = f", or choose another with --series ({', '.join(intact[:8])})" if intact else ""
+        raise ImageError(
+            f"Series {best.id} of {study} is refused: {best.problem}. {EXPORT_AGAIN}{other}."
+        )
+    if best.plane != "axial":
+        contest.warnings.append(f"Series {best.id} is {best.plane}, not axial.")
+    if not best.original:
+        contest.warnings.append(f"Series {best.id} is derived from other images, not original.")
+    is_other_phase = best.phase not in (rules.phase, "enhanced", "unknown")
+    if series is None and is_other_phase and rules.phase != "any":
+        contest.warnings.append(f"No {rules.phase} series was found; this one is {best.phase}.")
+    return Choice(
+        series=best,
+        reasons=tuple(contest.reasons) or ("it is the only readable CT series",),
+        warnings=(*contest.warnings, *best.notes),
+        passed_over=contest.passed_over,
+        assessed=tuple(contest.assessed.values()),
+    )
+
+
+def _keep_named(contest: _Contest, study: Study, name: str) -> None:
+    named = {one.id for one in study.series if name in (one.id, one.uid, one.id.split(".")[0])}
+    if not name or not named:
+        listed = ", ".join(one.id for one in study.series)
+        raise ImageError(f"There is no series {name!r} in {study}. Choose one of {listed}.")
+    contest.require(lambda one: None if one.id in named else _NOT_ASKED_FOR)
+    contest.reasons.append("it was asked for")
+
+
+def _excluded(series: Series, rules: SelectionRules) -> str | None:
+    description = series.description.casefold()
+    for text in rules.description_exclude:
+        if text.casefold() in description:
+            return f"the rules exclude descriptions with {text!r}"
+    include = rules.description_include
+    if include and not any(text.casefold() in description for text in include):
+        return f"the rules ask for a description with {' or '.join(map(repr, include))}"
+    return None
+
+
+def _nothing_usable(study: Study, passed_over: dict[str, str]) -> str:
+    if not any(one.modality == "CT" for one in study.series):
+        kinds = ", ".join(sorted({one.modality or "unnamed" for one in study.series}))
+        kinds = kinds.replace("PT", "PET (PT)") if "PT" in kinds.split(", ") else kinds
+        return f"There is no CT in {study}, only {kinds}. Give a CT study."
+    ct = [one for one in study.series if one.modality == "CT"]
+    asked = [one for one in study.series if passed_over[one.id] != _NOT_ASKED_FOR]
+    shown = ct if len(asked) == len(study.series) else asked
+    found = "; ".join(f"series {one.id}: {passed_over[one.id]}" for one in shown[:4])
+    more = f"; and {len(shown) - 4} more" if len(shown) > 4 else ""
+    return f"No series of {study} can be read ({found}{more}). Give a stack of CT slices in HU."
+
+
+def _rank(contest: _Contest, rules: SelectionRules) -> None:
+    """Narrow the contest down to one series."""
+    contest.prefer(
+        lambda s: s.damaged or s.slices > 2, "it is a stack of slices", "it has {.slices} slice(s)"
+    )
+    contest.prefer(lambda s: s.plane == "axial", "it is axial", "it is {.plane}")
+    contest.prefer(lambda s: s.original, "it is original", "it is a derived image")
+    longest = max(one.coverage_mm for one in contest.left)
+    contest.prefer(
+        lambda s: s.damaged or s.coverage_mm >= min(longest / 4, 80),
+        "it is more than a short stretch",
+        "it covers only {.coverage_mm:.0f} mm",
+    )
+    rivals = []
+    if rules.phase != "any" and len(contest.left) > 1:
+        found = choose_phase(contest.left, rules.phase)
+        contest.left = found.assessed
+        contest.assessed |= {one.id: one for one in found.assessed}
+        leader = next(one for one in found.assessed if one.id in found.kept)
+        contest.prefer(
+            lambda s: s.id in found.kept,
+            f"its phase is {leader.phase} ({leader.phase_evidence})",
+            f"another is nearer to {rules.phase}; its phase is {{0.phase}} ({{0.phase_evidence}})",
+        )
+        rivals = [one.id for one in contest.left] if found.toss_up else []
+    contest.prefer(
+        lambda s: not _SHARP_KERNEL.search(s.kernel),
+        "it has a soft-tissue kernel",
+        "its kernel, {.kernel}, is for lung or bone",
+    )
+    widest = max(one.coverage_mm for one in contest.left)
+    slack = max(0.05 * widest, *(1.01 * (one.step_mm or 0) for one in contest.left))
+    contest.prefer(
+        lambda s: s.coverage_mm >= widest - slack,
+        f"it has the widest coverage ({widest:.0f} mm)",
+        f"it covers {{.coverage_mm:.0f}} mm, against {widest:.0f} mm",
+    )
+    if rivals and rules.phase != "any":
+        likely = by_order(contest.left, rules.phase)
+        contest.prefer(
+            lambda s: any(s is one for one in likely),
+            f"it comes where the {rules.phase} phase usually does",
+            f"by its order it is less likely to be {rules.phase}",
+        )
+        contest.warnings.append(
+            f"The phase is a toss-up: neither tags nor images tell which of series "
+            f"{', '.join(rivals)} is {rules.phase}. Check, and choose with --series."
+        )
+
+    def misfit(one: Series) -> float:
+        return abs(math.log((one.thickness_mm or one.step_mm or 1) / rules.thickness_mm))
+
+    least = min(map(misfit, contest.left))
+    contest.prefer(
+        lambda s: misfit(s) <= least + 0.01,
+        f"its thickness is the nearest to {rules.thickness_mm:g} mm",
+        f"another's thickness is nearer to {rules.thickness_mm:g} mm",
+    )
+    contest.prefer(lambda s: not s.problem, "it is intact", "{.problem}")
+    contest.prefer(
+        lambda s: not any(f.layout.lossy or f.image_type[0] == "DERIVED" for f in s.frames),
+        "it is as the scanner made it",
+        "it is derived or stored with lossy compression",
+    )
+    first = contest.left[0]
+    contest.prefer(lambda s: s is first, "it is the first of equals", "an equal series comes first")

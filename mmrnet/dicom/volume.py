@@ -1,0 +1,121 @@
+"""Read a study's chosen series as a volume in HU."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from mmrnet.dicom.enhancement import Enhancement, measure, spread_over
+from mmrnet.dicom.geometry import plan_grid, resample
+from mmrnet.dicom.phase import TIMED_PHASES
+from mmrnet.dicom.phase_choice import with_image_evidence
+from mmrnet.dicom.pixels import read_stack
+from mmrnet.dicom.selection import DEFAULT_RULES, Choice, SelectionRules, choose_series
+from mmrnet.dicom.series import Series
+from mmrnet.dicom.studies import Study, find_studies
+from mmrnet.dicom.volume_files import read_volume_file, slice_axis
+from mmrnet.errors import ImageError
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Volume:
+    """A CT volume on its own grid.
+
+    Attributes
+    ----------
+    hu
+        Hounsfield units, indexed [x, y, z] as `affine` expects: int16 if the values are whole
+        and fit, else float32. Padding, and everything below -1024, is -1024.
+    affine
+        The 4 × 4 matrix from voxel indices to RAS mm. Its axes may be flipped, swapped or oblique.
+    series
+        One line that names the series.
+    phantom
+        Whether the images are marked as not of a patient.
+    facts
+        `thickness` (mm), `scanner`, `kernel`, `phase`, `scan_length_mm`, `slices` and `year`,
+        each where known.
+    enhanced
+        Whether intravenous contrast was given, or None if that is not plain.
+    choice
+        How the series was chosen, for a DICOM study.
+    """
+
+    hu: np.ndarray = field(repr=False)
+    affine: np.ndarray
+    series: str = ""
+    warnings: tuple[str, ...] = ()
+    phantom: bool = False
+    facts: dict[str, str | float] = field(default_factory=dict)
+    enhanced: bool | None = None
+    choice: Choice | None = field(default=None, repr=False)
+
+
+def read_ct(
+    source: Path | str | Study, *, rules: SelectionRules = DEFAULT_RULES, series: str | None = None
+) -> Volume:
+    """Read one study, resampling only a stack that is tilted or unevenly spaced.
+
+    Raises
+    ------
+    ImageError
+        If the path holds no study or several, or the series cannot be read rightly.
+    """
+    study = source if isinstance(source, Study) else _only_study(source)
+    choice = choose_series(study, rules, series=series)
+    chosen = choice.series
+    if chosen.frames:
+        grid = plan_grid(chosen.frames)
+        stack = read_stack(chosen.frames)
+        hu, affine = (resample(stack, grid) if grid.notes else stack).T, grid.affine
+    else:
+        hu, affine = read_volume_file(study.path)
+
+    axis = slice_axis(affine)
+    planes = np.moveaxis(hu, axis, 0)
+    steps = np.delete(affine[:3, :3], axis, axis=1).T
+    level = measure((planes[index].T for index in spread_over(len(planes))), steps[::-1])
+    chosen = with_image_evidence(chosen, level)
+    enhanced, doubts = _is_enhanced(chosen, level)
+    facts = {
+        "thickness": chosen.thickness_mm or chosen.step_mm,
+        "scanner": chosen.scanner,
+        "kernel": chosen.kernel,
+        "phase": None if chosen.phase == "unknown" else chosen.phase,
+        "scan_length_mm": round(len(planes) * float(np.linalg.norm(affine[:3, axis])), 1),
+        "slices": chosen.slices,
+        "year": study.date.year if study.date else None,
+    }
+    return Volume(
+        hu=hu,
+        affine=affine,
+        series=str(chosen),
+        warnings=(*choice.warnings, *doubts),
+        phantom=chosen.phantom,
+        facts={name: value for name, value in facts.items() if value},
+        enhanced=enhanced,
+        choice=choice if chosen.frames else None,
+    )
+
+
+def _only_study(path: Path | str) -> Study:
+    studies = find_studies(path)
+    if len(studies) == 1:
+        return studies[0]
+    listed = "; ".join(
+        f"{study} ({'/'.join(sorted({one.modality for one in study.series}))})"
+        for study in studies[:5]
+    )
+    more = "; …" if len(studies) > 5 else ""
+    raise ImageError(f"{path} holds {len(studies)} studies: {listed}{more}. Say which to read.")
+
+
+def _is_enhanced(series: Series, level: Enhancement) -> tuple[bool | None, list[str]]:
+    """Weigh the tags against the images. Where they disagree, say so and do not answer False."""
+    if series.phase == "unknown":
+        return None, []
+    stated = series.phase == "enhanced" or series.phase in TIMED_PHASES
+    if level.enhanced in (None, stated):
+        return stated, []
+    claim = f"Series {series.id} passes for {series.phase} ({series.phase_evidence})"
+    return level.enhanced or None, [f"{claim}, but its images show {level}."]
