@@ -7,10 +7,14 @@ import numpy as np
 
 SAMPLED_SLICES = 9
 _PIXEL_MM = 2.5
+_PIXEL_CM2 = _PIXEL_MM**2 / 100
 _FLAT_HU = 30  # The range of values across 7.5 mm of one organ.
 _BODY_HU = -300
-_MIN_AORTA_SLICES = 3
+_DIM_HU = 80
+_MIN_SLICES = 3
 _MIN_TRUNK_CM2 = 150
+_MIN_ORGAN_RADIUS_MM = 25  # The muscles of the trunk are thinner.
+_GIRDLE_CM2 = 9  # More bone than this on each side is not ribs.
 _RING_ANGLES = np.linspace(0, 2 * np.pi, 16, endpoint=False)
 
 
@@ -23,14 +27,17 @@ class Enhancement:
     organs_hu
         The level of the brighter even soft tissue, which in the upper abdomen is the liver.
     aorta_hu
-        The level of the brightest round structure that runs along the midline.
+        The level of the round structure that runs along the midline.
     body_cm2
         The largest cross-section of the body.
+    shows_large_organ
+        Whether several slices hold an even organ as thick as the liver, spleen or heart.
     """
 
     organs_hu: float | None
     aorta_hu: float | None
     body_cm2: float
+    shows_large_organ: bool
 
     def __str__(self) -> str:
         levels = {"aorta": self.aorta_hu, "organs": self.organs_hu}
@@ -44,14 +51,16 @@ class Enhancement:
             return None
         if self.organs_hu >= 90 or (self.aorta_hu or 0) >= 110:
             return True
-        is_dim = self.aorta_hu is not None and self.aorta_hu <= 60 and self.organs_hu <= 72
+        # A dim aorta can vanish beside the liver, where a bright one would have been found.
+        is_blood_dim = self.shows_large_organ if self.aorta_hu is None else self.aorta_hu <= 60
+        is_dim = is_blood_dim and self.organs_hu <= 72
         return False if is_dim and self.body_cm2 >= _MIN_TRUNK_CM2 else None
 
     @property
     def arterial(self) -> bool:
         """Whether the aorta is far brighter than the organs, as it is before the portal phase."""
         aorta, organs = self.aorta_hu or 0, self.organs_hu or 0
-        return organs > 0 and aorta >= 200 and aorta >= 2.3 * organs
+        return 0 < organs < 105 and aorta >= 200 and aorta >= 2.3 * organs
 
 
 def measure(slices: Iterable[np.ndarray], steps_ras: np.ndarray) -> Enhancement:
@@ -60,7 +69,8 @@ def measure(slices: Iterable[np.ndarray], steps_ras: np.ndarray) -> Enhancement:
 
     lateral = int((np.abs(steps_ras[:, 0]) / np.linalg.norm(steps_ras, axis=1)).argmax())
     scale = np.linalg.norm(steps_ras, axis=1) / _PIXEL_MM
-    tissue, discs, body_cm2 = [np.empty(0)], [], 0.0
+    tissue: list[np.ndarray] = [np.empty(0)]
+    discs, body_cm2, organ_slices = [], 0.0, 0
     for index, plane in enumerate(slices):
         height, width = np.clip(np.rint(plane.shape * scale), 1, 400).astype(int).tolist()
         image = cv2.resize(plane.astype(np.float32), (width, height), interpolation=cv2.INTER_AREA)
@@ -69,12 +79,18 @@ def measure(slices: Iterable[np.ndarray], steps_ras: np.ndarray) -> Enhancement:
         level = cv2.blur(image, (3, 3))  # Columns now run towards the patient's left.
         spread = cv2.morphologyEx(image, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
         tissue.append(level[(spread < _FLAT_HU) & (level > 20) & (level < 200)])
-        body_cm2 = max(body_cm2, np.count_nonzero(image > _BODY_HU) * _PIXEL_MM**2 / 100)
+        solid = ((spread < 1.5 * _FLAT_HU) & (level > 30) & (level < 200)).astype(np.uint8)
+        depth_mm = cv2.distanceTransform(solid, cv2.DIST_L2, 3) * _PIXEL_MM
+        organ_slices += bool(depth_mm.max() >= _MIN_ORGAN_RADIUS_MM)
+        body_cm2 = max(body_cm2, np.count_nonzero(image > _BODY_HU) * _PIXEL_CM2)
         discs += [(index, *disc) for disc in _midline_discs(image, level, spread)]
     values = np.concatenate(tissue)
     organs = float(np.quantile(values, 0.75)) if len(values) >= 200 else None
     return Enhancement(
-        organs_hu=organs, aorta_hu=_brightest_column(np.array(discs)), body_cm2=body_cm2
+        organs_hu=organs,
+        aorta_hu=_aorta_level(np.array(discs)),
+        body_cm2=body_cm2,
+        shows_large_organ=organ_slices >= _MIN_SLICES,
     )
 
 
@@ -83,32 +99,40 @@ def _midline_discs(image: np.ndarray, level: np.ndarray, spread: np.ndarray) -> 
     body = np.argwhere(image > _BODY_HU)
     if not len(body):
         return np.empty((0, 3))
-    even = (spread < np.maximum(_FLAT_HU, 0.2 * level)) & (level > 20) & (level < 650)
+    even = (spread < np.maximum(_FLAT_HU, 0.15 * level)) & (level > 20) & (level < 650)
+    centre = body.mean(axis=0)
+    across = (np.arange(image.shape[1]) - centre[1]) * _PIXEL_MM
+    dense = min(np.count_nonzero(image[:, side] > 200) for side in (across < -45, across > 45))
+    if dense * _PIXEL_CM2 > _GIRDLE_CM2:
+        even &= (
+            level > _DIM_HU
+        )  # Between the hips or shoulders, a dim disc is gut and not the aorta.
     points = np.argwhere(even)
-    depth, left = ((points - body.mean(axis=0)) * _PIXEL_MM).T
+    depth, left = ((points - centre) * _PIXEL_MM).T
     points = points[(np.abs(depth) < 60) & (left > -15) & (left < 35)]
     hu = level[tuple(points.T)]
-    radii = np.arange(7.5, 21, _PIXEL_MM) / _PIXEL_MM
+    radii = np.arange(7.5, 18, _PIXEL_MM) / _PIXEL_MM
     offsets = radii[:, None, None] * np.c_[np.sin(_RING_ANGLES), np.cos(_RING_ANGLES)]
-    where = np.clip(np.rint(points[:, None, None] + offsets), 0, np.array(image.shape) - 1)
-    rings = image[tuple(np.moveaxis(where.astype(int), -1, 0))] - hu[:, None, None]
+    strides = [image.shape[1], 1]
+    where = (points @ strides)[:, None, None] + np.rint(offsets).astype(int) @ strides
+    rings = image.take(where, mode="clip") - hu[:, None, None]
     margin = np.maximum(30, 0.25 * hu)[:, None, None]
     # Going outwards, a vessel gives way to darker tissue. Marrow first meets brighter bone.
-    darker, brighter = rings < -margin, rings > margin
+    darker, brighter = rings < -margin, rings > np.maximum(30, margin / 2)
     ends_in_dark = (darker & ~np.logical_or.accumulate(brighter, axis=1)).any(axis=1)
-    return np.c_[points, hu][ends_in_dark.mean(axis=1) >= 0.75]
+    return np.c_[points, hu][ends_in_dark.mean(axis=1) >= 2 / 3]
 
 
-def _brightest_column(discs: np.ndarray) -> float | None:
-    """Return the level of the brightest disc that recurs, in place and level, on several slices."""
-    if not len(discs):
-        return None
-    for _, row, column, hu in discs[np.argsort(-discs[:, 3])]:
+def _aorta_level(discs: np.ndarray) -> float | None:
+    """Return the level of the disc that recurs most, in place and level. Bright ones come first."""
+    columns = []
+    for _, row, column, hu in discs[:: 1 + len(discs) // 200]:
         near = np.hypot(discs[:, 1] - row, discs[:, 2] - column) * _PIXEL_MM <= 15
         same = discs[near & (np.abs(discs[:, 3] - hu) <= max(15, 0.15 * hu))]
-        if len(set(same[:, 0])) >= _MIN_AORTA_SLICES:
-            return float(np.median(same[:, 3]))
-    return None
+        count = len(set(same[:, 0].tolist()))
+        if count >= _MIN_SLICES:
+            columns.append((hu > _DIM_HU, count, same[:, 3].mean()))
+    return float(max(columns)[2]) if columns else None
 
 
 def spread_over(count: int) -> np.ndarray:

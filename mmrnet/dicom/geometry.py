@@ -90,7 +90,7 @@ def is_even(depths: np.ndarray) -> bool:
 def find_gap(frames: Sequence[Frame], depths: np.ndarray) -> str | None:
     """Describe the first step that is too long to fill, judged by the steps on either side."""
     steps = np.diff(depths)
-    for at in np.flatnonzero(steps > _GAP_MM + SAME_POSITION_MM):
+    for at in np.flatnonzero(steps > _GAP_MM + SAME_POSITION_MM).tolist():
         sides = [sorted(steps[max(0, at - 3) : at]), sorted(steps[at + 1 : at + 4])]
         usual = [side[(len(side) - 1) // 2] for side in sides if side]
         if steps[at] > _GAP_STEPS * max(usual or [frames[0].thickness or 0]) + _ROUNDING_MM:

@@ -133,11 +133,11 @@ class Header(NamedTuple):
 def read_header(source: Source) -> Header | Skipped:
     """Read the header of one file. A file that is damaged or not DICOM is `Skipped`."""
     parsed = Parsed(Elements(), Dataset(), size=source.size)
-    try:
-        with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"):
+        try:
             return _read(source, parsed)
-    except Exception as error:  # pydicom and zipfile raise errors of many types on damage.
-        return _unreadable(source, parsed, f"has an unreadable header ({brief(error)})")
+        except Exception as error:  # pydicom and zipfile raise errors of many types on damage.
+            return _unreadable(source, parsed, f"has an unreadable header ({brief(error)})")
 
 
 def _read(source: Source, parsed: Parsed) -> Header | Skipped:
@@ -159,7 +159,8 @@ def _read(source: Source, parsed: Parsed) -> Header | Skipped:
     if sop_class == uid.MediaStorageDirectoryStorage:
         return Skipped(source)
     modality = tags.text("Modality").upper() or ("CT" if sop_class in _CT_CLASSES else "")
-    is_image = sop_class in _CT_CLASSES or (modality == "CT" and ("Rows" in tags or not sop_class))
+    has_image_tags = "Rows" in tags or "ImagePositionPatient" in tags
+    is_image = sop_class in _CT_CLASSES or (modality == "CT" and (has_image_tags or not sop_class))
     if not parsed.pixel_offset and (is_image or not modality):
         return _unreadable(source, parsed, "is cut short or damaged before its pixel data")
     frames = _frames(source, parsed, tags) if modality == "CT" and is_image else ()

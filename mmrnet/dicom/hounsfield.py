@@ -24,7 +24,7 @@ def stored_values(words: np.ndarray, *, bits: int, high_bit: int, signed: bool) 
 def to_hu(values: np.ndarray, slope: float, intercept: float) -> np.ndarray:
     """Rescale, to integers if the slope and intercept are whole, and clip at `AIR_HU`."""
     whole = slope.is_integer() and intercept.is_integer() and abs(slope) < 2**14
-    hu = values.astype(np.int32 if whole and values.dtype.itemsize <= 2 else np.float64)
+    hu: np.ndarray = values.astype(np.int32 if whole and values.dtype.itemsize <= 2 else np.float64)
     if slope != 1:
         hu *= hu.dtype.type(slope)
     hu += hu.dtype.type(intercept)

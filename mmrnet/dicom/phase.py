@@ -8,28 +8,32 @@ Phase = Literal["unenhanced", "arterial", "portal venous", "delayed", "enhanced"
 TIMED_PHASES: tuple[Phase, ...] = ("arterial", "portal venous", "delayed")
 
 _CONTRAST = r"([ck]ontrast\w*|contr\w*|km|mdc|iv|injection|inj|c\b)"
+_NOT_TREATMENT = r"(?![ -]?(op|tx|treat|ther|surg|chemo|tace|rt\b))"
 _WORDS: dict[Phase, str] = {
     "unenhanced": (
         rf"\b(non?|pre|without|sans|ohne|sin|sem|senza|zonder|bez|utan|uden|s/) ?-?{_CONTRAST}"
-        r"|\b(un|non ?-?)enh\w*|\bnon ?-?(con|ce)\b|\bpre ?-?(con)?\b|\bnat[iy]+[vfw]\w*|\bplain\b"
+        r"|\b(un|non ?-?)enh\w*|\bnon ?-?(con|ce)\b|\bnat[iy]+[vfw]\w*|\bplain\b"
+        rf"|\bpre ?-?con\b|\bpre\b{_NOT_TREATMENT}"
         rf"|\b(w/o|wo|without)\b( {_CONTRAST})?|\b(nc|ncct|nect|vnc|blanco|basale?|simple)\b"
         r"|\ba blanc\b|\bc-(?!\w)|kontrastsiz|平扫|平掃|単純|非造影|натив\w*|без (контраст\w*|ку)"
         r"|조영 ?전|비조영"
     ),
     "arterial": (
-        r"\b(late |spat ?)?(art\b|arter|tetnic)|\b(cta|hap)\b|angio|corticomed|动脉|動脈|артери|동맥"
+        r"\b(late |spat ?)?(art\b|arter|tetnic)|\b(cta|hap)\b|angio|corticomed"
+        r"|动脉|動脈|артери|동맥"
     ),
     "portal venous": (
-        r"\bport(al|o|e?\b)|\bven(o|e[u]?s|\b)|veineu|\bpvp?\b|wrotn|zyln|门脉"
-        r"|静脉|靜脈|門脈|静脈|портал|веноз|문맥|정맥|\b([67]\d|80) ?(s|sec|sek|seg)\b"
+        r"\bport(al|o|e?\b)|\bven(o|e[u]?s|\b)|veineu|\bpvp?\b|wrotn|zyln"
+        r"|门脉|静脉|靜脈|門脈|静脈|портал|веноз|문맥|정맥"
+        r"|\b([67]\d|80) ?(s|sec|sek|seg)\b"
     ),
     "delayed": (
         r"delay|\blate\b(?! (art|port|ven))|tardi|\bspat(phase)?\b(?! art)|equilib|excre[tc]"
         r"|\b\d+ ?min\b|延迟|延遲|遅延|平衡|отсроч|지연"
     ),
     "enhanced": (
-        r"[ck]ontrast|\b(ce|cect|km|mdc|iv|post|with|w|mit|avec|nephro\w*)\b|\benhanc|\bc\+|\+ ?c\b"
-        r"|inject|增强|增強|造影|контраст|조영"
+        r"[ck]ontrast|\b(ce|cect|km|mdc|iv|with|w|mit|avec|nephro\w*)\b|\benhanc|\bc\+|\+ ?c\b"
+        rf"|\bpost\b{_NOT_TREATMENT}|inject|增强|增強|造影|контраст|조영"
     ),
 }
 

@@ -103,7 +103,7 @@ def group_studies(records: Iterable[Record], path: Path | str) -> list[Study]:
         studies.append(
             replace(
                 study,
-                series=tuple(map(suspects.checked, study.series)),
+                series=tuple(suspects.checked(one, study.study_uid) for one in study.series),
                 skipped_files=study.skipped_files + len(beside),
                 warnings=tuple(
                     f"{file.source} {file.damage}; it was skipped."

@@ -1,11 +1,13 @@
 """Trace unreadable files to the series that they may be slices of."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
 
+from mmrnet.dicom import geometry
 from mmrnet.dicom.files import Skipped
-from mmrnet.dicom.geometry import plan_grid
 from mmrnet.dicom.header import Header
 from mmrnet.dicom.passes import grouped
 from mmrnet.dicom.series import Series
@@ -18,52 +20,41 @@ class Suspects:
 
     def __init__(self, skipped: Sequence[Skipped], headers: Sequence[Header]) -> None:
         known = {header.series.uid for header in headers} - {""}
-        intact = {frame.sop_uid for header in headers for frame in header.frames} - {""}
+        placed = {(f.sop_uid, f.position) for header in headers for f in header.frames[:1]}
+        intact = Counter(sop_uid for sop_uid, _ in placed if sop_uid)
         self._by_series: dict[str, Skipped] = {}
         self._by_folder: dict[str, list[Skipped]] = defaultdict(list)
         for file in skipped:
-            if file.sop_uid in intact:
+            if intact[file.sop_uid] == 1:  # Some anonymisers give every file the same UID.
                 continue
             if file.series_uid in known:
                 self._by_series[file.series_uid] = file
             else:
                 self._by_folder[file.source.folder].append(file)
-        self._loners: dict[str, list[Header]] = defaultdict(list)
-        for first, *others in grouped(headers, lambda h: (h.study, h.series)):
+        # Files alone in their series, by folder and by each UID that they may share with another.
+        self._loners: dict[tuple[str, str], list[Header]] = defaultdict(list)
+        for first, *others in grouped(headers, _identifiers):
             if not others and len(first.frames) <= 1:
-                self._loners[first.source.folder].append(first)
+                for uid in {first.study.uid, first.series.uid}:
+                    self._loners[first.source.folder, uid].append(first)
 
-    def checked(self, series: Series) -> Series:
+    def checked(self, series: Series, study_uid: str) -> Series:
         """Return the series, marked as damaged if one of its files may be unreadable."""
         if series.problem:
             return series
         folders = sorted({frame.source.folder for frame in series.frames})
-        file = (
-            self._by_series.get(series.uid)
-            or self._neighbour(series, folders)
-            or self._estranged(series, folders)
-        )
-        if file is None:
-            return series
-        return series.with_damage(f"{file.source} {file.damage or 'is empty or no longer DICOM'}")
-
-    def _estranged(self, series: Series, folders: list[str]) -> Skipped | None:
-        """Find a slice that a damaged identifier has put in a series or study of its own."""
-        own = series.frames[0]
-        for header in (h for folder in folders for h in self._loners.get(folder, ())):
-            tags = header.series
-            if header.frames:
-                frame = header.frames[0]
-                alike = (frame.thickness, frame.image_type) == (own.thickness, own.image_type)
-                belongs = alike and series.slices > 2 and series.lacks(frame)
-            else:
-                named = tags.uid and (tags.uid, tags.number) == (series.uid, series.number)
-                belongs = bool(named) and tags.modality not in _COMPANIONS
-            if belongs:
-                return Skipped(
-                    header.source, "fits the series but its identifiers or modality differ"
-                )
-        return None
+        if file := self._by_series.get(series.uid) or self._neighbour(series, folders):
+            damage = file.damage or "is empty or no longer DICOM"
+            return series.with_damage(f"{file.source} {damage}")
+        keys = product(folders, {series.uid, study_uid}) if series.slices > 2 else ()
+        loners = {h.source: h for key in keys for h in self._loners.get(key, ())}
+        notes = list(series.notes)
+        for source, header in sorted(loners.items()):
+            if _belongs(header, series):
+                return series.with_damage(f"{source} fits the series but its identifiers differ")
+            if _is_doubtful(header, series):
+                notes.append(f"Dropped {source}, which may be a slice with a damaged header.")
+        return replace(series, notes=tuple(notes))
 
     def _neighbour(self, series: Series, folders: list[str]) -> Skipped | None:
         beside = [file for folder in folders for file in self._by_folder.get(folder, ())]
@@ -71,13 +62,38 @@ class Suspects:
             return None
         names = {frame.source.name for frame in series.frames}
         patterns = set(map(_pattern, names))
-        has_hole = plan_grid(series.frames).has_hole
+        has_hole = geometry.plan_grid(series.frames).has_hole
         for file in beside:
             name = file.source.name
             alike = _pattern(name) in patterns
             if (has_hole and (alike or file.damage)) or (alike and _is_next_to(name, names)):
                 return file
         return None
+
+
+def _identifiers(header: Header) -> tuple:
+    study, series = header.study, header.series
+    return study.patient_id, study.uid, series.uid, series.number, series.modality
+
+
+def _belongs(loner: Header, series: Series) -> bool:
+    """Tell whether a damaged identifier has put a slice in a series or study of its own."""
+    tags, own = loner.series, series.frames[0]
+    has_its_number = tags.number is not None and tags.number == series.number
+    if not loner.frames:
+        return has_its_number and tags.uid == series.uid and tags.modality not in _COMPANIONS
+    frame = loner.frames[0]
+    alike = frame.thickness == own.thickness or frame.image_type == own.image_type
+    return (has_its_number or alike) and series.lacks(frame) and geometry.can_stack(frame, own)
+
+
+def _is_doubtful(loner: Header, series: Series) -> bool:
+    """Tell whether a lone file that is outside the series bears the series' UID or its number."""
+    tags = loner.series
+    same_uid, same_number = tags.uid == series.uid, tags.number == series.number
+    if same_uid and same_number and tags.modality == series.modality:
+        return False  # The series itself accounts for it.
+    return bool((same_uid and tags.uid) or (same_number and tags.number is not None))
 
 
 def _pattern(name: str) -> str:
