@@ -84,7 +84,9 @@ def with_image_evidence(series: Series, level: Enhancement) -> Series:
     if series.phase not in _UNDECIDED:
         return series
     evidence = f"the images show {level}"
-    if level.enhanced is None:
+    # Only a dim aorta overrules a recorded contrast agent.
+    is_weak = level.enhanced is False and level.aorta_hu is None and series.phase == "enhanced"
+    if level.enhanced is None or is_weak:
         return replace(series, phase_evidence=f"{series.phase_evidence}; {evidence}")
     phase: Phase = "arterial" if level.arterial else "enhanced" if level.enhanced else "unenhanced"
     return replace(series, phase=phase, phase_evidence=evidence)

@@ -182,6 +182,14 @@ def test_enhancement_is_stated_only_when_plain(tmp_path, phase, tags, enhanced):
     assert read_ct(tmp_path).enhanced is enhanced
 
 
+@pytest.mark.parametrize(("agent", "enhanced"), [("", False), ("Iohexol", None)])
+def test_dim_organs_without_an_aorta_do_not_overrule_the_agent(tmp_path, agent, enhanced):
+    hu, affine = abdomen("unenhanced")
+    hu[39:49, 33:43] = -95
+    write_series(tmp_path, hu, affine, ContrastBolusAgent=agent)
+    assert read_ct(tmp_path).enhanced is enhanced
+
+
 def test_facts_describe_the_series(tmp_path):
     tags = {"Manufacturer": "Acme", "ManufacturerModelName": "One", "ConvolutionKernel": "B30f"}
     add(tmp_path, 2, SliceThickness=7, SeriesDescription="Venous", **tags)
