@@ -9,16 +9,20 @@ if TYPE_CHECKING:
     from mmrnet.core.recipe import load_recipe
     from mmrnet.core.result import Result
     from mmrnet.errors import MmrnetError
+    from mmrnet.workflows.conversion import convert
     from mmrnet.workflows.demonstration import demo
     from mmrnet.workflows.evaluation import evaluate
+    from mmrnet.workflows.inspection import inspect
     from mmrnet.workflows.training import train
 
 __all__ = [
     "MmrnetError",
     "Model",
     "Result",
+    "convert",
     "demo",
     "evaluate",
+    "inspect",
     "load_model",
     "load_recipe",
     "train",
@@ -31,6 +35,8 @@ __getattr__ = lazy_exports(
         "core.recipe": ["load_recipe"],
         "core.result": ["Result"],
         "errors": ["MmrnetError"],
+        "workflows.conversion": ["convert"],
+        "workflows.inspection": ["inspect"],
         "workflows.demonstration": ["demo"],
         "workflows.evaluation": ["evaluate"],
         "workflows.training": ["train"],

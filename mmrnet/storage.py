@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import platformdirs
 
-__all__ = ["cache_folder", "digest", "whole", "write_json"]
+__all__ = ["cache_folder", "digest", "safe_name", "whole", "write_json"]
 
 
 @contextmanager
@@ -37,6 +38,11 @@ def write_json(value: object, target: Path) -> None:
     text = json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False)
     with whole(target) as draft:
         draft.write_text(text + "\n", encoding="utf-8")
+
+
+def safe_name(text: str) -> str:
+    """Reduce anyone's text to a short part of a file name."""
+    return re.sub(r"[^\w.-]", "_", text)[:60].strip(".-") or "case"
 
 
 def digest(value: object) -> str:

@@ -7,14 +7,21 @@ from typing import Annotated
 
 import typer
 
-from mmrnet.cli import modelling
+from mmrnet.cli import modelling, studies
 from mmrnet.cli.terminal import LogLines, complain
 from mmrnet.errors import MmrnetError
 
 __all__ = ["app", "main"]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (modelling.demo, modelling.train, modelling.predict, modelling.evaluate):
+for command in (
+    modelling.demo,
+    modelling.train,
+    modelling.predict,
+    modelling.evaluate,
+    studies.inspect,
+    studies.convert,
+):
     app.command()(command)
 
 

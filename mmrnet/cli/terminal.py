@@ -9,21 +9,26 @@ from datetime import timedelta
 
 import typer
 
-__all__ = ["LogLines", "complain", "progress_display"]
+__all__ = ["LogLines", "complain", "printable", "progress_display"]
 
 LOG_PROGRESS_EVERY_S = 20
 
 
+def printable(line: str) -> str:
+    """Keep text from files and tags from steering the terminal."""
+    return "".join(letter if letter.isprintable() else " " for letter in line)
+
+
 def complain(message: str) -> None:
     """Say in one line why something was refused."""
-    typer.echo(f"Error: {' '.join(message.splitlines())}", err=True)
+    typer.echo(f"Error: {printable(message)}", err=True)
 
 
 class LogLines(logging.Handler):
     """Writes to whatever standard error is at the time, which lets a progress bar make room."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        sys.stderr.write(self.format(record) + "\n")
+        sys.stderr.write(printable(self.format(record)) + "\n")
 
 
 @contextmanager

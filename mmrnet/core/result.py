@@ -1,12 +1,11 @@
 """The answer for one case."""
 
 import json
-import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from mmrnet.storage import digest, write_json
+from mmrnet.storage import digest, safe_name, write_json
 
 __all__ = ["Result"]
 
@@ -71,8 +70,7 @@ class Result:
 
     def save(self, folder: Path) -> Path:
         """Write the result as JSON under a name of its own, so that no other is overwritten."""
-        stem = re.sub(r"[^\w.-]", "_", Path(self.path).name)[:60].strip(".") or "case"
-        target = folder / f"{stem}-{digest(asdict(self))[:8]}.json"
+        target = folder / f"{safe_name(Path(self.path).name)}-{digest(asdict(self))[:8]}.json"
         write_json(asdict(self), target)
         return target
 

@@ -8,7 +8,7 @@ import numpy as np
 from mmrnet.core.modality import Bag, Case, Prepared
 from mmrnet.ct.recipe import CtRecipe
 from mmrnet.ct.slices import AXES, take_slices
-from mmrnet.dicom import find_studies
+from mmrnet.dicom import Study, find_studies
 from mmrnet.errors import ImageError
 
 __all__ = ["CtModality"]
@@ -35,10 +35,12 @@ class CtModality:
             studies = [study for study in studies if wanted in (study.key, study.study_uid)]
             if not studies:
                 raise ImageError(f"{path} holds no study {wanted}. 'mmrnet inspect' lists them.")
-        return [
-            Case(path=s.path, files=s.files, options={**options, "study": s.key}, handle=s)
-            for s in studies
-        ]
+        return [self.case(study, options) for study in studies]
+
+    def case(self, study: Study, options: Mapping[str, str]) -> Case:
+        """Return the case of a study that has been found."""
+        options = {**options, "study": study.key}
+        return Case(path=study.path, files=study.files, options=options, handle=study)
 
     def prepare(self, case: Case) -> Prepared:
         from mmrnet.ct.transforms import preparation

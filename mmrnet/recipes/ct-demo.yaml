@@ -7,7 +7,7 @@ head:
   pooling: top-k
 training:
   optimizer: adamw
-  epochs: 12
+  epochs: 8
   batch_size: 64
   images_per_patient: 16
   images_per_bag: 8

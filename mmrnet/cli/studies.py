@@ -1,0 +1,126 @@
+"""The commands that look at studies or convert them."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import mmrnet
+from mmrnet.cli.terminal import complain, printable
+
+if TYPE_CHECKING:
+    from mmrnet.ct.recipe import CtRecipe
+    from mmrnet.workflows.inspection import Inspection
+
+__all__ = ["convert", "inspect"]
+
+Source = Annotated[Path, typer.Argument(help="A folder, zip, DICOMDIR or image file.")]
+SeriesId = Annotated[str | None, typer.Option(help="Use this series, by number or UID.")]
+RecipeName = Annotated[str | None, typer.Option(help="Follow this recipe's rules.")]
+ModelFolder = Annotated[Path | None, typer.Option(help="Follow this model's rules.")]
+
+
+def inspect(
+    path: Source,
+    as_json: Annotated[bool, typer.Option("--json", help="One line of JSON a study.")] = False,
+    picture: Annotated[
+        Path | None, typer.Option(help="Save what the networks will see, as this PNG file.")
+    ] = None,
+    series: SeriesId = None,
+    recipe: RecipeName = None,
+    model: ModelFolder = None,
+) -> None:
+    """Show each study's series, the one that would be read, and why."""
+    if picture and picture.suffix.lower() != ".png":
+        raise typer.BadParameter("give a name that ends in .png.", param_hint="--picture")
+    chosen = _recipe(recipe, model)
+    pictures = usable = 0
+    for found in mmrnet.inspect(path, rules=chosen and chosen.ct.selection, series=series):
+        typer.echo(json.dumps(found.to_dict()) if as_json else _text(found))
+        usable += found.choice is not None
+        if found.choice and picture:
+            target = picture.with_stem(f"{picture.stem}-{found.study.key}") if pictures else picture
+            try:
+                found.save_picture(target, chosen or mmrnet.load_recipe())
+                typer.echo(f"Saved {target}", err=True)
+                pictures += 1
+            except mmrnet.MmrnetError as error:
+                complain(str(error))
+    if not usable:
+        complain(str(found.reason))
+    if not (pictures if picture else usable):
+        raise typer.Exit(1)
+
+
+def convert(
+    path: Source,
+    out: Annotated[
+        Path, typer.Option(help="A .nii or .nii.gz file for one study, or a folder for them all.")
+    ],
+    series: SeriesId = None,
+    study: Annotated[str | None, typer.Option(help="Only this study, by key or UID.")] = None,
+    recipe: RecipeName = None,
+    model: ModelFolder = None,
+) -> None:
+    """Write the chosen series as NIfTI, in Hounsfield units."""
+    from mmrnet.workflows.conversion import INDEX, names_one_file
+
+    try:
+        one_file = names_one_file(out)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--out") from None
+    chosen = _recipe(recipe, model)
+    rules = chosen.ct.selection if chosen else None
+    converted = mmrnet.convert(path, out, rules=rules, series=series, study=study)
+    if one_file:
+        for warning in converted[0].warnings:
+            typer.echo(printable(f"Warning: {warning}"), err=True)
+        typer.echo(printable(f"{out}: {converted[0].series}"))
+    else:
+        written = sum(one.file is not None for one in converted)
+        typer.echo(f"Converted {written} of {len(converted)} studies: see {out / INDEX}")
+
+
+def _recipe(recipe: str | None, model: Path | None) -> "CtRecipe | None":
+    """Return the recipe asked for. The default one is not loaded, because that takes time."""
+    if recipe and model:
+        raise typer.BadParameter("give --recipe or --model, not both.")
+    if not recipe and not model:
+        return None
+    from mmrnet.ct.recipe import CtRecipe
+
+    chosen = mmrnet.load_recipe(recipe) if recipe else mmrnet.load_model(model).recipe
+    if not isinstance(chosen, CtRecipe):
+        raise typer.BadParameter(f"{recipe or model} is not for CT.")
+    return chosen
+
+
+def _text(found: "Inspection") -> str:
+    study, choice = found.study, found.choice
+    about = {"patient": study.patient_id, "accession": study.accession, "date": study.date}
+    details = "".join(f", {name} {value}" for name, value in about.items() if value)
+    lines = [f"{study.path}: study {study.key}{details}"]
+    for series in found.series:
+        is_chosen = choice is not None and series.id == choice.series.id
+        name = f' "{series.description}"' if series.description else ""
+        facts = [series.modality, series.plane, f"{series.slices} image(s)"]
+        if series.plane:
+            facts += [
+                f"{series.thickness_mm:.3g} mm thick" if series.thickness_mm else "",
+                f"{series.coverage_mm:.0f} mm covered",
+                f"kernel {series.kernel}" if series.kernel else "",
+            ]
+        lines.append(
+            f"{'*' if is_chosen else ' '} Series {series.id}{name}: {', '.join(filter(None, facts))}"
+        )
+        if series.plane:
+            lines.append(f"      Phase: {series.phase} ({series.phase_evidence})")
+        if choice and is_chosen:
+            lines.append(f"      Chosen: {'; '.join(choice.reasons)}")
+        elif objection := found.objection(series):
+            lines.append(f"      Not used: {objection}")
+    lines += [f"  Warning: {warning}" for warning in (choice or study).warnings]
+    lines += [f"  Refused: {found.reason}"] if found.reason else []
+    lines += [f"  Skipped {study.skipped_files} other file(s)."] if study.skipped_files else []
+    return "\n".join(map(printable, lines))

@@ -1,0 +1,103 @@
+"""What a path holds, and which series of each study would be read."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mmrnet.dicom import Choice, SelectionRules, Series, Study, choose_series, find_studies
+from mmrnet.errors import ImageError
+
+__all__ = ["Inspection", "inspect"]
+
+_SERIES_FIELDS = (
+    "id",
+    "uid",
+    "modality",
+    "description",
+    "plane",
+    "kernel",
+    "slices",
+    "thickness_mm",
+    "step_mm",
+    "coverage_mm",
+    "phase",
+    "phase_evidence",
+    "scanner",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection:
+    """A study with the choice of its series, or with the `reason` why none can be chosen."""
+
+    study: Study
+    choice: Choice | None = None
+    reason: str | None = None
+
+    @property
+    def series(self) -> tuple[Series, ...]:
+        """Every series, with what choosing found out about its phase."""
+        return self.choice.assessed if self.choice else self.study.series
+
+    def objection(self, series: Series) -> str | None:
+        """Return why a series was not chosen, if that is known."""
+        return self.choice.passed_over.get(series.id) if self.choice else series.problem
+
+    def save_picture(self, target: Path, recipe: Any) -> None:
+        """Write a labelled PNG of the three views that a CT recipe makes of the chosen series."""
+        from mmrnet.ct.modality import CtModality
+        from mmrnet.ct.picture import save_views
+
+        if not self.choice:
+            raise ImageError(self.reason)
+        modality = CtModality(recipe)
+        prepared = modality.prepare(modality.case(self.study, {"series": self.choice.series.id}))
+        low, high = recipe.ct.window_hu
+        title = f"Study {self.study.key}, {prepared.source}; window {low:g} to {high:g} HU"
+        save_views(modality.bags(prepared), title, target)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return JSON-like data. It holds the study's identifiers, and no name or birth date."""
+        study, choice = self.study, self.choice
+        return {
+            "path": str(study.path),
+            "study": study.key,
+            "patient_id": study.patient_id,
+            "accession": study.accession,
+            "study_uid": study.study_uid,
+            "date": study.date.isoformat() if study.date else None,
+            "status": "ok" if choice else "refused",
+            "reason": self.reason,
+            "chosen": choice.series.id if choice else None,
+            "reasons": list(choice.reasons) if choice else [],
+            "warnings": list(choice.warnings if choice else study.warnings),
+            "skipped_files": study.skipped_files,
+            "series": [
+                {
+                    **{name: getattr(series, name) for name in _SERIES_FIELDS},
+                    "passed_over": self.objection(series),
+                }
+                for series in self.series
+            ],
+        }
+
+
+def inspect(
+    path: str | os.PathLike[str], *, rules: SelectionRules | None = None, series: str | None = None
+) -> Iterator[Inspection]:
+    """Yield each study under a path. Only headers are read, and a few slices where phase is open.
+
+    Raises
+    ------
+    ImageError
+        If there is no study at all.
+    """
+    for study in find_studies(os.fspath(path)):
+        try:
+            choice = choose_series(study, rules or SelectionRules(), series=series)
+        except ImageError as error:
+            yield Inspection(study=study, reason=str(error))
+        else:
+            yield Inspection(study=study, choice=choice)
