@@ -8,7 +8,7 @@ import typer
 
 import mmrnet
 from mmrnet.cli.terminal import complain, progress_display
-from mmrnet.core.hardware import RuntimeName
+from mmrnet.hardware import RuntimeName
 
 if TYPE_CHECKING:
     from mmrnet.workflows.outputs import Run

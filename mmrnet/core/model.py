@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mmrnet.core.hardware import RuntimeName
 from mmrnet.core.modality import Prepared, modality_named
 from mmrnet.core.model_folder import MANIFEST, Manifest, read_manifest, weight_names
 from mmrnet.core.recipe import parse_recipe
 from mmrnet.core.result import Result
 from mmrnet.core.runtime import Runtime, SavedEncoder, open_runtime
 from mmrnet.errors import ImageError, ModelError
+from mmrnet.hardware import RuntimeName
 
 if TYPE_CHECKING:
     from mmrnet.core.head import Head

@@ -13,13 +13,13 @@ from mmrnet.core.augment import augmented
 from mmrnet.core.batches import BagBatches
 from mmrnet.core.cache import CachedCase
 from mmrnet.core.encoder import Encoder, new_encoder, save_weights
-from mmrnet.core.hardware import RuntimeName
 from mmrnet.core.head import Head
 from mmrnet.core.modality import Modality, Progress
 from mmrnet.core.model_folder import SHARED_ENCODER, weight_names
 from mmrnet.core.recipe import AugmentConfig, Recipe
 from mmrnet.core.runtime import Runtime, SavedEncoder, checksum, open_runtime
 from mmrnet.core.trainer import best_device, fit, seeded
+from mmrnet.hardware import RuntimeName
 from mmrnet.storage import cache_folder, digest, whole
 from mmrnet.tables import Fold
 

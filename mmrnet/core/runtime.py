@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Protocol, get_args
 
 import numpy as np
 
-from mmrnet.core.hardware import RuntimeName, cpu_count
 from mmrnet.errors import RunError
+from mmrnet.hardware import RuntimeName, cpu_count
 from mmrnet.storage import cache_folder, digest, whole
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from mmrnet.core.hardware import cpu_count, memory_bytes
 from mmrnet.core.recipe import TrainingConfig
 from mmrnet.errors import RunError
+from mmrnet.hardware import cpu_count, memory_bytes
 from mmrnet.storage import whole
 
 __all__ = ["Batches", "Loss", "best_device", "fit", "seeded"]

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from mmrnet.dicom.pixels import thread_count
+from mmrnet.dicom.pixels import MAX_THREADS
 from mmrnet.dicom.volume import Volume
 from mmrnet.dicom.volume_files import PHANTOM_MARK, is_nifti
+from mmrnet.hardware import cpu_count
 from mmrnet.storage import whole
 
 
@@ -35,7 +36,8 @@ def write_nifti(volume: Volume, path: Path | str) -> None:
     with whole(path) as draft, draft.open("wb") as file:
         stream = file
         if path.suffix.lower() == ".gz":
-            stream = igzip_threaded.open(file, "wb", compresslevel=1, threads=thread_count())
+            threads = min(MAX_THREADS, cpu_count())
+            stream = igzip_threaded.open(file, "wb", compresslevel=1, threads=threads)
         with stream:
             header["vox_offset"] = header.single_vox_offset
             stream.write(header.binaryblock + bytes(4))  # No extensions follow.

@@ -1,7 +1,6 @@
 """Read the pixels of frames, on several threads, into a stack in HU."""
 
 import hashlib
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,19 +17,16 @@ from mmrnet.dicom.files import Source, brief
 from mmrnet.dicom.header import Frame
 from mmrnet.dicom.hounsfield import clear_padding, compact, stored_values, to_hu
 from mmrnet.errors import ImageError
+from mmrnet.hardware import cpu_count
 
 EXPORT_AGAIN = "Export the series again"
+MAX_THREADS = 8
 _FRAMES_IN_FLIGHT = 32
 _MAX_HU = 1e6
 
 
 class _PastInt16Error(Exception):
     pass
-
-
-def thread_count() -> int:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(8, usable or 1)
 
 
 def read_stack(frames: Sequence[Frame]) -> np.ndarray:
@@ -75,7 +71,7 @@ def _read_as(frames: Sequence[Frame], dtype: type) -> np.ndarray:
             fill(item)
 
     files = _by_file(frames)
-    with ThreadPoolExecutor(thread_count()) as pool:
+    with ThreadPoolExecutor(min(MAX_THREADS, cpu_count())) as pool:
         list(pool.map(fill_from_file, [places for places in files if len(places) == 1]))
         for items in (_stored(frames, places) for places in files if len(places) > 1):
             while batch := list(islice(items, _FRAMES_IN_FLIGHT)):

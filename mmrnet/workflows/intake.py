@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from datetime import date
 
 from mmrnet.core.cache import CachedCase, prepare_once
-from mmrnet.core.hardware import cpu_count
 from mmrnet.core.modality import Modality, Progress
 from mmrnet.errors import ImageError
+from mmrnet.hardware import cpu_count
 from mmrnet.storage import digest
 from mmrnet.tables import CohortRow, Exclusion, Patient
 
