@@ -1,4 +1,4 @@
-"""Read one file's header into a small record that can be pickled and cached.
+"""Read one file's header into a small record that can be cached.
 
 Positions and directions here are DICOM's: millimetres towards the patient's left, posterior
 and superior (LPS). No record holds a name or a birth date.

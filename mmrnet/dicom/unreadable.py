@@ -2,14 +2,13 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 
 from mmrnet.dicom import geometry
 from mmrnet.dicom.files import Skipped
 from mmrnet.dicom.header import Header
-from mmrnet.dicom.passes import grouped
 from mmrnet.dicom.series import Series
 
 _COMPANIONS = ("CT", "SR", "PR", "KO", "OT", "SC", "DOC")  # Modalities that stray into a series.
@@ -18,25 +17,35 @@ _COMPANIONS = ("CT", "SR", "PR", "KO", "OT", "SC", "DOC")  # Modalities that str
 class Suspects:
     """The skipped files under a path, so that none of them passes for a missing slice."""
 
-    def __init__(self, skipped: Sequence[Skipped], headers: Sequence[Header]) -> None:
-        known = {header.series.uid for header in headers} - {""}
-        placed = {(f.sop_uid, f.position) for header in headers for f in header.frames[:1]}
+    def __init__(
+        self,
+        skipped: Iterable[Skipped],
+        *,
+        series_uids: set[str],
+        twins: Iterable[Header],
+        loners: Iterable[Header],
+    ) -> None:
+        """`twins` share a SOP UID with a skipped file. `loners` are alone in their series."""
+        placed = {(f.sop_uid, f.position) for header in twins for f in header.frames[:1]}
         intact = Counter(sop_uid for sop_uid, _ in placed if sop_uid)
         self._by_series: dict[str, Skipped] = {}
-        self._by_folder: dict[str, list[Skipped]] = defaultdict(list)
+        self._by_name: dict[tuple[str, str], list[Skipped]] = defaultdict(list)
+        self._damaged: dict[str, Skipped] = {}  # The first of each folder.
         for file in skipped:
             if intact[file.sop_uid] == 1:  # Some anonymisers give every file the same UID.
                 continue
-            if file.series_uid in known:
+            if file.series_uid and file.series_uid in series_uids:
                 self._by_series[file.series_uid] = file
             else:
-                self._by_folder[file.source.folder].append(file)
+                self._by_name[file.source.folder, _pattern(file.source.name)].append(file)
+                if file.damage:
+                    self._damaged.setdefault(file.source.folder, file)
+        self._folders = {folder for folder, _ in self._by_name}
         # Files alone in their series, by folder and by each UID that they may share with another.
         self._loners: dict[tuple[str, str], list[Header]] = defaultdict(list)
-        for first, *others in grouped(headers, _identifiers):
-            if not others and len(first.frames) <= 1:
-                for uid in {first.study.uid, first.series.uid}:
-                    self._loners[first.source.folder, uid].append(first)
+        for loner in loners:
+            for uid in {loner.study.uid, loner.series.uid}:
+                self._loners[loner.source.folder, uid].append(loner)
 
     def checked(self, series: Series, study_uid: str) -> Series:
         """Return the series, marked as damaged if one of its files may be unreadable."""
@@ -57,21 +66,19 @@ class Suspects:
         return replace(series, notes=tuple(notes))
 
     def _neighbour(self, series: Series, folders: list[str]) -> Skipped | None:
-        beside = [file for folder in folders for file in self._by_folder.get(folder, ())]
-        if not beside:
+        if self._folders.isdisjoint(folders):
             return None
         names = {frame.source.name for frame in series.frames}
-        patterns = set(map(_pattern, names))
-        has_hole = geometry.plan_grid(series.frames).has_hole
-        for file in beside:
-            name = file.source.name
-            alike = _pattern(name) in patterns
-            if (has_hole and (alike or file.damage)) or (alike and _is_next_to(name, names)):
-                return file
-        return None
+        keys = product(folders, sorted(set(map(_pattern, names))))
+        alike = [file for key in keys for file in self._by_name.get(key, ())]
+        numbers = sorted(map(_numbers, names))
+        found = (file for file in alike if _is_next_to(_numbers(file.source.name), numbers))
+        if geometry.plan_grid(series.frames).has_hole:
+            return next(chain(found, alike, filter(None, map(self._damaged.get, folders))), None)
+        return next(found, None)
 
 
-def _identifiers(header: Header) -> tuple:
+def identifiers(header: Header) -> tuple:
     study, series = header.study, header.series
     return study.patient_id, study.uid, series.uid, series.number, series.modality
 
@@ -100,10 +107,8 @@ def _pattern(name: str) -> str:
     return re.sub(r"[0-9a-fA-F]{8,}|\d+", "#", name)
 
 
-def _is_next_to(name: str, names: set[str]) -> bool:
-    """Tell whether a name continues the numbering of the others, or lies within it."""
-    numbers = sorted(map(_numbers, names))
-    own = _numbers(name)
+def _is_next_to(own: list[int], numbers: list[list[int]]) -> bool:
+    """Tell whether a name's numbers continue the sorted numbers of the others, or lie within."""
     if numbers[0] <= own <= numbers[-1]:
         return True
     end, inner = (numbers[0], numbers[1:2]) if own < numbers[0] else (numbers[-1], numbers[-2:-1])

@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from mmrnet.dicom.enhancement import Enhancement, measure, spread_over
+from mmrnet.dicom.finding import find_studies
 from mmrnet.dicom.geometry import plan_grid, resample
 from mmrnet.dicom.phase import TIMED_PHASES
 from mmrnet.dicom.phase_choice import with_image_evidence
 from mmrnet.dicom.pixels import read_stack
 from mmrnet.dicom.selection import DEFAULT_RULES, Choice, SelectionRules, choose_series
 from mmrnet.dicom.series import Series
-from mmrnet.dicom.studies import Study, find_studies
+from mmrnet.dicom.studies import Study
 from mmrnet.dicom.volume_files import read_volume_file, slice_axis
 from mmrnet.errors import ImageError
 

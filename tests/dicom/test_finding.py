@@ -10,8 +10,6 @@ from pydicom import uid
 from pydicom.dataset import Dataset
 
 from mmrnet.dicom import choose_series, find_studies, limits, read_ct
-from mmrnet.dicom.files import list_files
-from mmrnet.dicom.studies import group_studies, read_record
 from mmrnet.errors import ImageError
 
 HU = noise_volume()
@@ -58,12 +56,6 @@ def test_study_facts_hold_no_name_or_birth_date(tmp_path):
     assert study.files == tuple(files)
     assert b"Example" not in pickle.dumps(study)
     assert b"19570203" not in pickle.dumps(study)
-
-
-def test_records_can_be_cached_between_reading_and_grouping(tmp_path):
-    write_series(tmp_path, HU)
-    records = pickle.loads(pickle.dumps([read_record(file) for file in list_files(tmp_path)]))
-    assert_same(read_ct(*group_studies(records, tmp_path)), HU)
 
 
 @pytest.mark.parametrize("prefix", ["study/", "../../", "/"])
