@@ -35,8 +35,9 @@ def inspect(
     if picture and picture.suffix.lower() != ".png":
         raise typer.BadParameter("give a name that ends in .png.", param_hint="--picture")
     chosen = _recipe(recipe, model)
+    rules = chosen.ct.selection if chosen else None
     pictures = usable = 0
-    for found in mmrnet.inspect(path, rules=chosen and chosen.ct.selection, series=series):
+    for found in mmrnet.inspect(path, rules=rules, series=series):
         typer.echo(json.dumps(found.to_dict()) if as_json else _text(found))
         usable += found.choice is not None
         if found.choice and picture:
@@ -111,15 +112,15 @@ def _text(found: "Inspection") -> str:
                 f"{series.coverage_mm:.0f} mm covered",
                 f"kernel {series.kernel}" if series.kernel else "",
             ]
-        lines.append(
-            f"{'*' if is_chosen else ' '} Series {series.id}{name}: {', '.join(filter(None, facts))}"
-        )
+        mark = "*" if is_chosen else " "
+        lines.append(f"{mark} Series {series.id}{name}: {', '.join(filter(None, facts))}")
+        evidence = f" ({series.phase_evidence})"
         if series.plane:
-            lines.append(f"      Phase: {series.phase} ({series.phase_evidence})")
+            lines.append(f"      Phase: {series.phase}{evidence}")
         if choice and is_chosen:
-            lines.append(f"      Chosen: {'; '.join(choice.reasons)}")
+            lines.append(f"      Chosen: {'; '.join(choice.reasons)}".replace(evidence, ""))
         elif objection := found.objection(series):
-            lines.append(f"      Not used: {objection}")
+            lines.append(f"      Not used: {objection}".replace(evidence, ""))
     lines += [f"  Warning: {warning}" for warning in (choice or study).warnings]
     lines += [f"  Refused: {found.reason}"] if found.reason else []
     lines += [f"  Skipped {study.skipped_files} other file(s)."] if study.skipped_files else []

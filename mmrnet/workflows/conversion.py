@@ -2,11 +2,11 @@
 
 import logging
 import os
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from itertools import islice
 from pathlib import Path
 
-from mmrnet.dicom import SelectionRules, Study, find_studies, read_ct, write_nifti
+from mmrnet.dicom import SelectionRules, Study, find_study, iter_studies, read_ct, write_nifti
 from mmrnet.errors import ImageError, RunError
 from mmrnet.storage import safe_name
 
@@ -61,7 +61,7 @@ def convert(
         If there is no study, or the one study asked for is refused.
     """
     out, rules = Path(out), rules or SelectionRules()
-    studies = _studies(Path(path), study)
+    studies = [find_study(Path(path), study)] if study else iter_studies(Path(path))
 
     def write(one: Study, target: Path) -> Converted:
         if target.exists() and any(map(target.samefile, one.files)):
@@ -71,11 +71,11 @@ def convert(
         return Converted(**_about(one), file=target, series=volume.series, warnings=volume.warnings)
 
     if names_one_file(out):
-        first, *others = studies
+        first, *others = islice(studies, 6)
         if others:
-            keys = ", ".join(one.key for one in [first, *others[:7]])
+            keys = ", ".join(one.key for one in [first, *others[:4]]) + ", …" * (len(others) > 4)
             raise ImageError(
-                f"{path} holds {len(others) + 1} studies ({keys}). Say which with --study, as "
+                f"{path} holds several studies ({keys}). Say which with --study, as "
                 "'mmrnet inspect' lists them, or give --out a folder to convert them all."
             )
         return [write(first, out)]
@@ -93,10 +93,6 @@ def convert(
             log.warning("Refused: %s", error)
     _write_index(converted, out / INDEX)
     return converted
-
-
-def _studies(path: Path, wanted: str | None) -> Iterator[Study]:
-    return iter(find_studies(path))
 
 
 def _about(study: Study) -> dict:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mmrnet.dicom import Choice, SelectionRules, Series, Study, choose_series, find_studies
+from mmrnet.dicom import Choice, SelectionRules, Series, Study, choose_series, iter_studies
 from mmrnet.errors import ImageError
 
 __all__ = ["Inspection", "inspect"]
@@ -55,7 +55,7 @@ class Inspection:
         modality = CtModality(recipe)
         prepared = modality.prepare(modality.case(self.study, {"series": self.choice.series.id}))
         low, high = recipe.ct.window_hu
-        title = f"Study {self.study.key}, {prepared.source}; window {low:g} to {high:g} HU"
+        title = f"Study {self.study.key}, {self.choice.series}; window {low:g} to {high:g} HU"
         save_views(modality.bags(prepared), title, target)
 
     def to_dict(self) -> dict[str, Any]:
@@ -94,7 +94,7 @@ def inspect(
     ImageError
         If there is no study at all.
     """
-    for study in find_studies(os.fspath(path)):
+    for study in iter_studies(os.fspath(path)):
         try:
             choice = choose_series(study, rules or SelectionRules(), series=series)
         except ImageError as error:
