@@ -114,8 +114,14 @@ class Catalogue:
 
     def study(self, entry: Entry) -> Study:
         if entry.volume_file:
-            series = (describe_volume_file(entry.path),)
-            return Study(key=entry.key, path=entry.path, files=(entry.path,), series=series)
+            series = (describe_volume_file(entry.volume_file),)
+            return Study(
+                key=entry.key,
+                path=entry.path,
+                member=entry.volume_file.member,
+                files=(entry.path,),
+                series=series,
+            )
         study = build_study(self._headers(entry), key=entry.key, path=entry.path)
         count, warnings = self._beside[entry.path]
         return replace(

@@ -24,6 +24,10 @@ def stored_values(words: np.ndarray, *, bits: int, high_bit: int, signed: bool) 
 def to_hu(values: np.ndarray, slope: float, intercept: float) -> np.ndarray:
     """Rescale, to integers if the slope and intercept are whole, and clip at `AIR_HU`."""
     whole = slope.is_integer() and intercept.is_integer() and abs(slope) < 2**14
+    if whole and slope == 1 and values.dtype.itemsize == 2 and values.size:
+        floor = max(AIR_HU - int(intercept), np.iinfo(values.dtype).min)
+        if abs(intercept) < 2**14 and int(values.max()) + intercept < 2**15:  # The usual case.
+            return np.maximum(values, floor).view(np.int16) + np.int16(intercept)
     hu: np.ndarray = values.astype(np.int32 if whole and values.dtype.itemsize <= 2 else np.float64)
     if slope != 1:
         hu *= hu.dtype.type(slope)
@@ -57,6 +61,19 @@ def clear_padding(hu: np.ndarray, tagged_hu: np.ndarray) -> None:
 def _reached_from_sides(mask: np.ndarray) -> np.ndarray:
     from_left = np.logical_and.accumulate(mask, axis=1)
     return from_left | np.logical_and.accumulate(mask[:, ::-1], axis=1)[:, ::-1]
+
+
+def rescale_fault(stack: np.ndarray) -> str | None:
+    """Say why a stack of clipped values is plainly not in HU, whatever its tags claim."""
+    sample = stack[tuple(slice(None, None, 1 + side // 64) for side in stack.shape)]
+    edges = [AIR_HU + 1, -200, 200, 900, 1150]  # Air and lung, soft tissue, bone, dense bone.
+    floor, air, soft, _, dense, _ = np.bincount(np.digitize(sample.ravel(), edges), minlength=6)
+    above = sample.size - floor
+    if (air < above / 1000 and dense > above / 20) or (sample.min() >= 0 and stack.min() >= 0):
+        return "it holds no air or fat, as when the rescale intercept is lost"
+    if floor > above > 50 * soft and air > sample.size / 50:
+        return "it holds next to no soft tissue, as when the rescale intercept is applied twice"
+    return None
 
 
 def compact(hu: np.ndarray) -> np.ndarray:

@@ -7,8 +7,10 @@ from typing import Literal
 Phase = Literal["unenhanced", "arterial", "portal venous", "delayed", "enhanced", "unknown"]
 TIMED_PHASES: tuple[Phase, ...] = ("arterial", "portal venous", "delayed")
 
-_CONTRAST = r"([ck]ontrast\w*|contr\w*|km|mdc|iv|injection|inj|c\b)"
+_CONTRAST = r"([ck]ontrast\w*|contr\w*|km|mdc|c?iv|injection|inj|c\b)"
 _NOT_TREATMENT = r"(?![ -]?(op|tx|treat|ther|surg|chemo|tace|rt\b))"
+# Words that look like intravenous contrast and are not.
+_DECOYS = r"\b(with |w/? ?)?(oral\w*|rectal\w*|po)\b( contrast\w*| km)?|contrast\w* oral\w*"
 _WORDS: dict[Phase, str] = {
     "unenhanced": (
         rf"\b(non?|pre|without|sans|ohne|sin|sem|senza|zonder|bez|utan|uden|s/) ?-?{_CONTRAST}"
@@ -20,11 +22,11 @@ _WORDS: dict[Phase, str] = {
     ),
     "arterial": (
         r"\b(late |spat ?)?(art\b|arter|tetnic)|\b(cta|hap)\b|angio|corticomed"
-        r"|动脉|動脈|артери|동맥"
+        r"|动脉|動脈|(?<![a-z])a期|артери|동맥"
     ),
     "portal venous": (
-        r"\bport(al|o|e?\b)|\bven(o|e[u]?s|\b)|veineu|\bpvp?\b|wrotn|zyln"
-        r"|门脉|静脉|靜脈|門脈|静脈|портал|веноз|문맥|정맥"
+        r"\bport(al|o|e?\b)|\b(spat|fruh)?ven(o|e[u]?s|\b|\d)|veineu|\bpvp?(\b|\d)|wrotn|zyln"
+        r"|门脉|(静脉|靜脈|静脈)(?!注|增强|造影)|門脈|(?<![a-z])v期|портал|веноз|문맥|정맥"
         r"|\b([67]\d|80) ?(s|sec|sek|seg)\b"
     ),
     "delayed": (
@@ -32,14 +34,15 @@ _WORDS: dict[Phase, str] = {
         r"|\b\d+ ?min\b|延迟|延遲|遅延|平衡|отсроч|지연"
     ),
     "enhanced": (
-        r"[ck]ontrast|\b(ce|cect|km|mdc|iv|with|w|mit|avec|nephro\w*)\b|\benhanc|\bc\+|\+ ?c\b"
+        r"[ck]ontrast|\b(ce|cect|km|mdc|c?iv|with|w|mit|avec|nephro\w*)\b|\benhanc|\bc\+|\+ ?c\b"
         rf"|\bpost\b{_NOT_TREATMENT}|inject|增强|增強|造影|контраст|조영"
     ),
 }
 
 
-def _plain(text: str) -> str:
-    """Lower the case, and drop accents and underscores."""
+def plain_words(text: str) -> str:
+    """Lower the case, drop accents and underscores, and part words that run together."""
+    text = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", text)
     letters = unicodedata.normalize("NFKD", text.casefold().replace("_", " "))
     return unicodedata.normalize("NFC", "".join(c for c in letters if not unicodedata.combining(c)))
 
@@ -52,7 +55,8 @@ def phase_in_words(description: str) -> Phase:
     >>> phase_in_words("Abdomen KM venös"), phase_in_words("ABD W/WO CONTRAST")
     ('portal venous', 'unknown')
     """
-    rest, denials = re.subn(_WORDS["unenhanced"], " ", _plain(description))
+    words = re.sub(_DECOYS, " ", plain_words(description))
+    rest, denials = re.subn(_WORDS["unenhanced"], " ", words)
     timed = [phase for phase in TIMED_PHASES if re.search(_WORDS[phase], rest)]
     is_enhanced = bool(timed or re.search(_WORDS["enhanced"], rest))
     if denials:

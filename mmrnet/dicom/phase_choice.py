@@ -130,9 +130,7 @@ def _with_phase_of_twin(series: Series, others: Sequence[Series]) -> Series:
 
 def _measure_all(candidates: Sequence[Series]) -> tuple[dict[str, Enhancement], set[str]]:
     """Measure each series, and return the ids of those measured over one stretch of the body."""
-    heights = {
-        one.id: np.array([frame.position for frame in one.frames])[:, 2] for one in candidates
-    }
+    heights = {one.id: heights_of(one) for one in candidates}
     low, high = -np.inf, np.inf
     comparable = set()
     for one in sorted(candidates, key=lambda one: -one.coverage_mm):
@@ -149,6 +147,17 @@ def _measure_all(candidates: Sequence[Series]) -> tuple[dict[str, Enhancement], 
 
 
 def _measure(series: Series, inside: np.ndarray | None) -> Enhancement:
+    steps = axes_of(series.frames)[1::-1] * np.array(series.frames[0].spacing)[:, None]
+    return measure(sampled_slices(series, inside), steps @ LPS_TO_RAS[:3, :3])
+
+
+def heights_of(series: Series) -> np.ndarray:
+    """Return each slice's place from foot to head, in mm."""
+    return np.array([frame.position for frame in series.frames])[:, 2]
+
+
+def sampled_slices(series: Series, inside: np.ndarray | None = None) -> list[np.ndarray]:
+    """Return a few readable slices in HU, spread over the series or over those marked `inside`."""
     places = np.arange(series.slices) if inside is None else np.flatnonzero(inside)
     frames = [series.frames[place] for place in places[spread_over(len(places))]]
     slices: list[np.ndarray] = []
@@ -158,5 +167,4 @@ def _measure(series: Series, inside: np.ndarray | None) -> Enhancement:
         for frame in frames:
             with suppress(ImageError):
                 slices.extend(read_stack([frame]))
-    steps = axes_of(frames)[1::-1] * np.array(frames[0].spacing)[:, None]
-    return measure(slices, steps @ LPS_TO_RAS[:3, :3])
+    return slices

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import BaseModel, PositiveFloat
+from pydantic import BaseModel, PositiveFloat, field_validator
 
 from mmrnet.dicom.phase_choice import by_order, choose_phase
 from mmrnet.dicom.pixels import EXPORT_AGAIN
+from mmrnet.dicom.region import Region, elsewhere
 from mmrnet.dicom.series import Series
 from mmrnet.dicom.studies import Study
 from mmrnet.errors import ImageError
@@ -21,11 +22,13 @@ _SHARP_KERNEL = re.compile(
 _NOT_ASKED_FOR = "another series was asked for"
 
 
-class SelectionRules(BaseModel, frozen=True, extra="forbid"):
+class SelectionRules(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True):
     """How one series is chosen from a study.
 
     Attributes
     ----------
+    region
+        The part of the body to prefer, where a study has a series for each.
     phase
         The contrast phase to prefer. With "any", the phase plays no part.
     thickness_mm
@@ -35,10 +38,16 @@ class SelectionRules(BaseModel, frozen=True, extra="forbid"):
         are given, and none of the second. Case is ignored.
     """
 
+    region: Literal[Region, "any"] = "abdomen"
     phase: Literal["portal venous", "arterial", "delayed", "unenhanced", "any"] = "portal venous"
     thickness_mm: PositiveFloat = 1.5
     description_include: tuple[str, ...] = ()
     description_exclude: tuple[str, ...] = ()
+
+    @field_validator("description_include", "description_exclude", mode="before")
+    @classmethod
+    def _one_or_many(cls, texts: object) -> object:
+        return (texts,) if isinstance(texts, str | int | float) else texts
 
 
 DEFAULT_RULES = SelectionRules()
@@ -87,7 +96,7 @@ class _Contest:
 def choose_series(
     study: Study, rules: SelectionRules = DEFAULT_RULES, *, series: str | None = None
 ) -> Choice:
-    """Choose by the rules: axial, original, in the wanted phase, soft kernel, widest coverage.
+    """Choose by the rules: axial, original, region, phase, soft kernel, widest coverage.
 
     Parameters
     ----------
@@ -178,6 +187,13 @@ def _rank(contest: _Contest, rules: SelectionRules) -> None:
         "it is more than a short stretch",
         "it covers only {.coverage_mm:.0f} mm",
     )
+    if rules.region != "any" and len(contest.left) > 1:
+        others = elsewhere(contest.left, rules.region)
+        contest.prefer(
+            lambda s: s.id not in others,
+            f"it is the likeliest to show the {rules.region}",
+            f"it shows another part of the body than the {rules.region}",
+        )
     rivals = []
     if rules.phase != "any" and len(contest.left) > 1:
         found = choose_phase(contest.left, rules.phase)

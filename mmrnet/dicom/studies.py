@@ -20,6 +20,8 @@ class Study:
         A short stable text that tells it from the other studies under the same path.
     path
         The deepest folder, zip or file that holds all of it.
+    member
+        Its name within the zip, if it is a NIfTI file in one.
     files
         Its files on disk. A zip counts as one.
     skipped_files
@@ -32,6 +34,7 @@ class Study:
     path: Path
     files: tuple[Path, ...] = field(repr=False)
     series: tuple[Series, ...]
+    member: str = ""
     patient_id: str = ""
     accession: str = ""
     study_uid: str = ""

@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from mmrnet.dicom.enhancement import Enhancement, measure, spread_over
+from mmrnet.dicom.files import Source
 from mmrnet.dicom.finding import find_studies
 from mmrnet.dicom.geometry import plan_grid, resample
+from mmrnet.dicom.hounsfield import rescale_fault
 from mmrnet.dicom.phase import TIMED_PHASES
 from mmrnet.dicom.phase_choice import with_image_evidence
-from mmrnet.dicom.pixels import read_stack
+from mmrnet.dicom.pixels import EXPORT_AGAIN, read_stack
 from mmrnet.dicom.selection import DEFAULT_RULES, Choice, SelectionRules, choose_series
 from mmrnet.dicom.series import Series
 from mmrnet.dicom.studies import Study
@@ -68,9 +70,13 @@ def read_ct(
     if chosen.frames:
         grid = plan_grid(chosen.frames)
         stack = read_stack(chosen.frames)
+        if fault := rescale_fault(stack):
+            raise ImageError(
+                f"Series {chosen.id} of {study} is not in HU: {fault}. {EXPORT_AGAIN}."
+            )
         hu, affine = (resample(stack, grid) if grid.notes else stack).T, grid.affine
     else:
-        hu, affine = read_volume_file(study.path)
+        hu, affine = read_volume_file(Source(str(study.path), study.member))
 
     axis = slice_axis(affine)
     planes = np.moveaxis(hu, axis, 0)

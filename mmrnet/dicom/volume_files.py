@@ -12,7 +12,7 @@ import numpy as np
 from mmrnet.dicom import limits
 from mmrnet.dicom.files import Source, brief
 from mmrnet.dicom.geometry import LPS_TO_RAS, plane_of
-from mmrnet.dicom.hounsfield import AIR_HU, clear_padding, compact
+from mmrnet.dicom.hounsfield import AIR_HU, clear_padding, compact, rescale_fault
 from mmrnet.dicom.series import Series
 from mmrnet.errors import ImageError
 
@@ -33,7 +33,7 @@ class _Opened(NamedTuple):
 
 def is_volume_file(source: Source) -> bool:
     name = source.name.lower()
-    return not source.member and name.endswith(_ENDINGS) and not name.startswith(".")
+    return name.endswith(_NIFTI_ENDINGS if source.member else _ENDINGS) and not name.startswith(".")
 
 
 def is_nifti(path: Path) -> bool:
@@ -45,18 +45,18 @@ def slice_axis(affine: np.ndarray) -> int:
     return int((np.abs(affine[2, :3]) / np.linalg.norm(affine[:3, :3], axis=0)).argmax())
 
 
-def describe_volume_file(path: Path) -> Series:
+def describe_volume_file(file: Source) -> Series:
     """Return the file's one series, from its header."""
     try:
         with _as_value_error():
-            opened = _open(path)
+            opened = _open(file)
     except ValueError as error:
-        return Series(id="1", description=path.name, problem=str(error))
+        return Series(id="1", description=file.name, problem=str(error))
     axis = slice_axis(opened.affine)
     step = float(np.linalg.norm(opened.affine[:3, axis]))
     return Series(
         id="1",
-        description=path.name,
+        description=file.name,
         plane=plane_of(opened.affine[:3, axis]),
         slices=opened.shape[axis],
         thickness_mm=opened.thickness_mm or step,
@@ -66,15 +66,15 @@ def describe_volume_file(path: Path) -> Series:
     )
 
 
-def read_volume_file(path: Path) -> tuple[np.ndarray, np.ndarray]:
+def read_volume_file(file: Source) -> tuple[np.ndarray, np.ndarray]:
     """Return HU as [x, y, z], and the affine from voxel to RAS mm."""
     try:
         with _as_value_error():
-            opened = _open(path)
+            opened = _open(file)
             values = opened.load()
         return _as_hu(values, slice_axis(opened.affine)).T, opened.affine
     except ValueError as error:
-        raise ImageError(f"{path} cannot be read: {error}. {_REMEDY}") from error
+        raise ImageError(f"{file} cannot be read: {error}. {_REMEDY}") from error
 
 
 @contextmanager
@@ -87,8 +87,8 @@ def _as_value_error() -> Iterator[None]:
         raise ValueError(brief(error) if known else f"it is damaged ({brief(error)})") from error
 
 
-def _open(path: Path) -> _Opened:
-    opened = _open_nifti(path) if is_nifti(path) else _open_with_itk(path)
+def _open(file: Source) -> _Opened:
+    opened = _open_nifti(file) if is_nifti(Path(file.name)) else _open_with_itk(Path(file.path))
     if too_large := limits.size_problem(opened.shape):
         raise ValueError(too_large)
     spacing = np.linalg.norm(opened.affine[:3, :3], axis=0)
@@ -110,12 +110,14 @@ def _three_axes(shape: tuple[int, ...], *, is_scalar: bool) -> tuple[int, ...]:
     return shape[:3]
 
 
-def _open_nifti(path: Path) -> _Opened:
+def _open_nifti(file: Source) -> _Opened:
     import nibabel
     from isal import igzip
 
-    def open_stream() -> Any:
-        return igzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+    @contextmanager
+    def open_stream() -> Iterator[Any]:
+        with file.open() as stream:
+            yield igzip.open(stream) if file.name.lower().endswith(".gz") else stream
 
     with open_stream() as stream:
         is_version_2 = stream.read(8)[4:] == b"n+2\0"
@@ -193,4 +195,6 @@ def _as_hu(values: np.ndarray, axis: int) -> np.ndarray:
     np.maximum(values, AIR_HU, out=values)
     for plane in np.moveaxis(values, 2 - axis, 0):
         clear_padding(plane, np.empty(0))
+    if fault := rescale_fault(values):
+        raise ValueError(f"its values are not raw HU: {fault}")
     return compact(values)

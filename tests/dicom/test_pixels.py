@@ -105,6 +105,22 @@ def test_values_that_int16_cannot_hold_stay_exact(tmp_path, hu, options):
     assert_same(volume, hu)
 
 
+@pytest.mark.parametrize(
+    ("intercept", "tag", "padded", "fault"),
+    [(-1024, None, False, "lost"), (-1024, 0, True, "lost"), (0, -1024, False, "twice")],
+)
+def test_values_that_belie_their_intercept_are_refused(tmp_path, intercept, tag, padded, fault):
+    hu, affine = abdomen()
+    if padded:
+        hu[:2] = -3024
+    slices = make_slices(hu, affine, intercept=intercept)
+    for one in slices:
+        one.RescaleIntercept = tag
+    save(slices, tmp_path)
+    with pytest.raises(ImageError, match=f"not in HU.*{fault}"):
+        read_ct(tmp_path)
+
+
 def test_stored_values_without_their_intercept_are_refused(tmp_path):
     write_series(tmp_path, HU, RescaleSlope=None, RescaleIntercept=None)
     with pytest.raises(ImageError, match=r"IM0001\.dcm has no RescaleIntercept"):

@@ -53,6 +53,7 @@ def test_the_rules_pick_one_series_and_explain_the_others(full_study):
         ({"phase": "any"}, "2"),
         ({"thickness_mm": 5}, "4"),
         ({"description_include": ["NATIV"]}, "2"),
+        ({"description_include": "nativ"}, "2"),
         ({"description_exclude": ["venös"]}, "3"),
     ],
 )
@@ -84,6 +85,16 @@ def test_unknown_rules_are_errors():
         ("ABD_PV_3.0", "portal venous"),
         ("Abdomen 70s", "portal venous"),
         ("门静脉期", "portal venous"),
+        ("V期", "portal venous"),
+        ("AbdVenous", "portal venous"),
+        ("PV70s", "portal venous"),
+        ("KM spätvenös", "portal venous"),
+        ("Abdomen veineux", "portal venous"),
+        ("Fase venosa", "portal venous"),
+        ("Addome portale MdC", "portal venous"),
+        ("静脉增强", "enhanced"),
+        ("Abdomen sin CIV", "unenhanced"),
+        ("Abd with oral contrast", "unknown"),
         ("門脈相", "portal venous"),
         ("Венозная фаза", "portal venous"),
         ("문맥기", "portal venous"),
@@ -140,6 +151,23 @@ def test_a_toss_up_falls_to_order_and_is_reported(tmp_path):
     choice = choose(tmp_path)
     assert choice.series.id == "2"
     assert "toss-up" in choice.warnings[0]
+
+
+@pytest.mark.parametrize("names", [("Thorax venös", "Abdomen"), ("胸部", "腹部"), ("", "")])
+def test_the_abdomen_is_preferred_to_a_longer_chest_series(tmp_path, names):
+    hu, affine = abdomen(slices=20)
+    hu[14:34, 20:42] = hu[48:66, 20:42] = -820
+    affine[2, 3] += 50
+    write_series(tmp_path, hu, affine, SeriesDescription=names[0])
+    add(tmp_path, 3, SeriesDescription=names[1])
+    assert "another part of the body" in choose(tmp_path).passed_over["2"]
+    assert [choose(tmp_path, region=region).series.id for region in ("chest", "any")] == ["2", "2"]
+
+
+def test_a_series_named_for_the_chest_that_spans_the_abdomen_stays(tmp_path):
+    add(tmp_path, 2, slices=30, SeriesDescription="Thorax venös")
+    add(tmp_path, 3, "unenhanced", SeriesDescription="Abdomen nativ")
+    assert choose(tmp_path).series.id == "2"
 
 
 def test_two_reconstructions_of_one_scan_are_no_toss_up(tmp_path):

@@ -1,3 +1,5 @@
+import zipfile
+
 import nibabel
 import numpy as np
 import pytest
@@ -59,6 +61,18 @@ def test_skewed_scaled_big_endian_nifti_2_in_metres(tmp_path):
     image.header.set_slope_inter(0.5, -1000)
     image.to_filename(tmp_path / "ct.nii")
     assert_same(read_ct(tmp_path / "ct.nii"), HU, affine)
+
+
+def test_nifti_files_in_a_zip_are_read_in_place(tmp_path):
+    volumes = {"a/ct.nii.gz": HU, "b/ct.nii": noise_volume(seed=1)}
+    with zipfile.ZipFile(tmp_path / "set.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, hu in volumes.items():
+            nibabel.save(nibabel.Nifti1Image(hu, axial_affine()), tmp_path / name[2:])
+            archive.write(tmp_path / name[2:], name)
+    first, second = find_studies(tmp_path / "set.zip")
+    assert first.key != second.key
+    for study in (first, second):
+        assert_same(read_ct(study), volumes[study.member])
 
 
 def test_each_file_is_a_study(tmp_path):
