@@ -1,7 +1,8 @@
 """Parse chosen elements of a DICOM file, up to its pixel data, and read their raw values.
 
-pydicom walks the file. Its value conversion is bypassed, because it takes several times as
-long as the walk and rejects small breaches of the standard that real exports are full of.
+A sound and ordinary header is skimmed, several times faster than pydicom walks it; pydicom takes
+all the others. Its value conversion is bypassed, because it is slow and rejects small breaches
+of the standard that real exports are full of.
 """
 
 import io
@@ -14,14 +15,22 @@ from typing import IO, BinaryIO, cast
 
 from pydicom.charset import convert_encodings, decode_bytes
 from pydicom.datadict import keyword_dict
+from pydicom.dataelem import RawDataElement
 from pydicom.dataset import Dataset
 from pydicom.filereader import read_dataset
+from pydicom.tag import BaseTag
 from pydicom.uid import DeflatedExplicitVRLittleEndian, ExplicitVRBigEndian
+from pydicom.valuerep import EXPLICIT_VR_LENGTH_32, STANDARD_VR
 
 from mmrnet.dicom import limits
 
 UNDEFINED_LENGTH = 0xFFFFFFFF
 _PIXEL_DATA = 0x7FE00010
+_SEQUENCE_END = 0xFFFEE0DD
+_META_TAGS = frozenset({0x00020002, 0x00020003, 0x00020010})  # SOP class and instance; syntax.
+_VR_NAMES = {vr.value.encode(): vr.value for vr in STANDARD_VR}
+_LONG_VRS = {vr.value for vr in EXPLICIT_VR_LENGTH_32}
+_short_start, _long_length = struct.Struct("<HH2sH").unpack_from, struct.Struct("<L").unpack_from
 
 
 class Elements:
@@ -115,7 +124,64 @@ def _starts_with_element(start: bytes) -> bool:
     return little or (start[:3] == b"\x00\x08\x00" and start[4:6].isalpha())
 
 
-def parse(stream: IO[bytes], tags: list[int], into: Parsed) -> None:
+def skim(start: bytes, tags: frozenset[int], into: Parsed) -> bool:
+    """Do as `parse` with the first bytes of a little-endian file, or return False if in doubt."""
+    if start[128:132] != b"DICM":
+        return False
+    try:
+        meta, position, _ = _walk(start, 132, _META_TAGS, implicit=False, end_tag=0x00030000)
+        syntax = Elements(meta).text("TransferSyntaxUID")
+        if syntax in (DeflatedExplicitVRLittleEndian, ExplicitVRBigEndian):
+            return False
+        implicit = start[position + 4 : position + 6] not in _VR_NAMES
+        dataset, position, tag = _walk(start, position, tags, implicit=implicit)
+        offset = position + (8 if implicit else 12)
+        (length,) = _long_length(start, offset - 4)
+    except (struct.error, KeyError, ValueError):
+        return False
+    if tag != _PIXEL_DATA or not (implicit or start[position + 4 : position + 6] in (b"OB", b"OW")):
+        return False
+    into.meta, into.syntax, into.dataset = Elements(meta), syntax, dataset
+    into.pixel_offset, into.pixel_length = offset, length
+    return True
+
+
+def _walk(
+    data: bytes, position: int, tags: frozenset[int], *, implicit: bool, end_tag: int = _PIXEL_DATA
+) -> tuple[Dataset, int, int]:
+    """Return the chosen elements, and the place and tag of the first from `end_tag` on."""
+    found: dict = {}
+    depth, previous, vr = 0, -1, None
+    while True:
+        group, element, code, length = _short_start(data, position)
+        tag = group << 16 | element
+        if not depth:
+            if tag >= end_tag:
+                return Dataset(found), position, tag
+            if tag <= previous:
+                raise ValueError("the tags are out of order")
+            previous = tag
+        position += 8
+        if implicit or group == 0xFFFE:
+            (length,) = _long_length(data, position - 4)
+        elif (vr := _VR_NAMES[code]) in _LONG_VRS:
+            (length,) = _long_length(data, position)
+            position += 4
+        is_wanted = not depth and tag in tags
+        if length == UNDEFINED_LENGTH:
+            if is_wanted:
+                raise ValueError("a chosen sequence has no stated length")
+            depth += group != 0xFFFE
+            continue
+        if is_wanted:
+            value = data[position : position + length]
+            found[tag] = RawDataElement(BaseTag(tag), vr, length, value, position, implicit, True)
+        elif tag == _SEQUENCE_END:
+            depth -= 1
+        position += length
+
+
+def parse(stream: IO[bytes], tags: frozenset[int], into: Parsed) -> None:
     """Read `tags` and the place of the pixel data. Damage raises whatever pydicom raises."""
     start = stream.read(132)
     stream.seek(132 if start[128:] == b"DICM" else 4 if start[:4] == b"DICM" else 0)

@@ -17,7 +17,7 @@ from pydicom.datadict import keyword_dict
 from pydicom.dataset import Dataset
 
 from mmrnet.dicom import limits
-from mmrnet.dicom.elements import UNDEFINED_LENGTH, Elements, Parsed, looks_like_dicom, parse
+from mmrnet.dicom.elements import UNDEFINED_LENGTH, Elements, Parsed, looks_like_dicom, parse, skim
 from mmrnet.dicom.files import Skipped, Source, brief
 
 _KEYWORDS = """
@@ -30,9 +30,9 @@ _KEYWORDS = """
     SamplesPerPixel PhotometricInterpretation NumberOfFrames Rows Columns PixelSpacing
     BitsAllocated BitsStored HighBit PixelRepresentation PixelPaddingValue PixelPaddingRangeLimit
     RescaleIntercept RescaleSlope RescaleType LossyImageCompression ModalityLUTSequence
-    SharedFunctionalGroupsSequence PerFrameFunctionalGroupsSequence
+    SharedFunctionalGroupsSequence PerFrameFunctionalGroupsSequence SpecificCharacterSet
 """
-_TAGS = [keyword_dict[keyword] for keyword in _KEYWORDS.split()]
+_TAGS = frozenset(keyword_dict[keyword] for keyword in _KEYWORDS.split())
 _FUNCTIONAL_GROUPS = (
     "PlanePositionSequence",
     "PlaneOrientationSequence",
@@ -147,7 +147,8 @@ def _read(source: Source, parsed: Parsed) -> Header | Skipped:
             return Skipped(source)
         whole = len(start) < _FIRST_READ_BYTES
         try:  # Parsing from memory is faster, and most headers are short.
-            parse(io.BytesIO(start), _TAGS, parsed)
+            if not skim(start, _TAGS, parsed):
+                parse(io.BytesIO(start), _TAGS, parsed)
         except Exception:
             if whole:
                 raise
