@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from mmrnet.core.recipe import load_recipe
     from mmrnet.core.result import Result
     from mmrnet.errors import MmrnetError
+    from mmrnet.workflows.cohort_building import build_cohort
     from mmrnet.workflows.conversion import convert
     from mmrnet.workflows.demonstration import demo
     from mmrnet.workflows.evaluation import evaluate
@@ -19,6 +20,7 @@ __all__ = [
     "MmrnetError",
     "Model",
     "Result",
+    "build_cohort",
     "convert",
     "demo",
     "evaluate",
@@ -35,6 +37,7 @@ __getattr__ = lazy_exports(
         "core.recipe": ["load_recipe"],
         "core.result": ["Result"],
         "errors": ["MmrnetError"],
+        "workflows.cohort_building": ["build_cohort"],
         "workflows.conversion": ["convert"],
         "workflows.inspection": ["inspect"],
         "workflows.demonstration": ["demo"],

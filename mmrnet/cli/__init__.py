@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from mmrnet.cli import modelling, studies
+from mmrnet.cli import cohorts, modelling, studies
 from mmrnet.cli.terminal import LogLines, complain
 from mmrnet.errors import MmrnetError
 
@@ -16,6 +16,7 @@ __all__ = ["app", "main"]
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
     modelling.demo,
+    cohorts.cohort,
     modelling.train,
     modelling.predict,
     modelling.evaluate,

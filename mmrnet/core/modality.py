@@ -1,6 +1,7 @@
 """What the core asks of a kind of image, and how it finds the code that answers."""
 
-from collections.abc import Callable, Mapping
+import datetime
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 
 from mmrnet.errors import RecipeError
 
-__all__ = ["Bag", "Case", "Modality", "Prepared", "Progress", "modality_named", "silent"]
+__all__ = ["Bag", "Case", "Listing", "Modality", "Prepared", "Progress", "modality_named", "silent"]
 
 Progress = Callable[[str, int, int], None]
 """Told the name of a stage, how many of its steps are done, and how many it has."""
@@ -32,6 +33,33 @@ class Case:
     files: tuple[Path, ...]
     options: Mapping[str, str]
     handle: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listing:
+    """One case in an export, as its headers describe it. Text that they lack is empty.
+
+    Attributes
+    ----------
+    path, options
+        What `find` needs to return this case alone.
+    name
+        Where it lies within the export, down to any start that its files' names share.
+    facts
+        Cells for the cohort table, such as `scanner`, under the same names for every case.
+    problem
+        Why it cannot be used, or None.
+    """
+
+    path: Path
+    options: Mapping[str, str] = field(default_factory=dict)
+    name: str = ""
+    patient_id: str = ""
+    accession: str = ""
+    study_uid: str = ""
+    date: datetime.date | None = None
+    facts: Mapping[str, str] = field(default_factory=dict)
+    problem: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +104,9 @@ class Modality(Protocol):
 
     def find(self, path: Path, options: Mapping[str, str]) -> list[Case]:
         """Return the cases under a path, at least one."""
+
+    def survey(self, folder: Path, progress: Progress) -> Iterator[Listing]:
+        """List every case under a folder without reading pixels, or raise `ImageError` if none."""
 
     def prepare(self, case: Case) -> Prepared:
         """Read a case, or raise `ImageError`."""

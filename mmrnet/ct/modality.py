@@ -1,20 +1,33 @@
 """CT as the core sees it."""
 
-from collections.abc import Mapping
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from mmrnet.core.modality import Bag, Case, Prepared
+from mmrnet.core.modality import Bag, Case, Listing, Prepared, Progress
 from mmrnet.ct.recipe import CtRecipe
 from mmrnet.ct.slices import AXES, take_slices
-from mmrnet.dicom import Study, find_studies
+from mmrnet.dicom import (
+    SelectionRules,
+    Study,
+    choose_series,
+    find_studies,
+    find_study,
+    iter_studies,
+)
 from mmrnet.errors import ImageError
 
 __all__ = ["CtModality"]
 
 # Part of every cache key. Raise it when a change to reading or to a transform alters pixels.
 PREPARATION_VERSION = 1
+
+_MASK_NAME = re.compile(r"(?<![a-z])(seg|segmentation|mask|label|roi|voi)s?(?![a-z])", re.I)
 
 
 class CtModality:
@@ -30,12 +43,27 @@ class CtModality:
         self.settings = ["ct", PREPARATION_VERSION, self.config.model_dump(mode="json")]
 
     def find(self, path: Path, options: Mapping[str, str]) -> list[Case]:
-        studies = find_studies(path)
-        if wanted := options.get("study"):
-            studies = [study for study in studies if wanted in (study.key, study.study_uid)]
-            if not studies:
-                raise ImageError(f"{path} holds no study {wanted}. 'mmrnet inspect' lists them.")
+        wanted = options.get("study")
+        studies = [find_study(path, wanted)] if wanted else find_studies(path)
         return [self.case(study, options) for study in studies]
+
+    def survey(self, folder: Path, progress: Progress) -> Iterator[Listing]:
+        # Telling phases and regions apart can take pixels.
+        rules = self.config.selection.model_copy(update={"phase": "any", "region": "any"})
+        listings = []
+        studies_under: Counter[Path] = Counter()
+        for study in iter_studies(folder, progress=progress):
+            listings.append((_listing(study, folder, rules), study.key))
+            folders = {file.parent for file in study.files}
+            above = {place for one in folders for place in (one, *one.parents)}
+            studies_under.update({study.path, *above})
+        for listing, key in listings:
+            if studies_under[listing.path] == 1:
+                yield listing
+            else:
+                # Without a UID, a study's key holds only under the folder that was searched.
+                path = listing.path if listing.study_uid else folder
+                yield replace(listing, path=path, options={"study": key})
 
     def case(self, study: Study, options: Mapping[str, str]) -> Case:
         """Return the case of a study that has been found."""
@@ -79,3 +107,37 @@ class CtModality:
         length = prepared.pixels.shape[AXES[view]]
         indices = ((np.arange(count) + rng.random(count)) * length / count).astype(int)
         return take_slices(prepared.pixels, prepared.layout, view, indices, self.config.image_px)
+
+
+def _listing(study: Study, folder: Path, rules: SelectionRules) -> Listing:
+    series = problem = None
+    try:
+        series = choose_series(study, rules).series
+    except ImageError as error:
+        problem = str(error)
+    sources = {str(frame.source) for one in study.series for frame in one.frames}
+    name = Path(os.path.relpath(_shared_start(sources) or study.path / study.member, folder))
+    if series and not sources and _MASK_NAME.search(f"{name.parent.name}/{name.name}"):
+        problem = f"{name} is named as a mask, not as a CT image."
+    thickness_mm = series and (series.thickness_mm or series.step_mm)
+    return Listing(
+        path=study.path,
+        name=str(name),
+        patient_id=study.patient_id,
+        accession=study.accession,
+        study_uid=study.study_uid,
+        date=study.date,
+        facts={
+            "thickness": f"{thickness_mm:.3g}" if thickness_mm else "",
+            "scanner": series.scanner if series else "",
+            "sex": study.sex,
+            "age": f"{study.age_years:.3g}" if study.age_years else "",
+        },
+        problem=problem,
+    )
+
+
+def _shared_start(paths: set[str]) -> str:
+    """Return the whole words that all paths start with: `a/P1_` of `a/P1_09` and `a/P1_10`."""
+    start = os.path.commonprefix(list(paths))  # noqa: RUF071
+    return start if len(paths) < 2 else re.sub(r"[^\W_]+$", "", start)

@@ -22,6 +22,8 @@ _REQUIRED = ("patient_id", "path", "label")
 _OPTIONAL = ("site", "split", "date")
 _SELECTORS = ("study", "series")
 _IMAGE_COLUMNS = (*_SELECTORS, "mpp", "mask")
+RESERVED = (*_REQUIRED, *_OPTIONAL, *_IMAGE_COLUMNS)
+"""The columns that mean something to the reader of a cohort table."""
 _TRAIN_SPELLINGS = {
     name + ending for name in (TRAIN, "training") for ending in ("", "set", "cohort")
 }
@@ -164,8 +166,7 @@ def read_cohort(
 
 def _sites(column: pd.Series, ids: pd.Series) -> list[str]:
     """Give each site one spelling, and a blank cell the site of the patient's other rows."""
-    spelling = {site_key(text): text for text in sorted(set(column.tolist()), reverse=True)}
-    sites = [spelling[site_key(text)] for text in column.tolist()]
+    sites = one_spelling(column.tolist())
     named = defaultdict(set)
     for id_, site in zip(ids.tolist(), sites, strict=True):
         if id_ and site:
@@ -175,6 +176,12 @@ def _sites(column: pd.Series, ids: pd.Series) -> list[str]:
             where = listed(sorted(named[id_]))
             raise cell_error(ids, row, f"has no site here but is at {where}. Fill in the site.")
     return [site or min(named[id_], default="") for id_, site in zip(ids, sites, strict=True)]
+
+
+def one_spelling(sites: list[str]) -> list[str]:
+    """Spell each site the same way throughout."""
+    spelling = {site_key(text): text for text in sorted(set(sites), reverse=True)}
+    return [spelling[site_key(text)] for text in sites]
 
 
 def site_key(site: str) -> str:

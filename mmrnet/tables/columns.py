@@ -50,6 +50,11 @@ def distinct_headers(headers: Sequence[str]) -> list[str]:
     ]
 
 
+def plain_header(header: str) -> str:
+    """Return a header without the position that `distinct_headers` may have added."""
+    return _POSITION.sub("", header)
+
+
 def optional_column(table: pd.DataFrame, name: str) -> str | None:
     """Return the header that spells `name`, ignoring case, spaces and punctuation, or None.
 
@@ -59,9 +64,7 @@ def optional_column(table: pd.DataFrame, name: str) -> str | None:
         If several columns spell it and their cells differ.
     """
     found = [
-        header
-        for header in table.columns
-        if key(name) in (key(header), key(_POSITION.sub("", header)))
+        header for header in table.columns if key(name) in (key(header), key(plain_header(header)))
     ]
     if any(not table[header].equals(table[found[0]]) for header in found[1:]):
         raise TableError(

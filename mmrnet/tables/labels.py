@@ -127,7 +127,7 @@ def map_labels(
     return MappedLabels(labels=labels, classes=classes, notes=_notes(header, label_of, classes))
 
 
-def _label_key(text: str) -> str:
+def value_key(text: str) -> str:
     """Like `key`, but signs and decimals count: HER2+ is not HER2-, and -1 is not 1."""
     text = unicodedata.normalize("NFKC", text).replace("−", "-").strip()
     if re.fullmatch(r"[+-]?\d+([.,]\d+)?", text):
@@ -146,16 +146,16 @@ def _look_up(word: str) -> tuple[_Vocabulary, bool] | None:
 
 def _known(text: str) -> tuple[_Vocabulary, bool] | None:
     """Look a value up whole, or as synonyms side by side, such as "dMMR/MSI-H"."""
-    if found := _look_up(_label_key(text)):
+    if found := _look_up(value_key(text)):
         return found
-    parts = [_look_up(_label_key(part)) for part in re.split(r"[/(]", text)]
+    parts = [_look_up(value_key(part)) for part in re.split(r"[/(]", text)]
     meanings = {part and (part[0].subject, part[1]) for part in parts}
     return parts[0] if len(meanings) == 1 else None
 
 
 def _meaning(text: str) -> _Meaning:
     known = _known(text)
-    return _Meaning(known[0].subject, known[1]) if known else _Meaning(_label_key(text))
+    return _Meaning(known[0].subject, known[1]) if known else _Meaning(value_key(text))
 
 
 def _where(column: pd.Series) -> str:

@@ -123,7 +123,7 @@ def plan_splits(
         classes or Classes("negative", "positive"),
     )
 
-    parts, rule = _given_parts(patients, config)
+    parts, rule = given_parts(patients, config)
     names = np.array(parts, dtype=object)[everyone]
     development = everyone[names == TRAIN]
     test = {name: everyone[names == name] for name in sorted(set(parts) - {TRAIN})}
@@ -140,7 +140,7 @@ def plan_splits(
     return SplitPlan(final=final, outer=tuple(outer), description=description)
 
 
-def _given_parts(patients: Sequence[Patient], config: SplitConfig) -> tuple[list[str], str]:
+def given_parts(patients: Sequence[Patient], config: SplitConfig) -> tuple[list[str], str]:
     """Name each patient's part from the table, date and site, and say by which rule, if any."""
     if any(patient.split for patient in patients):
         return _parts_from_table(patients, config), "as the cohort table gives"
@@ -152,7 +152,7 @@ def _given_parts(patients: Sequence[Patient], config: SplitConfig) -> tuple[list
         if absent := [site for site in config.external_sites if site_key(site) not in sites]:
             raise TableError(
                 f"No patient is from {listed(absent)}. "
-                f"Choose split.external_sites from {listed(sorted(sites.values()))}."
+                f"Choose the external sites from {listed(sorted(sites.values()))}."
             )
         external = set(map(site_key, config.external_sites))
         parts = ["external" if site_key(one.site) in external else TRAIN for one in patients]
@@ -163,7 +163,7 @@ def _given_parts(patients: Sequence[Patient], config: SplitConfig) -> tuple[list
         dates = {index: patient.date for index, patient in local.items() if patient.date}
         if dates and not min(dates.values()) < config.test_from <= max(dates.values()):
             raise TableError(
-                f"split.test_from is {config.test_from}, but the patients' dates run from "
+                f"Testing starts on {config.test_from}, but the patients' dates run from "
                 f"{min(dates.values())} to {max(dates.values())}. Choose a date between them."
             )
         for index, date in dates.items():

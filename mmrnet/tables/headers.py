@@ -1,0 +1,72 @@
+"""What the header of a hospital's spreadsheet says about its column."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+
+from mmrnet.tables.columns import plain_header, words
+
+_NUMBER = r"(id|ids|identifier|no|nr|num|number|nummer|code)"
+_PATIENT = r"(patient(en|s)?|pat|pt|subject|participant)"
+_RECORD = r"(mrn|pid|nhs|medical record|hospital (id|no|number))"
+
+PATIENT = re.compile(rf"(\w+ )?{_PATIENT} ?{_NUMBER}|{_PATIENT}|{_RECORD}( {_NUMBER})?")
+ACCESSION = re.compile(rf"(ct )?(accession|acc) ?{_NUMBER}?")
+FILE = re.compile(r"(\w+ )?(folder|file|directory|path) ?(name)?")
+ID = re.compile(
+    rf"{PATIENT.pattern}|{ACCESSION.pattern}|{FILE.pattern}"
+    rf"|(?!row\b)(.* )?(id|identifier|barcode|pseudonym|uid|uuid)( .*)?"
+    rf"|(case|study|record|sample|slide|specimen|fall) ?{_NUMBER}|case|(病人|患者|影像|住院)编?号"
+)
+PERSON = re.compile(
+    rf"({_PATIENT} )?(s )?(full|first|last|given|family|middle|maiden|sur|fore|vor|nach)? ?names?"
+    rf"|name of .*|{_PATIENT}name|(pre|pré)?nom|nombre|apellidos?|(.* )?initials|(患者)?姓名"
+)
+PRIVATE = re.compile(
+    rf"{ID.pattern}|{PERSON.pattern}"
+    r"|(.* )?(dob|d o b|born|birth ?(date|day)|date ?of ?birth|geb(urts)? ?datum|naissance"
+    r"|nacimiento|出生日期|ssn|social security|insurance|passport|(tele)?phone|tel|mobile|e ?mail"
+    r"|address|street|post(al)? ?code|zip|mrn|accession|surgeon|physician|doctor|radiologist"
+    r"|pathologist)( .*)?"
+    rf"|(pathology|histology|lab|biopsy|admission|inpatient|chart) {_NUMBER}|birth|身份证号?|电话"
+)
+SITE = re.compile(
+    r"(study |recruiting |treating )?(site|hospital|cent(er|re)|institution|clinic|klinik|zentrum)"
+    r"( name| id| code)?|医院"
+)
+DATE = re.compile(r"(.* )?(date|datum|dob)( .*)?")
+
+SEX = re.compile(rf"({_PATIENT} ?)?(sex|gender|geschlecht|sexe|sexo|性别)( m f| f m)?")
+AGE = re.compile(rf"({_PATIENT} ?)?(age|alter|âge|edad|年龄)( (in )?(y|yrs?|years?|jahre)| at .*)?")
+THICKNESS = re.compile(r"(ct )?(slice |section )?thickness( mm)?")
+SCANNER = re.compile(r"(ct )?scanner")
+SCAN_DATE = re.compile(r"((ct|scan|study|exam|imaging) )?date( of (ct|scan))?")
+
+LABELS = (
+    re.compile(r"label"),
+    re.compile(
+        r"(?!.*\b(test(ed|ing)|done|performed|available|date|score|method|prob\w*|pred\w*)\b)"
+        r"(.* )?([dp]? ?mmrd?|msi ?h?|mismatch|microsatellite|ms status)(status)?( .*)?"
+    ),
+    re.compile(r"egfr( mutation)?( status)?|target|ground truth|(class|true) label"),
+)
+"""Headers of a label. A later pattern counts only where no header fits an earlier one."""
+
+
+@lru_cache(maxsize=2**14)
+def says(header: str, meaning: re.Pattern[str]) -> bool:
+    """Tell whether a header has this meaning, however it is spelled.
+
+    Examples
+    --------
+    >>> says("PatientBirthDate", PRIVATE), says("Pat.-Nr.", PATIENT), says("Lipid", ID)
+    (True, True, False)
+    """
+    header = plain_header(header).replace("#", " no")
+    apart = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", header)
+    return any(meaning.fullmatch(" ".join(words(text))) for text in (header, apart))
+
+
+def saying(headers: Iterable[str], meaning: re.Pattern[str]) -> list[str]:
+    """Return the headers that have this meaning."""
+    return [header for header in headers if says(header, meaning)]

@@ -1,0 +1,204 @@
+"""Recognise a column's ids in the tags of images and in the names of folders and files."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from mmrnet.tables.columns import words
+
+PATIENT_ID = "PatientID"
+ACCESSION = "accession number"
+MAX_STUDIES_OF_A_PATIENT = 30
+
+_MAX_ID_WORDS = 8
+_ENDING = re.compile(r"(\.[a-z][a-z0-9]{1,4}){1,2}$", re.IGNORECASE)
+_DATE_OR_UID = re.compile(r"\d{1,4}([-._])\d{1,4}\1\d")
+_SHORT_NUMBER = re.compile(r"\d{1,4}")
+
+Votes = dict[str, str]
+"""For each source, such as the PatientID or one level of folders, the id that it names."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Clues:
+    """What may tell whose images these are.
+
+    `export` is the same for all that came from one site or folder. `site` is spelled as in the
+    table, and empty if unknown. `names` are those of folders and files, outermost first.
+    """
+
+    export: str = ""
+    site: str = ""
+    patient_id: str = ""
+    accession: str = ""
+    names: tuple[str, ...] = ()
+
+
+def id_key(text: str) -> str:
+    """Reduce an id to what its spellings share. Zeros count, and so does a mark between digits.
+
+    Examples
+    --------
+    >>> id_key("TCGA.CA.6717") == id_key("tcga-ca-6717"), id_key("1-11") == id_key("11-1")
+    (True, False)
+    """
+    return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(words(text)))
+
+
+def without_zeros(key: str) -> str:
+    """Drop the leading zeros of every number in a key."""
+    return re.sub(r"(?<!\d)0+(?=\d)", "", key)
+
+
+def is_short_number(text: str) -> bool:
+    """Tell whether text could be a count, an age or a year as well as an id."""
+    return bool(_SHORT_NUMBER.fullmatch(text))
+
+
+def _level(level: int) -> str:
+    return f"name {level}"
+
+
+def _shape(text: str) -> str:
+    return re.sub(r"\d", "0", id_key(text))
+
+
+@lru_cache(maxsize=2**16)
+def _keys_within(name: str) -> tuple[str, ...]:
+    """Return the runs of whole words in a name that could be an id, the likeliest first."""
+    parts = words(name)
+    one_number = len(re.findall(r"\d+", name)) == 1
+    keys = []
+    for start in range(len(parts)):
+        for stop in range(min(len(parts), start + _MAX_ID_WORDS), start, -1):
+            key = id_key(" ".join(parts[start:stop]))
+            if start == 0:
+                possible = not (is_short_number(key) and _DATE_OR_UID.match(name))
+            else:
+                possible = any(map(str.isdigit, key)) and (one_number or not is_short_number(key))
+            keys += [key] * possible
+    return tuple(keys)
+
+
+class IdIndex:
+    """The ids of one column. With `any_zeros`, 007 is 7: that serves to explain, never to match."""
+
+    def __init__(self, ids: Iterable[str], *, any_zeros: bool = False) -> None:
+        self._fold = without_zeros if any_zeros else str
+        self._spellings: dict[str, dict[str, str]] = defaultdict(dict)
+        for text in filter(id_key, ids):
+            self._spellings[self._fold(id_key(text))].setdefault(text.casefold(), text)
+        self._shapes = set(map(_shape, self._spellings))
+
+    def __len__(self) -> int:
+        return len(self._spellings)
+
+    def resembles(self, text: str) -> bool:
+        """Tell whether text differs from an id in its digits alone."""
+        return _shape(text) in self._shapes
+
+    def whole(self, text: str) -> str:
+        """Return the one id that the text spells, or ""."""
+        return self._spelled(id_key(text), text)
+
+    def within(self, name: str) -> str:
+        """Return the id that a folder or file is named after, or ""."""
+        stem = _ENDING.sub("", name)
+        # Where ids look like 12-3, a folder 12-4 is another patient and not a part of patient 12.
+        if (found := self.whole(name) or self.whole(stem)) or self.resembles(stem):
+            return found
+        known = (key for key in _keys_within(stem) if self._fold(key) in self._spellings)
+        return self._spelled(next(known, ""), stem)
+
+    def _spelled(self, key: str, text: str) -> str:
+        spellings = self._spellings.get(self._fold(key), {})
+        if len(spellings) == 1:
+            return next(iter(spellings.values()))
+        return spellings.get(text.casefold(), "")
+
+    def named_by(self, clues: Clues) -> Votes:
+        """Return every id that the clues name, by chance or not."""
+        found = {PATIENT_ID: self.whole(clues.patient_id), ACCESSION: self.whole(clues.accession)}
+        found |= {_level(level): self.within(name) for level, name in enumerate(clues.names)}
+        return {source: id_ for source, id_ in found.items() if id_}
+
+
+def possible_keys(studies: Iterable[Clues]) -> set[str]:
+    """Return every key that these studies could name, to rule columns out at little cost."""
+    keys: set[str] = set()
+    for clues in studies:
+        keys.update(map(id_key, (clues.patient_id, clues.accession, *clues.names)))
+        for name in clues.names:
+            keys.update(_keys_within(_ENDING.sub("", name)))
+    return set(map(without_zeros, keys)) - {""}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Poll:
+    """The ids that each study names.
+
+    Attributes
+    ----------
+    reliable
+        The pairs of export and source that name many different ids.
+    shared
+        The export, source and id of each value that was set aside because many patients bear it.
+    """
+
+    votes: list[Votes]
+    reliable: set[tuple[str, str]]
+    shared: set[tuple[str, str, str]]
+
+    @property
+    def reach(self) -> int:
+        """How many different ids are named."""
+        return len({id_ for votes in self.votes for id_ in votes.values()})
+
+
+def poll(index: IdIndex, studies: Sequence[Clues]) -> Poll:
+    """Find the ids that each study names, less those that it names by accident.
+
+    A subfolder `1` is no patient where its level of folders names few ids, or where many folders
+    have one. A PatientID is none where an anonymiser gave it to everyone.
+    """
+    votes = [index.named_by(clues) for clues in studies]
+    bearers: dict[tuple[str, str, str], list[Votes]] = defaultdict(list)
+    parents = defaultdict(set)
+    for clues, own in zip(studies, votes, strict=True):
+        for source, id_ in own.items():
+            bearers[clues.export, source, id_].append(own)
+        for level in range(len(clues.names)):
+            if is_short_number(id_ := own.get(_level(level), "")):
+                parents[clues.export, _level(level), id_].add(clues.names[:level])
+    variety = Counter((export, source) for export, source, _ in bearers)
+    most: Counter[str] = Counter()
+    for (export, _), count in variety.items():
+        most[export] = max(most[export], count)
+    reliable = {place for place, count in variety.items() if 2 * count > most[place[0]]}
+
+    def counts(export: str, source: str, id_: str) -> bool:
+        return (export, source) in reliable or not is_short_number(id_)
+
+    sizes = Counter(clues.export for clues in studies)
+    shared = set()
+    for (export, source, id_), group in bearers.items():
+        rest = [
+            {v for s, v in own.items() if s != source and counts(export, s, v)} for own in group
+        ]
+        everyone = len(group) == sizes[export]
+        crowd = len(group) > (2 if everyone else MAX_STUDIES_OF_A_PATIENT) and len(index) > 1
+        crowd |= len(parents[export, source, id_]) > 2
+        contradicted = len(set().union(*rest)) > (1 if everyone else 2)
+        if contradicted or (crowd and not all(id_ in others for others in rest)):
+            shared.add((export, source, id_))
+    kept = [
+        {
+            source: id_
+            for source, id_ in own.items()
+            if counts(clues.export, source, id_) and (clues.export, source, id_) not in shared
+        }
+        for clues, own in zip(studies, votes, strict=True)
+    ]
+    return Poll(votes=kept, reliable=reliable, shared=shared)

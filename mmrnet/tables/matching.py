@@ -1,0 +1,203 @@
+"""Give each study the rows of its patient, or the reason why that would be a guess."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+import pandas as pd
+
+from mmrnet.tables import headers
+from mmrnet.tables.identifiers import (
+    ACCESSION,
+    MAX_STUDIES_OF_A_PATIENT,
+    PATIENT_ID,
+    Clues,
+    IdIndex,
+    Votes,
+    poll,
+)
+from mmrnet.tables.messages import listed
+from mmrnet.tables.roles import ZEROS_REMEDY
+from mmrnet.tables.values import parse_ids
+
+_PLACEHOLDER = re.compile(r"anon[a-z]*|unknown|none|patient|0*", re.IGNORECASE)
+
+
+class Kind(StrEnum):
+    """Why a study or a row is left out of a cohort, in words that identify no one."""
+
+    NO_ID = "no id"
+    NO_IMAGES = "no images"
+    NO_ROW = "no row"
+    AMBIGUOUS = "ambiguous match"
+    FILTERED = "filtered out"
+    NO_LABEL = "no label"
+    CONFLICTING = "conflicting labels"
+    UNREADABLE = "unreadable"
+    NO_DATE = "no date"
+    OUTSIDE_WINDOW = "outside the date window"
+    OTHER_STUDY = "another study is named"
+    DUPLICATE = "duplicate"
+
+
+@dataclass(frozen=True)
+class Objection:
+    """A reason to leave something out."""
+
+    kind: Kind
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Match:
+    """A study's patient and the numbers of their rows, or else an objection.
+
+    `by` says what matched. `is_named` is true if a row gives this study's accession number.
+    """
+
+    patient_id: str
+    rows: tuple[int, ...] = ()
+    by: str = ""
+    is_named: bool = False
+    objection: Objection | None = None
+
+
+class Matcher:
+    """A table's rows by id and site. `sites` has each row's site, or ""."""
+
+    def __init__(self, table: pd.DataFrame, header: str, sites: pd.Series) -> None:
+        ids = parse_ids(table[header])
+        # A column of whole numbers that once had a gap comes out of pandas and R as 12.0.
+        if ids.str.fullmatch(r"(\d+\.0)?").all():
+            ids = ids.str.removesuffix(".0")
+        self.ids: dict[int, str] = ids.to_dict()
+        self._table, self._header = table, header
+        self._index = IdIndex(self.ids.values())
+        self._any_zeros = IdIndex(self.ids.values(), any_zeros=True)
+        self._rows: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for (row, id_), site in zip(self.ids.items(), sites.tolist(), strict=True):
+            self._rows[self._index.whole(id_)][site].append(row)
+        self._accessions: dict[str, set[str]] = defaultdict(set)
+        for other in headers.saying(table.columns, headers.ACCESSION):
+            for accession, id_ in zip(table[other].tolist(), self.ids.values(), strict=True):
+                if accession and id_:
+                    self._accessions[accession.casefold()].add(self._index.whole(id_))
+
+    def groups(self) -> list[list[int]]:
+        """Return the rows of each id at each site, and each row without an id on its own."""
+        named = [rows for id_, sites in self._rows.items() if id_ for rows in sites.values()]
+        return named + [[row] for rows in self._rows[""].values() for row in rows]
+
+    def match(self, studies: Sequence[Clues]) -> list[Match]:
+        """Match every study, in time that is linear in studies and rows."""
+        found = poll(self._index, studies)
+        common = _common_patient_ids(studies)
+        accessions = Counter((clues.export, clues.accession) for clues in studies)
+        matches = []
+        for clues, votes in zip(studies, found.votes, strict=True):
+            owners = self._accessions.get(clues.accession.casefold(), set())
+            if len(owners) == 1 and accessions[clues.export, clues.accession] == 1:
+                votes = votes | {ACCESSION: min(owners)}
+            personal = (clues.export, clues.patient_id) not in common
+            tag = self._index.whole(clues.patient_id)
+            shared = (clues.export, PATIENT_ID, tag) in found.shared
+            checked = personal and not shared and (clues.export, PATIENT_ID) in found.reliable
+            objection = self._doubt(clues, votes, check_patient_id=checked, shared=shared)
+            matches.append(
+                _refused(clues, objection) if objection else self._at_site(clues, votes, personal)
+            )
+        return _one_export_each(matches, studies)
+
+    def _doubt(
+        self, clues: Clues, votes: Votes, *, check_patient_id: bool, shared: bool
+    ) -> Objection | None:
+        if not votes:
+            if shared:
+                reason = "many patients' images bear this PatientID, and no folder names a row"
+                return Objection(Kind.AMBIGUOUS, reason)
+            exact = self._index.named_by(clues)
+            for source, near in self._any_zeros.named_by(clues).items():
+                if source not in exact:
+                    reason = f"the table has {near!r}, which differs in its zeros. {ZEROS_REMEDY}"
+                    return Objection(Kind.NO_ROW, reason)
+            return Objection(Kind.NO_ROW, f"no id in column {self._header!r} matches")
+        is_stranger = (
+            check_patient_id
+            and PATIENT_ID not in votes
+            and self._index.resembles(clues.patient_id)
+            and self._any_zeros.whole(clues.patient_id) not in votes.values()
+        )
+        claims = {PATIENT_ID: clues.patient_id, **votes} if is_stranger else votes
+        if len(set(claims.values())) > 1:
+            said = (f"the {_source_name(source)} says {id_!r}" for source, id_ in claims.items())
+            return Objection(Kind.AMBIGUOUS, " but ".join(dict.fromkeys(said)))
+        return None
+
+    def _at_site(self, clues: Clues, votes: Votes, personal: bool) -> Match:
+        source, id_ = next(iter(votes.items()))
+        sites = self._rows[id_]
+        if clues.site:
+            rows = sites.get(clues.site) or sites.get("")
+            objection = Objection(Kind.NO_ROW, f"the table has this id only at {listed(sites)}")
+        else:
+            rows = next(iter(sites.values())) if len(sites) == 1 else None
+            reason = f"the table has this id at {listed(sites)}; give the folder as SITE=FOLDER"
+            objection = Objection(Kind.AMBIGUOUS, reason)
+        if not rows:
+            return Match(patient_id=id_, objection=objection)
+        # An id that names a study or a folder must not make two patients of one.
+        by_accession = self._index.whole(clues.accession) == id_ and PATIENT_ID not in votes
+        patient_id = self._patient_of(rows[0], by_accession)
+        return Match(
+            patient_id=patient_id or (clues.patient_id if by_accession and personal else id_),
+            rows=tuple(rows),
+            by=_source_name(source),
+            is_named=ACCESSION in votes,
+        )
+
+    def _patient_of(self, row: int, by_accession: bool) -> str:
+        """Return the row's patient id, where the column that matches holds something else."""
+        kinds = (headers.ACCESSION, headers.FILE, headers.PERSON)
+        if by_accession or any(headers.says(self._header, kind) for kind in kinds):
+            for header in headers.saying(self._table.columns, headers.PATIENT):
+                if header != self._header:
+                    return self._table.loc[row, header]
+        return ""
+
+
+def _source_name(source: str) -> str:
+    return source if source in (PATIENT_ID, ACCESSION) else "folder or file name"
+
+
+def _refused(clues: Clues, objection: Objection) -> Match:
+    return Match(patient_id=clues.patient_id, objection=objection)
+
+
+def _common_patient_ids(studies: Sequence[Clues]) -> set[tuple[str, str]]:
+    """Return the export and text of each PatientID that cannot stand for one patient."""
+    sizes = Counter(clues.export for clues in studies)
+    counts = Counter((clues.export, clues.patient_id) for clues in studies)
+    return {
+        (export, id_)
+        for (export, id_), count in counts.items()
+        if _PLACEHOLDER.fullmatch(id_) or count == sizes[export] or count > MAX_STUDIES_OF_A_PATIENT
+    }
+
+
+def _one_export_each(matches: list[Match], studies: Sequence[Clues]) -> list[Match]:
+    """Refuse rows that are claimed from two sites, since they describe only one of two patients."""
+    claims = defaultdict(set)
+    for match, clues in zip(matches, studies, strict=True):
+        claims[match.rows[:1]].add(clues.site or clues.export)
+    checked = []
+    for match in matches:
+        if match.rows and len(sites := claims[match.rows[:1]]) > 1:
+            reason = (
+                f"this id has images from {listed(sorted(sites))}, and the table does not say "
+                "which it means; add a 'site' column, or give one hospital's folders the same SITE="
+            )
+            match = Match(patient_id=match.patient_id, objection=Objection(Kind.AMBIGUOUS, reason))
+        checked.append(match)
+    return checked

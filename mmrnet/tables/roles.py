@@ -1,0 +1,194 @@
+"""Find the columns of a hospital's spreadsheet that hold the id, the label and the site."""
+
+import re
+from collections.abc import Collection, Sequence
+
+import pandas as pd
+
+from mmrnet.errors import TableError
+from mmrnet.tables import headers
+from mmrnet.tables.cohort import site_key
+from mmrnet.tables.columns import words
+from mmrnet.tables.headers import saying, says
+from mmrnet.tables.identifiers import (
+    Clues,
+    IdIndex,
+    Poll,
+    id_key,
+    is_short_number,
+    poll,
+    possible_keys,
+    without_zeros,
+)
+from mmrnet.tables.messages import listed, source_of
+
+ZEROS_REMEDY = (
+    "Excel strips leading zeros, and 007 is not 7: format the column as text and restore them."
+)
+
+_MAX_LABEL_SPELLINGS = 20
+_ORGAN = re.compile(
+    r"\b(colon|rectum|rectal|(recto)?sigmoid|ca?ecum|left|right|ascending|descending|transverse"
+    r"|flexure|proximal|distal|stomach|antrum|lobe)\b",
+    re.IGNORECASE,
+)
+
+
+def label_column(table: pd.DataFrame) -> str:
+    """Return the one column whose header names a label. Values can only rule a column out."""
+
+    def could_be(header: str) -> bool:
+        values = set(table[header].tolist()) - {""}
+        numbers = sum(bool(re.fullmatch(r"[\d.,-]+", value)) for value in values)
+        return 0 < len(values) <= _MAX_LABEL_SPELLINGS and numbers <= 4
+
+    for meaning in headers.LABELS:
+        named = saying(table.columns, meaning)
+        found = list(filter(could_be, named)) or [one for one in named if not any(table[one])]
+        if len(found) == 1:
+            return found[0]
+        if named:
+            raise TableError(
+                f"{source_of(table)}: it is not clear that the label is in "
+                f"{listed(found or named)}. Name one column with --label COLUMN."
+            )
+    raise TableError(
+        f"{source_of(table)} has no header that names a label, such as 'label', 'MMR' or 'MSI'. "
+        f"Give --label one of {listed(table.columns, limit=20)}."
+    )
+
+
+def site_column(table: pd.DataFrame, names: Collection[str]) -> str | None:
+    """Return the column that says which hospital a row is from, given the exports' names."""
+    wanted = set(map(site_key, names))
+
+    def known(header: str) -> int:
+        return len(wanted.intersection(map(site_key, table[header].unique())))
+
+    def holds_places(header: str) -> bool:
+        """Under "site", many tables give the tumour's."""
+        filled = list(filter(None, table[header].tolist()))
+        return 2 * sum(bool(_ORGAN.search(cell)) for cell in filled) < len(filled)
+
+    named = list(filter(holds_places, saying(table.columns, headers.SITE)))
+    if len(wanted) > 1 and not any(map(known, named)):
+        repeating = [one for one in table.columns if table[one].nunique() < len(table)]
+        named = [header for header in repeating if known(header) == len(wanted)] or named
+    return max(named, key=known, default=None)
+
+
+def site_among(name: str, sites: Collection[str]) -> str:
+    """Return the one site that a name spells or is a part of, as "Bern" of "CHU Bern", or ""."""
+    same = [site for site in sites if site_key(site) == site_key(name)]
+    found = same or [site for site in sites if set(words(name)) <= set(words(site))]
+    return found[0] if len(found) == 1 else ""
+
+
+def id_column(table: pd.DataFrame, studies: Sequence[Clues], *, skip: Collection[str]) -> str:
+    """Return the column that matches the most studies, of those that are not in `skip`.
+
+    Raises
+    ------
+    TableError
+        If none matches, or if chance could explain the match, or if two match in different ways.
+    """
+    keys = possible_keys(studies)
+    cells = {header: table[header].tolist() for header in table.columns if header not in skip}
+    titled = saying(cells, headers.ID)
+    candidates = [
+        header
+        for header, column in cells.items()
+        if header in titled or (_is_varied(column) and not says(header, headers.DATE))
+        if any(without_zeros(id_key(cell)) in keys for cell in set(column))
+    ]
+    polls = {header: poll(IdIndex(cells[header]), studies) for header in candidates}
+    reach = {header: found.reach for header, found in polls.items()}
+
+    def is_credible(header: str) -> bool:
+        """Row numbers, ages and the like match numbered folders by chance."""
+        if header in titled:
+            return reach[header] > 0
+        if not all(map(is_short_number, filter(None, cells[header]))):
+            return 4 * reach[header] >= min(len(studies), len(set(cells[header])))
+        return not titled and 2 * sum(map(bool, polls[header].votes)) > len(studies)
+
+    credible = list(filter(is_credible, candidates))
+    if not credible:
+        raise no_match(table, studies, sorted(candidates, key=lambda one: one not in titled))
+    most = max(reach[header] for header in credible)
+    best, *rivals = sorted(
+        (header for header in credible if 2 * reach[header] >= most),
+        key=lambda one: (
+            -reach[one],
+            _is_counter(cells[one]),
+            not says(one, headers.PATIENT),
+            one not in titled,
+        ),
+    )
+    rivals = [one for one in rivals if _disagree(cells[best], polls[best], cells[one], polls[one])]
+    # A row number has no gaps, so among numbered folders it can match more than the true id.
+    is_row_number = _is_counter(cells[best]) and not says(best, headers.PATIENT)
+    if is_row_number and len(rivals) == 1 and rivals[0] in titled:
+        best, rivals = rivals[0], [best]
+    for rival in rivals:
+        is_weaker = best in titled and rival not in titled and reach[rival] < reach[best]
+        is_decoy = (is_weaker or _is_counter(cells[rival])) and not _is_counter(cells[best])
+        if not is_decoy:
+            raise TableError(
+                f"{source_of(table)}: the columns {best!r} and {rival!r} both match the images, "
+                "but to different rows. Name the right one with --id COLUMN."
+            )
+    return best
+
+
+def no_match(table: pd.DataFrame, studies: Sequence[Clues], columns: Sequence[str]) -> TableError:
+    """Explain why none of these columns can be taken to match the images."""
+    for header in columns:
+        exact = IdIndex(table[header].tolist())
+        found = poll(exact, studies)
+        loose = poll(IdIndex(table[header].tolist(), any_zeros=True), studies)
+        where = f"{source_of(table)}, column {header!r}"
+        if found.shared and not found.reach:
+            return TableError(
+                f"{where}: all the images bear the id {listed(one[2] for one in found.shared)}, as "
+                "after anonymisation. Name each patient's folder after their id."
+            )
+        if loose.reach > found.reach:
+            example = next(id_ for votes in loose.votes for id_ in votes.values())
+            return TableError(
+                f"{where}: ids such as {example!r} match the images only if leading zeros are "
+                f"ignored. {ZEROS_REMEDY}"
+            )
+        if found.reach:
+            return TableError(
+                f"{where} matches some images, but could do so by chance. "
+                "Name the column that identifies the images with --id COLUMN."
+            )
+    first = studies[0]
+    bears = filter(None, (first.patient_id, first.accession, *first.names[1:]))
+    return TableError(
+        f"No id in {source_of(table)} matches the images, one of which bears {listed(bears)}. "
+        "Add a column of PatientIDs, accession numbers, or folder or file names, or give --id "
+        f"one of {listed(table.columns, limit=20)}."
+    )
+
+
+def _is_varied(column: list[str]) -> bool:
+    filled = list(filter(None, column))
+    return 3 * len(set(filled)) > len(filled)
+
+
+def _is_counter(column: list[str]) -> bool:
+    filled = list(filter(None, column))
+    return any(filled == [str(start + n) for n in range(len(filled))] for start in (0, 1, 2))
+
+
+def _disagree(first: list[str], first_poll: Poll, second: list[str], second_poll: Poll) -> bool:
+    """Tell whether two columns send most of the studies that both match to different rows."""
+    rows = set(zip(first, second, strict=True))
+    agreed = [
+        any((one, other) in rows for one in ones.values() for other in others.values())
+        for ones, others in zip(first_poll.votes, second_poll.votes, strict=True)
+        if ones and others
+    ]
+    return 2 * sum(agreed) <= len(agreed) > 0

@@ -1,0 +1,104 @@
+"""A hospital's spreadsheet, read for what it says about each patient."""
+
+import datetime
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import pandas as pd
+
+from mmrnet.errors import TableError
+from mmrnet.tables import headers
+from mmrnet.tables.columns import find_column
+from mmrnet.tables.criteria import Condition
+from mmrnet.tables.labels import Classes, map_labels
+from mmrnet.tables.matching import Kind, Objection
+from mmrnet.tables.values import parse_dates
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """What a patient's rows say together.
+
+    `events` are the dates that images must precede. `scan_date` serves where images have none.
+    """
+
+    label: int
+    cells: Mapping[str, str]
+    events: tuple[datetime.date, ...]
+    scan_date: datetime.date | None
+
+
+class Spreadsheet:
+    """The rows of a table, with their labels and dates read and the conditions applied.
+
+    Only the rows that meet the conditions are interpreted, so one can set odd labels aside.
+    """
+
+    def __init__(
+        self,
+        table: pd.DataFrame,
+        *,
+        label: str,
+        positive: str | None,
+        conditions: Sequence[Condition],
+        before: str | None,
+    ) -> None:
+        self._failed: dict[int, Objection] = {}
+        for condition in conditions:
+            failed = condition.objections(table[find_column(table, condition.column)])
+            if len(failed) == len(table):
+                example = next(iter(failed.values())).reason
+                raise TableError(f"No row is left: for one, {example}. Change --where.")
+            self._failed |= failed
+            table = table.drop(index=list(failed))
+        mapped = map_labels(table[label], header=label, positive=positive)
+        self.classes = mapped.classes
+        self.notes = mapped.notes
+        self._labels = mapped.labels.to_dict()
+        self._cells = table.to_dict("index")
+        self._events = parse_dates(table[before]).to_dict() if before else {}
+        self._scan_dates = {}
+        for header in headers.saying(table.columns, headers.SCAN_DATE):
+            if header != before:
+                try:
+                    self._scan_dates = parse_dates(table[header]).to_dict()
+                except TableError as error:
+                    self.notes += (f"Not used for images without a date: {error}",)
+
+    def record(self, rows: Sequence[int]) -> Record | Objection:
+        """Join one patient's rows, taking each fact from the first that has it."""
+        kept = [row for row in rows if row not in self._failed]
+        if not kept:
+            return self._failed[rows[0]]
+        labels = {self._labels[row] for row in kept} - {None}
+        numbers = ", ".join(map(str, kept))
+        if not labels:
+            return Objection(Kind.NO_LABEL, f"no label in row {numbers}")
+        if len(labels) > 1:
+            return Objection(Kind.CONFLICTING, f"rows {numbers} have conflicting labels")
+        scan_dates = set(filter(None, map(self._scan_dates.get, kept)))
+        return Record(
+            label=labels.pop(),
+            cells={
+                header: next(filter(None, (self._cells[row][header] for row in kept)), "")
+                for header in self._cells[kept[0]]
+            },
+            events=tuple(filter(None, map(self._events.get, kept))),
+            scan_date=scan_dates.pop() if len(scan_dates) == 1 else None,
+        )
+
+
+def label_texts(classes: Classes) -> tuple[str, str]:
+    """Return what to write for label 0 and 1, so that they read back without `--positive`.
+
+    Examples
+    --------
+    >>> label_texts(Classes("pMMR", "dMMR")), label_texts(Classes("dMMR", "pMMR"))
+    (('pMMR', 'dMMR'), ('0', '1'))
+    """
+    names = (classes.negative, classes.positive)
+    with suppress(TableError):
+        if map_labels(names, header="label").labels.tolist() == [0, 1]:
+            return names
+    return "0", "1"

@@ -1,0 +1,271 @@
+"""From exported images and a spreadsheet to a cohort table."""
+
+import datetime
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from mmrnet.core.modality import Progress, modality_named, silent
+from mmrnet.core.recipe import DEFAULT_RECIPE, Recipe, load_recipe
+from mmrnet.errors import TableError
+from mmrnet.tables import SplitConfig, find_column, optional_column, read_table, roles, write_table
+from mmrnet.tables.clinical import clinical_columns
+from mmrnet.tables.cohort import one_spelling
+from mmrnet.tables.criteria import Condition
+from mmrnet.tables.matching import Kind, Match, Matcher
+from mmrnet.tables.messages import listed
+from mmrnet.tables.spreadsheet import Spreadsheet, label_texts
+from mmrnet.tables.values import without_missing_markers
+from mmrnet.workflows.enrolment import Enrolment, LeftOut, Member
+from mmrnet.workflows.exports import Folders, exports_of, survey
+
+__all__ = ["BuiltCohort", "build_cohort"]
+
+_USUAL_HEADERS = (
+    "patient id",
+    "id",
+    "mrn",
+    "accession number",
+    "label",
+    "mmr",
+    "mmr status",
+    "msi",
+    "msi status",
+    "sex",
+    "age",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuiltCohort:
+    """The two tables that were written, and what they hold.
+
+    Attributes
+    ----------
+    classes, splits
+        The number of patients in each class, and in each part of the split if there is one.
+    excluded
+        The number of studies and rows left out, by kind.
+    notes
+        Sentences on how the spreadsheet was read and matched.
+    """
+
+    path: Path
+    excluded_path: Path
+    patients: int
+    studies: int
+    classes: Mapping[str, int]
+    splits: Mapping[str, int]
+    excluded: Mapping[str, int]
+    notes: tuple[str, ...]
+
+
+def build_cohort(
+    folders: Folders,
+    labels: Path | str,
+    out: Path | str,
+    *,
+    id_column: str | None = None,
+    label_column: str | None = None,
+    positive: str | None = None,
+    where: Sequence[str] = (),
+    before: str | None = None,
+    within_days: int | None = None,
+    test_from: datetime.date | str | None = None,
+    external: Sequence[str] = (),
+    recipe: Recipe | Path | str = DEFAULT_RECIPE,
+    progress: Progress = silent,
+) -> BuiltCohort:
+    """Match images to a spreadsheet, and write the table that `train` takes.
+
+    Parameters
+    ----------
+    folders
+        One export, or several: a list of folders or (site, folder) pairs, or folders by site.
+    labels
+        A CSV, TSV or xlsx file with an id and a label for each patient.
+    out
+        The CSV file to write. What is left out goes beside it, as `NAME.excluded.csv`.
+    id_column, label_column, positive
+        Needed only where the spreadsheet leaves them in doubt.
+    where
+        Conditions such as "age>=18" that a patient must meet, on the spreadsheet's columns or on
+        what the images say.
+    before, within_days
+        Take only images from the date in the column `before`, or up to so many days earlier.
+    test_from, external
+        Patients from this date on are the test cohort `internal`; those of these sites, `external`.
+    recipe
+        Says which kind of image to look for.
+
+    Raises
+    ------
+    TableError
+        If the spreadsheet is ambiguous, or no patient is left.
+    ImageError
+        If a folder does not exist, or there is no usable study at all.
+    """
+    labels, out = Path(labels), Path(out)
+    excluded_path = out.with_suffix(".excluded.csv")
+    _check_outputs(labels, out, excluded_path)
+    if within_days is not None and (within_days < 0 or not before):
+        raise ValueError("within_days must be 0 or more, and needs the column `before`")
+    conditions = [Condition.parse(text) for text in _several(where)]
+    exports = exports_of(folders)
+    recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+    modality = modality_named(recipe.modality)(recipe)
+
+    table = read_table(labels, expect=[*filter(None, (id_column, label_column)), *_USUAL_HEADERS])
+    if table.empty:
+        raise TableError(f"{labels.name} has only a header. Add a row for each patient.")
+    id_column = id_column and find_column(table, id_column)
+    before = before and find_column(table, before)
+    label = find_column(table, label_column) if label_column else roles.label_column(table)
+    site = roles.site_column(table, [export.site or export.folder.name for export in exports])
+    sites = pd.Series(one_spelling(table[site].tolist()) if site else "", table.index, dtype=str)
+
+    known_sites = set(sites) - {""}
+    external = [roles.site_among(name, known_sites) or name for name in _several(external)]
+    split = SplitConfig.model_validate({"test_from": test_from, "external_sites": external})
+
+    found = survey(exports, modality, known_sites, progress)
+    clues = [one.clues for one in found]
+    id_column = id_column or roles.id_column(table, clues, skip=(label, site or label))
+    matcher = Matcher(table, id_column, sites)
+    matches = matcher.match(clues)
+    if all(one.objection and one.objection.kind == Kind.NO_ROW for one in matches) and not site:
+        raise roles.no_match(table, clues, [id_column])
+
+    facts = dict.fromkeys(name for one in found for name in one.listing.facts)
+    copies_of_id = [header for header in table if table[header].equals(table[id_column])]
+    clinical = clinical_columns(
+        table, used=(*copies_of_id, label, site), taken=(*modality.options, *facts)
+    )
+    on_images = [one for one in conditions if _is_about_images(one, table, facts)]
+    sheet = Spreadsheet(
+        table[[bool(id_) for id_ in matcher.ids.values()]],
+        label=label,
+        positive=positive,
+        conditions=[one for one in conditions if one not in on_images],
+        before=before,
+    )
+    enrolment = Enrolment(sheet, sites.to_dict())
+    enrolment.admit(found, matches, clinical)
+    enrolment.account_for(matcher, matches)
+    enrolment.require(on_images)
+    if before:
+        enrolment.require_window(before, within_days)
+    enrolment.settle()
+    parts = enrolment.split(split)
+
+    folder = out.absolute().parent.resolve()
+    write_table(_excluded_table(enrolment.left_out, folder), excluded_path)
+    members = sorted(enrolment.members, key=lambda one: (one.patient, one.listing.path))
+    excluded = dict(Counter(str(one.objection.kind) for one in enrolment.left_out).most_common())
+    if not members:
+        kinds = ", ".join(f"{count} {kind}" for kind, count in excluded.items())
+        raise TableError(f"No patient is left ({kinds}). {excluded_path} gives each reason.")
+    write_table(_cohort_table(members, label_texts(sheet.classes), parts, folder), out)
+
+    patients = {member.patient: member.record.label for member in members}
+    counts = Counter(patients.values())
+    return BuiltCohort(
+        path=out,
+        excluded_path=excluded_path,
+        patients=len(patients),
+        studies=len(members),
+        classes={sheet.classes.positive: counts[1], sheet.classes.negative: counts[0]},
+        splits=dict(Counter(parts.values()).most_common()),
+        excluded=excluded,
+        notes=(
+            _how_matched(id_column, site, matches),
+            *sheet.notes,
+            *clinical.notes,
+            *_cautions(members, enrolment.left_out),
+        ),
+    )
+
+
+def _several(texts: Sequence[str]) -> Sequence[str]:
+    return [texts] if isinstance(texts, str) else texts
+
+
+def _check_outputs(labels: Path, *outputs: Path) -> None:
+    for output in outputs:
+        if output.exists() and labels.exists() and output.samefile(labels):
+            raise TableError(f"{output} is the table of labels. Give --out another name.")
+        if output.suffix.lower() != ".csv" or output.is_dir():
+            raise TableError(f"{output} is no name for a CSV file. Give --out one like cohort.csv.")
+
+
+def _is_about_images(condition: Condition, table: pd.DataFrame, facts: Iterable[str]) -> bool:
+    is_fact = condition.column.casefold() in ("site", "date", *facts)
+    return is_fact and optional_column(table, condition.column) is None
+
+
+def _relative(path: Path | None, folder: Path) -> str:
+    if path is None:
+        return ""
+    try:
+        text = Path(os.path.relpath(path, folder)).as_posix()
+    except ValueError:  # On another Windows drive.
+        return path.as_posix()
+    # A folder called NA, or the table's own, would read back as a missing value.
+    return text if without_missing_markers([text.strip()]) == [text] else f"./{text}/"
+
+
+def _cohort_table(
+    members: Sequence[Member],
+    texts: tuple[str, str],
+    parts: Mapping[tuple[str, str], str],
+    folder: Path,
+) -> pd.DataFrame:
+    options = sorted({name for member in members for name in member.listing.options})
+    return pd.DataFrame(
+        {
+            "patient_id": member.patient_id,
+            "path": _relative(member.listing.path, folder),
+            "label": texts[member.record.label],
+            **({"split": parts[member.patient]} if parts else {}),
+            **{name: member.listing.options.get(name, "") for name in options},
+            **member.facts,
+        }
+        for member in members
+    )
+
+
+def _excluded_table(left_out: Sequence[LeftOut], folder: Path) -> pd.DataFrame:
+    rows = [
+        (one.patient_id, one.site, _relative(one.path, folder), why.reason, str(why.kind))
+        for one in left_out
+        for why in [one.objection]
+    ]
+    return pd.DataFrame(sorted(rows), columns=["patient_id", "site", "path", "reason", "kind"])
+
+
+def _how_matched(id_column: str, site: str | None, matches: Sequence[Match]) -> str:
+    ways = Counter(match.by for match in matches if match.rows)
+    counts = ", ".join(f"{count} by {way}" for way, count in ways.most_common())
+    sites = f" Sites are in {site!r}." if site else ""
+    return (
+        f"Column {id_column!r} matched {ways.total()} of {len(matches)} studies: {counts}.{sites}"
+    )
+
+
+def _cautions(members: Sequence[Member], left_out: Sequence[LeftOut]) -> list[str]:
+    notes = []
+    counts = Counter(member.patient for member in members)
+    if several := [id_ for (_, id_), count in counts.items() if count > 1]:
+        notes.append(
+            f"{len(several)} patient(s) have several studies, and all are kept: {listed(several)}. "
+            "To narrow them down, use --before COLUMN --within DAYS or delete rows."
+        )
+    if zeros := sum(roles.ZEROS_REMEDY in one.objection.reason for one in left_out):
+        notes.append(f"{zeros} studies would match but for leading zeros. {roles.ZEROS_REMEDY}")
+    if len({member.record.label for member in members}) < 2:
+        notes.append("All patients are of one class, and training needs both.")
+    return notes

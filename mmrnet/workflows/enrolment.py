@@ -1,0 +1,165 @@
+"""Take matched studies through the inclusion criteria, and keep a record of all that drop out."""
+
+import datetime
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from mmrnet.core.modality import Listing
+from mmrnet.tables import Patient, SplitConfig
+from mmrnet.tables.clinical import ClinicalColumns
+from mmrnet.tables.cohort import site_key
+from mmrnet.tables.criteria import Condition, window_objection
+from mmrnet.tables.matching import Kind, Match, Matcher, Objection
+from mmrnet.tables.splits import given_parts
+from mmrnet.tables.spreadsheet import Record, Spreadsheet
+from mmrnet.workflows.exports import Found
+
+__all__ = ["Enrolment", "LeftOut", "Member"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Member:
+    """A study that is in the cohort so far. `facts` are its cells, from `site` on."""
+
+    patient_id: str
+    site: str
+    date: datetime.date | None
+    listing: Listing
+    record: Record
+    facts: Mapping[str, str]
+    is_named: bool
+
+    @property
+    def patient(self) -> tuple[str, str]:
+        return self.site, self.patient_id
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """A study that is not in the cohort, or with no path a patient who has none."""
+
+    patient_id: str
+    site: str
+    path: Path | None
+    objection: Objection
+
+
+class Enrolment:
+    """Every study is either among `members` or `left_out`. `sites` has the site of each row."""
+
+    def __init__(self, sheet: Spreadsheet, sites: Mapping[int, str]) -> None:
+        self._sheet, self._sites = sheet, sites
+        self.members: list[Member] = []
+        self.left_out: list[LeftOut] = []
+
+    def admit(
+        self, found: Sequence[Found], matches: Sequence[Match], clinical: ClinicalColumns
+    ) -> None:
+        """Take in each readable study whose patient has a label."""
+        for study, match in zip(found, matches, strict=True):
+            listing = study.listing
+            site = (self._sites[match.rows[0]] if match.rows else "") or study.site
+            record = match.objection or self._sheet.record(match.rows)
+            if listing.problem and (isinstance(record, Record) or not match.patient_id):
+                record = Objection(Kind.UNREADABLE, listing.problem)
+            if isinstance(record, Objection):
+                self.left_out.append(LeftOut(match.patient_id, site, listing.path, record))
+                continue
+            date = listing.date or record.scan_date
+            facts = {"site": site, "date": str(date or ""), **listing.facts}
+            self.members.append(
+                Member(
+                    patient_id=match.patient_id,
+                    site=site,
+                    date=date,
+                    listing=listing,
+                    record=record,
+                    facts=clinical.merged(record.cells, facts),
+                    is_named=match.is_named,
+                )
+            )
+
+    def account_for(self, matcher: Matcher, matches: Sequence[Match]) -> None:
+        """List the table's patients for whom no study was found."""
+        claimed = {row for match in matches for row in match.rows}
+        doubted = {one.patient_id for one in self.left_out if one.objection.kind == Kind.AMBIGUOUS}
+        for rows in matcher.groups():
+            id_ = matcher.ids[rows[0]]
+            if rows[0] in claimed or id_ in doubted:
+                continue
+            objection = Objection(Kind.NO_IMAGES, f"no images match row {rows[0]}")
+            if not id_:
+                objection = Objection(Kind.NO_ID, f"row {rows[0]} has no id")
+            elif isinstance(own := self._sheet.record(rows), Objection):
+                objection = own if own.kind == Kind.FILTERED else objection
+            self.left_out.append(LeftOut(id_, self._sites[rows[0]], None, objection))
+
+    def require(self, conditions: Iterable[Condition]) -> None:
+        """Apply conditions on the facts of each study."""
+        for condition in conditions:
+            name = condition.column.casefold()
+            cells = pd.Series([one.facts.get(name, "") for one in self.members], name=name)
+            failed = condition.objections(cells)
+            self._drop(map(failed.get, range(len(self.members))))
+
+    def require_window(self, header: str, days: int | None) -> None:
+        """Keep the studies from at most `days` before their patient's event."""
+        self._drop(
+            window_objection(one.date, one.record.events, header, days) for one in self.members
+        )
+
+    def settle(self) -> None:
+        """Look at each patient's studies together."""
+        labels = defaultdict(set)
+        for member in self.members:
+            labels[member.patient].add(member.record.label)
+        named = {member.patient for member in self.members if member.is_named}
+        first: dict[object, Member] = {}
+
+        def objection(member: Member) -> Objection | None:
+            listing = member.listing
+            if len(labels[member.patient]) > 1:
+                return Objection(Kind.CONFLICTING, "this patient's studies have different labels")
+            if member.patient in named and not member.is_named:
+                return Objection(Kind.OTHER_STUDY, "the table gives another accession number")
+            study = listing.study_uid or (listing.path, *listing.options.values())
+            original = first.setdefault((member.patient, member.date, study), member)
+            if original is not member:
+                return Objection(Kind.DUPLICATE, f"the same study as {original.listing.path}")
+            return None
+
+        self._drop(map(objection, self.members))
+
+    def split(self, config: SplitConfig) -> dict[tuple[str, str], str]:
+        """Name the part of each (site, id), if the config gives a date or an external site."""
+        if config.test_from:
+            external = set(map(site_key, config.external_sites))
+            undated = Objection(Kind.NO_DATE, "the images have no date, which the split needs")
+            self._drop(
+                None if one.date or site_key(one.site) in external else undated
+                for one in self.members
+            )
+        if not self.members or not (config.test_from or config.external_sites):
+            return {}
+        latest_first = sorted(self.members, key=lambda one: str(one.date), reverse=True)
+        patients = {
+            one.patient: Patient(
+                id=one.patient_id, site=one.site, label=one.record.label, date=one.date
+            )
+            for one in latest_first
+        }
+        parts, _ = given_parts(list(patients.values()), config)
+        return dict(zip(patients, parts, strict=True))
+
+    def _drop(self, objections: Iterable[Objection | None]) -> None:
+        judged = list(zip(self.members, objections, strict=True))
+        self.members = [member for member, objection in judged if not objection]
+        self.left_out += [
+            LeftOut(member.patient_id, member.site, member.listing.path, objection)
+            for member, objection in judged
+            if objection
+        ]
