@@ -18,6 +18,7 @@ CHEAP = {
     "training.images_per_bag": 4,
     "head.dropout": 0,
     "split.folds": 1,
+    "ct.selection.phase": "any",
     "ct.image_px": 32,
     "ct.slices_per_axis": 4,
 }

@@ -1,9 +1,11 @@
 """The network that turns each image into features."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -23,21 +25,17 @@ class Encoder(nn.Module):
     mean: torch.Tensor
     std: torch.Tensor
 
-    def __init__(self, name: str, image_px: int, **loading: Any) -> None:
+    def __init__(self, architecture: str, arguments: dict[str, Any], **loading: Any) -> None:
         super().__init__()
         import timm.data
 
-        if not timm.is_model(name) and ":" not in name:
-            raise RecipeError(
-                f"network.name: timm has no network {name!r}. Try resnet101, resnet18 or vgg19."
-            )
-        known = None if ":" in name else timm.models.get_pretrained_cfg(name)
-        if known and known.fixed_input_size:
-            loading["img_size"] = image_px
-        self.backbone = timm.create_model(name, num_classes=0, **loading)
-        for statistic in ("mean", "std"):
-            values = torch.tensor(timm.data.resolve_model_data_config(self.backbone)[statistic])
-            self.register_buffer(statistic, 255 * values.view(1, -1, 1, 1))
+        self.blueprint = {"architecture": architecture, "arguments": arguments}
+        self.backbone = timm.create_model(
+            architecture, **{**arguments, "num_classes": 0}, **loading
+        )
+        statistics = timm.data.resolve_model_data_config(self.backbone)
+        for name in ("mean", "std"):
+            self.register_buffer(name, 255 * torch.tensor(statistics[name]).view(1, -1, 1, 1))
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         # Broadcasting turns a grey image into the three channels that the backbone expects.
@@ -59,7 +57,10 @@ def new_encoder(config: NetworkConfig, image_shape: tuple[int, int, int]) -> Enc
         overlay = {"file": str(config.weights), "custom_load": False}
         loading = {"pretrained": True, "pretrained_cfg_overlay": overlay}
     try:
-        encoder = Encoder(config.name, image_shape[0], **loading)
+        architecture, arguments, known = _resolved(config.name)
+        if known.get("fixed_input_size"):
+            arguments["img_size"] = image_shape[0]
+        encoder = Encoder(architecture, arguments, pretrained_cfg=known or None, **loading)
     except RecipeError:
         raise
     except Exception as error:  # timm passes on whatever the hub, the file or torch raised.
@@ -81,15 +82,17 @@ def new_encoder(config: NetworkConfig, image_shape: tuple[int, int, int]) -> Enc
     return encoder
 
 
-def load_encoder(name: str, image_px: int, weights: Path) -> Encoder:
-    """Load a saved encoder for prediction. Nothing is downloaded."""
-    with torch.random.fork_rng(devices=[]):
-        encoder = Encoder(name, image_px)
+def load_encoder(weights: Path) -> Encoder:
+    """Load a saved encoder for prediction. Its file says how to build it: nothing is downloaded."""
+    with safe_open(weights, "pt") as file:
+        blueprint = json.loads(file.metadata()["blueprint"])
     try:
+        with torch.random.fork_rng(devices=[]):
+            encoder = Encoder(**blueprint)
         encoder.load_state_dict(load_file(weights))
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:
         raise ModelError(
-            f"{weights} does not fit the installed timm's {name} ({_first_line(error)})."
+            f"{weights} does not fit the installed timm ({_first_line(error)}). Upgrade timm."
         ) from error
     return encoder.eval()
 
@@ -99,8 +102,31 @@ def save_weights(module: nn.Module, target: Path) -> None:
     weights = {
         name: value.cpu().contiguous().clone() for name, value in module.state_dict().items()
     }
+    about = {"blueprint": json.dumps(module.blueprint)} if isinstance(module, Encoder) else None
     with whole(target) as draft:
-        save_file(weights, draft)
+        save_file(weights, draft, about)
+
+
+def _resolved(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """Return the architecture behind a timm name, its arguments, and where its weights are."""
+    import timm
+    from timm.models import _hub
+
+    source, name = timm.models.parse_model_name(name)
+    if source:
+        read = (
+            _hub.load_model_config_from_hf
+            if source == "hf-hub"
+            else _hub.load_model_config_from_path
+        )
+        known, architecture, arguments = read(name)
+        return architecture, dict(arguments or {}), known
+    if not timm.is_model(name):
+        raise RecipeError(
+            f"network.name: timm has no network {name!r}. Try resnet101, resnet18 or vgg19."
+        )
+    tagged = timm.models.get_pretrained_cfg(name)
+    return name.partition(".")[0], {}, tagged.to_dict() if tagged else {}
 
 
 def _first_line(error: Exception) -> str:

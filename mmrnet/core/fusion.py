@@ -109,7 +109,7 @@ def fit_fusion(
 
     # Stratified folds, because leaving one patient out moves the fit against that patient's label.
     cross_fitted = np.empty(len(labels))
-    folds = StratifiedKFold(CROSS_FIT_FOLDS, shuffle=True, random_state=seed % 2**32)
+    folds = StratifiedKFold(CROSS_FIT_FOLDS, shuffle=True, random_state=seed)
     for fitted_on, left_out in folds.split(scores, labels):
         cross_fitted[left_out] = tabulated(fitted_on, variance=False)(scores[left_out])
     return tabulated(everyone, variance=True), cross_fitted

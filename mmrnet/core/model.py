@@ -35,7 +35,7 @@ class Model:
         self.folder, self.id, self.manifest = folder, model_id, manifest
         self.recipe = parse_recipe(manifest.recipe)
         self.modality = modality_named(self.recipe.modality)(self.recipe)
-        self._runtime_name = runtime
+        self.runtime = runtime
         self._runtimes: dict[str, Runtime] = {}
         self._heads: dict[str, Head] = {}
         self._scoring = threading.Lock()
@@ -128,12 +128,11 @@ class Model:
     def _runtime(self, name: str) -> Runtime:
         if name not in self._runtimes:
             encoder = SavedEncoder(
-                name=self.recipe.network.name,
                 weights=self.folder / name,
                 checksum=self.manifest.checksums[name],
                 image_shape=self.modality.image_shape,
             )
-            self._runtimes[name] = open_runtime(encoder, self._runtime_name)
+            self._runtimes[name] = open_runtime(encoder, self.runtime)
         return self._runtimes[name]
 
     def _head(self, name: str) -> "Head":

@@ -131,7 +131,6 @@ class Networks:
 
     def _open(self, weights: Path, runtime: RuntimeName) -> Runtime:
         saved = SavedEncoder(
-            name=self.recipe.network.name,
             weights=weights,
             checksum=checksum(weights),
             image_shape=self.modality.image_shape,
@@ -145,13 +144,13 @@ class Networks:
                 encoder = new_encoder(self.recipe.network, self.modality.image_shape)
             save_weights(encoder, self.shared_encoder)
         run = self._open(self.shared_encoder, "auto")
-        encoding = [self.recipe.network.name, checksum(self.shared_encoder), run.description]
+        encoding = [checksum(self.shared_encoder), run.description]
         folder = cache_folder("features")
         files = []
         for cases in self.images:
             key = digest([encoding, self.modality.settings, [case.file.name for case in cases]])
             files.append({view: folder / f"{key}-{view}.npy" for view in self.modality.views})
-            if not all(file.exists() for file in files[-1].values()):
+            if not all(map(_is_whole, files[-1].values())):
                 bags = [self.modality.bags(case.open()) for case in cases]
                 for view, file in files[-1].items():
                     with whole(file) as draft:
@@ -173,6 +172,14 @@ class _Tuned(nn.Module):
         if self.training:
             images = augmented(images, self.augment)
         return self.head(self.encoder(images).unflatten(0, bags.shape[:2]))
+
+
+def _is_whole(file: Path) -> bool:
+    try:
+        np.load(file, mmap_mode="r")
+    except (OSError, ValueError, EOFError):
+        return False
+    return True
 
 
 @lru_cache(maxsize=128)  # Each map holds a file open.

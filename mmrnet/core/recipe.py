@@ -16,7 +16,6 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationError,
@@ -80,14 +79,14 @@ class TrainingConfig(Section):
     """The optimiser and what it is fed. A batch is made of bags, each from one patient."""
 
     epochs: PositiveInt = 100  # paper
-    batch_size: PositiveInt = 128  # paper
+    batch_size: int = Field(default=128, ge=2)  # paper
     optimizer: Literal["sgd", "adamw"] = "sgd"  # paper
     learning_rate: PositiveFloat = 0.001  # paper
     weight_decay: NonNegativeFloat = 0.005  # paper
     momentum: float = Field(default=0.9, ge=0, lt=1)
     images_per_patient: PositiveInt = 32
     images_per_bag: PositiveInt = 4
-    images_per_pass: PositiveInt | None = None
+    images_per_pass: int | None = Field(default=None, ge=4)
     mixed_precision: bool = True
     augment: AugmentConfig = AugmentConfig()
 
@@ -103,7 +102,7 @@ class Recipe(Section):
     """Everything that shapes a model. Each modality adds a section in a subclass."""
 
     modality: str = "ct"
-    seed: NonNegativeInt = 0
+    seed: int = Field(default=0, ge=0, lt=2**32)
     network: NetworkConfig = NetworkConfig()
     head: HeadConfig = HeadConfig()
     training: TrainingConfig = TrainingConfig()

@@ -33,9 +33,8 @@ def checksum(file: Path) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class SavedEncoder:
-    """An encoder's weights on disk, their checksum, and what is needed to build it."""
+    """An encoder's weights on disk, their checksum, and the images that it takes."""
 
-    name: str
     weights: Path
     checksum: str
     image_shape: tuple[int, int, int]
@@ -43,7 +42,7 @@ class SavedEncoder:
     def load(self) -> "Encoder":
         from mmrnet.core.encoder import load_encoder
 
-        return load_encoder(self.name, self.image_shape[0], self.weights)
+        return load_encoder(self.weights)
 
 
 class Runtime(Protocol):
@@ -137,11 +136,17 @@ def _import_openvino() -> Any:
     return openvino
 
 
+def _graph_checksum(folder: Path) -> bytes:
+    return " ".join(checksum(folder / name) for name in ("encoder.xml", "encoder.bin")).encode()
+
+
 def _graph(core: Any, encoder: SavedEncoder) -> Any:
     """Return the encoder as an OpenVINO graph, from the cache if it is there."""
-    key = digest([encoder.name, encoder.checksum, encoder.image_shape, version("openvino")])
+    key = digest([encoder.checksum, encoder.image_shape, version("openvino")])
     with suppress(OSError, RuntimeError):  # Absent, damaged or out of reach: converted below.
-        return core.read_model(cache_folder("compiled") / key / "encoder.xml")
+        folder = cache_folder("compiled") / key
+        if (folder / "checksum").read_bytes() == _graph_checksum(folder):
+            return core.read_model(folder / "encoder.xml")
 
     import torch
 
@@ -154,7 +159,7 @@ def _graph(core: Any, encoder: SavedEncoder) -> Any:
             traced = torch.jit.trace(module, example, check_trace=False)
             graph = openvino.convert_model(traced, example_input=example, input=[example.shape])
     except Exception as error:  # Its frontends raise types of their own, with no common base.
-        raise RunError(f"OpenVINO cannot convert {encoder.name}.") from error
+        raise RunError(f"OpenVINO cannot convert {encoder.weights}.") from error
     try:
         folder = cache_folder("compiled") / key
         for damaged in folder.glob("*"):
@@ -162,6 +167,7 @@ def _graph(core: Any, encoder: SavedEncoder) -> Any:
         with whole(folder) as draft:
             draft.mkdir()
             openvino.save_model(graph, draft / "encoder.xml", compress_to_fp16=False)
+            (draft / "checksum").write_bytes(_graph_checksum(draft))
         # A saved graph rounds differently in the last bit, and every run should agree.
         return core.read_model(folder / "encoder.xml")
     except (OSError, RuntimeError):

@@ -36,6 +36,7 @@ __all__ = [
 ]
 
 AIR_HU = -1024
+MIN_SLICES = 4
 
 
 class LoadCT(Transform):
@@ -103,12 +104,13 @@ class CropToBody(Transform):
     """Crop an LPS volume in HU to the body, and turn what lies outside it into air."""
 
     def __call__(self, data: MetaTensor) -> MetaTensor:
-        hu = _zyx(data)
+        hu, name = _zyx(data), data.meta.get("filename_or_obj", "The volume")
+        if min(hu.shape) < MIN_SLICES:
+            raise ImageError(f"{name} has only {min(hu.shape)} slice(s). Give the whole series.")
         mask = body_mask(hu, spacing_zyx_mm(data.affine.numpy()))
         if not mask.any():
             raise ImageError(
-                f"{data.meta.get('filename_or_obj', 'The volume')} shows no body. Check that it "
-                "is a CT of a patient, in Hounsfield units."
+                f"{name} shows no body. Check that it is a CT of a patient, in Hounsfield units."
             )
         scale = np.divide(hu.shape, mask.shape)
         filled = [np.flatnonzero(mask.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]

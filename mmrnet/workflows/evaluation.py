@@ -6,11 +6,12 @@ from pathlib import Path
 
 from mmrnet.core.modality import Progress, silent
 from mmrnet.core.model import Model, load_model
+from mmrnet.core.model_folder import MANIFEST
 from mmrnet.errors import RunError, TableError
 from mmrnet.storage import digest
 from mmrnet.tables import read_cohort
 from mmrnet.workflows.intake import take_in
-from mmrnet.workflows.outputs import Run, Tested, path_of, write_outputs
+from mmrnet.workflows.outputs import OUTPUTS, Run, Tested, path_of, write_outputs
 from mmrnet.workflows.run_folder import claim, finish, locked
 
 __all__ = ["evaluate"]
@@ -34,8 +35,8 @@ def evaluate(
     """
     folder = Path(out)
     model = model if isinstance(model, Model) else load_model(model)
-    if folder.resolve() == model.folder.resolve().parent and model.folder.name == "model":
-        raise RunError(f"{folder} is the model's own run folder. Choose another --out.")
+    if (folder / "model" / MANIFEST).exists():
+        raise RunError(f"{folder} is the folder of a training run. Choose another --out.")
     table = read_cohort(Path(cohort), positive=positive, classes=model.manifest.classes)
     for note in table.notes:
         log.info("%s", note)
@@ -46,8 +47,8 @@ def evaluate(
         if not intake.patients:
             why = f" The first, {excluded[0].patient_id}: {excluded[0].reason}" if excluded else ""
             raise TableError(f"No patient of {cohort} can be evaluated.{why}")
-        key = digest([model.id, intake.key])
-        if claim(folder, key, overwrite=overwrite):
+        key = digest([model.id, model.runtime, table.excluded, intake.key])
+        if claim(folder, key, OUTPUTS, overwrite=overwrite):
             log.info("%s already holds this evaluation.", folder)
             return Run(folder)
         results = []
@@ -58,6 +59,6 @@ def evaluate(
             progress("Scoring", len(results), len(intake.patients))
         results += [(p, model.refusal(path_of(p), reason)) for p, reason in intake.refused]
         tested = [Tested(patient, patient.split or "all", result) for patient, result in results]
-        write_outputs(folder, tested, excluded, warnings=model.warnings, notes=table.notes)
-        finish(folder, key, {"model": model.id, "recipe": model.manifest.recipe})
+        with finish(folder, key, {"model": model.id, "recipe": model.manifest.recipe}):
+            write_outputs(folder, tested, excluded, warnings=model.warnings, notes=table.notes)
     return Run(folder)

@@ -33,9 +33,10 @@ class Intake:
 
     @property
     def key(self) -> str:
-        """A hash of the usable patients and their images. Moving the files does not change it."""
+        """A hash of the patients and their images. Moving the files does not change it."""
         people = [[p.id, p.site, p.label, p.split, p.date, dict(p.facts)] for p in self.patients]
-        return digest([people, [[case.fingerprint for case in cases] for cases in self.images]])
+        images = [[case.fingerprint for case in cases] for cases in self.images]
+        return digest([people, images, [one.patient_id for one in self.excluded]])
 
 
 def take_in(

@@ -13,7 +13,9 @@ from mmrnet.stats import summarise
 from mmrnet.storage import write_json
 from mmrnet.tables import Exclusion, Patient, default_subgroups, write_table
 
-__all__ = ["Run", "Tested", "path_of", "write_outputs"]
+__all__ = ["OUTPUTS", "Run", "Tested", "path_of", "write_outputs"]
+
+OUTPUTS = ("predictions.csv", "excluded.csv", "metrics.json")
 
 
 @dataclass(frozen=True)

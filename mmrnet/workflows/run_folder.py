@@ -2,28 +2,24 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from mmrnet.errors import RunError
 from mmrnet.storage import write_json
 
-__all__ = ["FORMAT_VERSION", "claim", "finish", "locked"]
+__all__ = ["RECORD", "WORK", "claim", "finish", "locked", "read_record"]
 
 FORMAT_VERSION = 1
-# `run.json` comes first: a folder that is half cleared must not look finished.
-_OUTPUTS = (
-    "run.json",
-    "metrics.json",
-    "predictions.csv",
-    "excluded.csv",
-    "splits.csv",
-    "model",
-    "work",
-)
+RECORD = "run.json"
+WORK = "unfinished"
+_STARTED = "started.json"
+# The file by which a folder shows that it is ours to replace.
+_MARKS = {WORK: _STARTED, "model": "model.json"}
 
 
 @contextmanager
@@ -41,34 +37,53 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def claim(folder: Path, key: str, *, overwrite: bool) -> bool:
+def read_record(file: Path) -> dict[str, Any]:
+    """Return what a run wrote in a file, or nothing if that is absent or someone else's."""
+    with suppress(OSError, ValueError):
+        record = json.loads(file.read_bytes())
+        if isinstance(record, dict) and {"format_version", "key"} <= record.keys():
+            if record["format_version"] != FORMAT_VERSION:
+                raise RunError(
+                    f"{file} has format version {record['format_version']}, and this mmrnet reads "
+                    f"version {FORMAT_VERSION}. Upgrade mmrnet."
+                )
+            return record
+    return {}
+
+
+def claim(folder: Path, key: str, outputs: Sequence[str], *, overwrite: bool) -> bool:
     """Make `folder` the home of the work named by `key`. Return whether it is already finished.
 
     Unfinished work with the same key is kept, to be resumed. Other work is an error, unless
-    `overwrite` is given or it never got as far as saving anything.
+    `overwrite` is given or it never got as far as saving anything. Earlier `outputs` stay until
+    the new ones replace them.
     """
-    finished, started = folder / "run.json", folder / "work" / "started.json"
-    present = [name for name in _OUTPUTS if (folder / name).exists()]
+    work = folder / WORK
+    if read_record(work / _STARTED).get("key") == key:
+        return False
+    present = [name for name in (RECORD, *outputs, WORK) if (folder / name).exists()]
+    for name in _MARKS.keys() & present:
+        own = folder / name
+        if not (own / _MARKS[name]).is_file() and (own.is_file() or any(own.iterdir())):
+            raise RunError(f"{own} was not made by mmrnet. Choose another --out.")
     if not overwrite:
-        for record in (finished, started):
-            if record.exists() and json.loads(record.read_bytes()).get("key") == key:
-                return record is finished
-        saved = present != ["work"] or not started.exists() or any(started.parent.glob("*/*"))
-        if present and saved:
+        same = read_record(folder / RECORD).get("key") == key
+        if same and set(outputs) <= set(present):
+            return True
+        if any(work.glob("*/*")) or (not same and set(present) - {WORK}):
             raise RunError(
                 f"{folder} holds other work ({', '.join(present)}): the recipe, model or patients "
                 "differ. Choose another --out, or add --overwrite to replace it."
             )
-    for name in present:
-        if (folder / name).is_dir():
-            shutil.rmtree(folder / name)
-        else:
-            (folder / name).unlink()
-    write_json({"format_version": FORMAT_VERSION, "key": key}, started)
+    shutil.rmtree(work, ignore_errors=True)
+    write_json({"format_version": FORMAT_VERSION, "key": key}, work / _STARTED)
     return False
 
 
-def finish(folder: Path, key: str, facts: Mapping[str, object]) -> None:
-    """Record that the work is complete, and remove what was kept only for resuming it."""
-    write_json({"format_version": FORMAT_VERSION, "key": key, **facts}, folder / "run.json")
-    shutil.rmtree(folder / "work")
+@contextmanager
+def finish(folder: Path, key: str, facts: Mapping[str, object]) -> Iterator[None]:
+    """Surround the writing of the outputs, so that the folder counts as finished only after it."""
+    (folder / RECORD).unlink(missing_ok=True)
+    yield
+    write_json({"format_version": FORMAT_VERSION, "key": key, **facts}, folder / RECORD)
+    shutil.rmtree(folder / WORK)

@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -19,8 +19,8 @@ from mmrnet.errors import TableError
 from mmrnet.storage import digest
 from mmrnet.tables import Classes, Fit, Patient, SplitPlan, plan_splits, read_cohort, write_table
 from mmrnet.workflows.intake import Intake, take_in
-from mmrnet.workflows.outputs import Run, Tested, path_of, write_outputs
-from mmrnet.workflows.run_folder import claim, finish, locked
+from mmrnet.workflows.outputs import OUTPUTS, Run, Tested, path_of, write_outputs
+from mmrnet.workflows.run_folder import WORK, claim, finish, locked
 
 if TYPE_CHECKING:
     from mmrnet.core.fitting import Fitted
@@ -84,8 +84,10 @@ def train(
         except TableError as error:
             usable = f"{len(intake.patients)} of {len(table.patients)}"
             raise TableError(f"Only {usable} patients have usable images. {error}") from None
-        key = digest([config.model_dump(mode="json"), table.classes, intake.key])
-        if claim(folder, key, overwrite=overwrite):
+        weights = config.network.weights
+        start = checksum(weights) if weights and weights.is_file() else None
+        key = digest([_stored(config), start, table.classes, table.excluded, intake.key])
+        if claim(folder, key, [*OUTPUTS, "model", "splits.csv"], overwrite=overwrite):
             log.info("%s already holds this run.", folder)
             return Run(folder)
         log.info("%s", plan.description)
@@ -93,7 +95,7 @@ def train(
         from mmrnet.core.fitting import fit_all
         from mmrnet.core.networks import Networks
 
-        work, labels = folder / "work", np.array([patient.label for patient in intake.patients])
+        work, labels = folder / WORK, np.array([patient.label for patient in intake.patients])
         networks = Networks(config, modality, intake.images, labels, work=work, progress=progress)
         fits = _named(plan)
         fitted = fit_all(networks, fits, work=work, progress=progress)
@@ -102,9 +104,6 @@ def train(
             for name in fits
         }
         final = models[FINAL]
-        shutil.rmtree(folder / "model", ignore_errors=True)  # Left by a run killed just after this.
-        write_model(final.manifest, fitted[FINAL].weights, folder / "model")
-
         tested = []
         for name, split, index in _tests(plan):
             patient, images = intake.patients[index], [c.open() for c in intake.images[index]]
@@ -117,16 +116,13 @@ def train(
             if id(patient) in meant_for
         ]
         notes = [*table.notes, plan.description, final.manifest.decision.fusion.note]
-        write_outputs(
-            folder,
-            tested,
-            [*table.excluded, *intake.excluded],
-            warnings=final.warnings,
-            notes=notes,
-        )
-        write_table(_roles(intake.patients, plan), folder / "splits.csv")
         facts = {"model": final.id, "recipe": final.manifest.recipe, "losses": fitted[FINAL].losses}
-        finish(folder, key, facts)
+        with finish(folder, key, facts):
+            shutil.rmtree(folder / "model", ignore_errors=True)
+            write_model(final.manifest, fitted[FINAL].weights, folder / "model")
+            excluded = [*table.excluded, *intake.excluded]
+            write_outputs(folder, tested, excluded, warnings=final.warnings, notes=notes)
+            write_table(_roles(intake.patients, plan), folder / "splits.csv")
     return Run(folder)
 
 
@@ -141,16 +137,23 @@ def _tests(plan: SplitPlan) -> Iterator[tuple[str, str, int]]:
             yield from ((name, split, index) for index in patients.tolist())
 
 
+def _stored(recipe: Recipe) -> dict[str, Any]:
+    """Return the recipe without the folders of its weights, which may name a person."""
+    stored = recipe.model_dump(mode="json")
+    network = stored["network"]
+    network["weights"] = network["weights"] and Path(network["weights"]).name
+    if network["name"].startswith(("local-dir:", "local_dir:")):
+        network["name"] = "local-dir:" + Path(network["name"]).name
+    return stored
+
+
 def _model(
     folder: Path, recipe: Recipe, classes: Classes, intake: Intake, fit: Fit, fitted: "Fitted"
 ) -> Model:
     used = np.concatenate([fit.folds[0].fit, fit.folds[0].held_out])
     cases = [case for index in used for case in intake.images[index]]
-    stored = recipe.model_dump(mode="json")
-    if recipe.network.weights:  # Its folders may name a person.
-        stored["network"]["weights"] = recipe.network.weights.name
     manifest = Manifest(
-        recipe=stored,
+        recipe=_stored(recipe),
         classes=classes,
         decision=fitted.decision,
         phantom=any(case.about["phantom"] for case in cases),

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import timm
@@ -6,11 +8,12 @@ from safetensors.torch import save_file
 from scipy.special import expit
 
 from mmrnet.core.augment import augmented
-from mmrnet.core.encoder import new_encoder, save_weights
+from mmrnet.core.encoder import load_encoder, new_encoder, save_weights
 from mmrnet.core.head import Head
 from mmrnet.core.recipe import AugmentConfig, HeadConfig, NetworkConfig
 from mmrnet.core.runtime import SavedEncoder, checksum, open_runtime
 from mmrnet.errors import RecipeError
+from mmrnet.storage import cache_folder
 
 SHAPE = (64, 64, 1)
 IMAGES = np.random.default_rng(0).integers(0, 256, (5, *SHAPE), dtype=np.uint8)
@@ -19,7 +22,7 @@ IMAGES = np.random.default_rng(0).integers(0, 256, (5, *SHAPE), dtype=np.uint8)
 def saved(folder, name):
     file = folder / "encoder.safetensors"
     save_weights(new_encoder(NetworkConfig(name=name, pretrained=False), SHAPE), file)
-    return SavedEncoder(name=name, weights=file, checksum=checksum(file), image_shape=SHAPE)
+    return SavedEncoder(weights=file, checksum=checksum(file), image_shape=SHAPE)
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_efficientnet"])
@@ -30,6 +33,27 @@ def test_openvino_agrees_with_torch_also_from_its_cache(tmp_path, name):
     encoder.weights.unlink()
     assert converted == pytest.approx(reference, abs=1e-4 * float(abs(reference).max()))
     assert np.array_equal(open_runtime(encoder, "openvino-float32")(IMAGES), converted)
+
+
+def test_a_damaged_converted_network_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("MMRNET_CACHE", str(tmp_path))
+    encoder = saved(tmp_path, "test_resnet")
+    expected = open_runtime(encoder, "openvino")(IMAGES)
+    (file,) = cache_folder("compiled").glob("*/encoder.bin")
+    file.write_bytes(bytes(file.stat().st_size))
+    assert np.array_equal(open_runtime(encoder, "openvino")(IMAGES), expected)
+
+
+def test_a_network_from_a_folder_loads_without_it(tmp_path):
+    from timm.models._hub import save_for_hf
+
+    network = timm.create_model("test_vit", depth=1).eval()
+    save_for_hf(network, tmp_path / "hub", model_args={"depth": 1}, safe_serialization=True)
+    encoder = new_encoder(NetworkConfig(name=f"local-dir:{tmp_path / 'hub'}"), SHAPE)
+    save_weights(encoder, tmp_path / "e.safetensors")
+    shutil.rmtree(tmp_path / "hub")
+    (block,) = load_encoder(tmp_path / "e.safetensors").backbone.blocks
+    assert torch.equal(block.mlp.fc1.weight, network.blocks[0].mlp.fc1.weight)
 
 
 @pytest.mark.gpu

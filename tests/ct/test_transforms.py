@@ -95,6 +95,13 @@ def test_real_dicom_through_monai_has_the_expected_grid(real_data):
     assert volume.affine[:3, 3].numpy() == pytest.approx([-209.0031, -203.2031, -375], abs=1e-3)
 
 
+def test_a_single_slice_is_refused(tmp_path):
+    nibabel.save(body().slicer[:, :, :1], tmp_path / "ct.nii")
+    modality = CtModality(load_recipe())
+    with pytest.raises(ImageError, match="only 1 slice"):
+        modality.prepare(*modality.find(tmp_path, {}))
+
+
 def test_an_empty_table_is_refused(tmp_path):
     image = body()
     hu = np.where(image.get_fdata() == 200, 200, -1000).astype(np.int16)

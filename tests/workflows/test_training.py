@@ -11,7 +11,7 @@ from cohorts import CHEAP, save, volume, write_cohort
 from sklearn.metrics import roc_auc_score
 
 import mmrnet
-from mmrnet.errors import RunError, TableError
+from mmrnet.errors import RecipeError, RunError, TableError
 
 
 @pytest.fixture(scope="module")
@@ -122,18 +122,32 @@ def test_a_finished_run_is_replaced_only_when_asked(cohort, tmp_path):
     train(cohort, tmp_path / "run")
     with pytest.raises(RunError, match="--overwrite"):
         train(cohort, tmp_path / "run", seed=1)
+    with pytest.raises(RecipeError):
+        train(cohort, tmp_path / "run", overwrite=True, network__name="resnet1O1")
+    with pytest.raises(RunError, match="training run"):
+        mmrnet.evaluate(tmp_path / "run.csv", manifest.parent, tmp_path / "run", overwrite=True)
     assert manifest.stat().st_mtime_ns == written
     train(cohort, tmp_path / "run", overwrite=True, seed=1)
     assert json.loads(manifest.read_bytes())["recipe"]["seed"] == 1
+
+
+def test_a_users_own_folder_is_never_replaced(cohort, tmp_path):
+    (tmp_path / "run" / "model").mkdir(parents=True)
+    (tmp_path / "run" / "model" / "thesis.txt").write_text("mine")
+    with pytest.raises(RunError, match="not made by mmrnet"):
+        train(cohort, tmp_path / "run", overwrite=True)
 
 
 def test_a_killed_run_resumes_with_the_same_command_to_the_same_model(cohort, tmp_path):
     changes = {"network.frozen": False, "training.epochs": 4, "training.batch_size": 16}
     unbroken = train(cohort, tmp_path / "whole", **changes)
     line = [sys.executable, "-m", "mmrnet", "train", tmp_path / "whole.csv", "--recipe=ct-quick"]
+    line += ["--overwrite"]
     line += ["--out", tmp_path / "run", *(f"--set={k}={v}" for k, v in (CHEAP | changes).items())]
     with subprocess.Popen(line) as process:
-        while process.poll() is None and not (tmp_path / "run/work/final/axial-1.json").exists():
+        while (
+            process.poll() is None and not (tmp_path / "run/unfinished/final/axial-1.json").exists()
+        ):
             time.sleep(0.01)
         process.kill()
     resumed = subprocess.run(line, capture_output=True, text=True, check=True)
