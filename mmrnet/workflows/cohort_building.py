@@ -169,7 +169,8 @@ def build_cohort(
     if not members:
         kinds = ", ".join(f"{count} {kind}" for kind, count in excluded.items())
         raise TableError(f"No patient is left ({kinds}). {excluded_path} gives each reason.")
-    write_table(_cohort_table(members, label_texts(sheet.classes), parts, folder), out)
+    texts = label_texts(sheet.classes)
+    write_table(_cohort_table(members, texts, parts, folder), out)
 
     patients = {member.patient: member.record.label for member in members}
     counts = Counter(patients.values())
@@ -184,6 +185,7 @@ def build_cohort(
         notes=(
             _how_matched(id_column, site, matches),
             *sheet.notes,
+            f"In {out.name}, the positive class is written {texts[1]!r}, the other {texts[0]!r}.",
             *clinical.notes,
             *_cautions(members, enrolment.left_out),
         ),

@@ -61,7 +61,7 @@ def test_the_command_writes_both_tables_and_loads_no_torch(tmp_path, ct):
     for row in [
         ["Colorectal study"],
         [],
-        ["No.", "Patient ID", "Name", "DOB", "MMR status", "Gender", "cT", "path"],
+        ["No.", "Patient ID", "Name", "DOB", "MMR status", "Gender", "cT", "Series"],
         [1, "007", "Erin Example", "1957-02-03", "dMMR", "female", "<b>", "x"],
         [2, "008", "Sam Sample", "1950-01-01", "pmmr", None, "@T3", "y"],
         [3, "009", "A", "1950-01-01", "[Not Available]", "male", "T1", "z"],
@@ -82,7 +82,7 @@ def test_the_command_writes_both_tables_and_loads_no_torch(tmp_path, ct):
     assert "'dMMR' read as the positive class" in done.stdout
     assert done.stdout.endswith("False\n")
     assert (tmp_path / "out/cohort.csv").read_text().splitlines() == [
-        "patient_id,path,label,site,date,thickness,scanner,sex,age,No.,cT,table_path",
+        "patient_id,path,label,site,date,thickness,scanner,sex,age,No.,cT,table_Series",
         "007,../ct/a,dMMR,Bern,2021-03-04,2.5,Acme,F,61,1,<b>,x",
         "008,../ct/b,pMMR,Bern,2021-03-04,2.5,,M,,2,'@T3,y",
     ]
