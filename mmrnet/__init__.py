@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mmrnet.workflows.demonstration import demo
     from mmrnet.workflows.evaluation import evaluate
     from mmrnet.workflows.inspection import inspect
+    from mmrnet.workflows.reporting import write_report
     from mmrnet.workflows.training import train
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "load_model",
     "load_recipe",
     "train",
+    "write_report",
 ]
 
 __getattr__ = lazy_exports(
@@ -42,6 +44,7 @@ __getattr__ = lazy_exports(
         "workflows.inspection": ["inspect"],
         "workflows.demonstration": ["demo"],
         "workflows.evaluation": ["evaluate"],
+        "workflows.reporting": ["write_report"],
         "workflows.training": ["train"],
     },
 )

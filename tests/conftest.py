@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -16,3 +17,43 @@ def real_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("the public test data is not in ../shared/data")
     return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Find a program that a test needs. Without it the test skips, except in CI."""
+
+    def find(name):
+        found = shutil.which(name)
+        if not found:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+        return found
+
+    return find
+
+
+@pytest.fixture
+def check_page(program):
+    """Open a report in Chromium, check it on a screen and in print, and return its text."""
+    from playwright.sync_api import sync_playwright
+
+    def check(file):
+        with sync_playwright() as playwright:
+            page = playwright.chromium.launch(executable_path=program("chromium")).new_page()
+            requests, faults = [], []
+            page.on("request", lambda request: requests.append(request.url))
+            page.on("console", lambda message: faults.append(message.text))
+            page.goto(file.as_uri())
+            assert [url for url in requests if not url.startswith("data:")] == [file.as_uri()]
+            assert faults == []
+            widths = page.eval_on_selector_all("img", "all => all.map(one => one.naturalWidth)")
+            assert min(widths) > 100
+            assert page.locator("script, b").count() == 0
+            for media, width in (("screen", 400), ("print", 672)):  # A phone; A4 less its margins.
+                page.emulate_media(media=media)
+                page.set_viewport_size({"width": width, "height": 900})
+                assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert page.pdf().startswith(b"%PDF")
+            return page.inner_text("body")
+
+    return check

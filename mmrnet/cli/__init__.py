@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from mmrnet.cli import cohorts, modelling, studies
+from mmrnet.cli import cohorts, modelling, reports, studies
 from mmrnet.cli.terminal import LogLines, complain
 from mmrnet.errors import MmrnetError
 
@@ -20,6 +20,7 @@ for command in (
     modelling.train,
     modelling.predict,
     modelling.evaluate,
+    reports.report,
     studies.inspect,
     studies.convert,
 ):

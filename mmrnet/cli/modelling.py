@@ -2,36 +2,25 @@
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 import mmrnet
-from mmrnet.cli.terminal import complain, progress_display
-from mmrnet.hardware import RuntimeName
-
-if TYPE_CHECKING:
-    from mmrnet.workflows.outputs import Run
+from mmrnet.cli.options import ModelFolder, Out, Overwrite, Positive, RuntimeOption, Subgroups
+from mmrnet.cli.reports import show_run
+from mmrnet.cli.terminal import complain, printable, progress_display
 
 __all__ = ["demo", "evaluate", "predict", "train"]
 
 Cohort = Annotated[Path, typer.Argument(help="A table with patient_id, path and label.")]
-ModelFolder = Annotated[
-    Path | None, typer.Option("--model", envvar="MMRNET_MODEL", help="A folder that train made.")
-]
-Out = Annotated[Path, typer.Option(help="The folder to write to.")]
-Positive = Annotated[str | None, typer.Option(help="The label of the positive class.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier work in --out.")]
-RuntimeOption = Annotated[
-    RuntimeName, typer.Option(help="What runs the networks; torch is the float32 reference.")
-]
 
 
 def demo(out: Out = Path("mmrnet-demo")) -> None:
     """Make phantom studies, train a small model on them, test it, and predict one."""
     with progress_display() as progress:
         run = mmrnet.demo(out, progress=progress)
-    _show_run(run)
+    show_run(run)
     from mmrnet.tables import read_table
 
     case = read_table(out / "predictions.csv").iloc[0]
@@ -40,8 +29,10 @@ def demo(out: Out = Path("mmrnet-demo")) -> None:
     predict([study], model=out / "model")
     typer.echo(
         "\nNext:\n"
+        f"  Open {out / 'report.html'} in a browser.\n"
         f"  mmrnet predict {shlex.quote(str(study))} --model {shlex.quote(str(out / 'model'))}\n"
-        f"  List your own patients as in {out / 'cohort.csv'}, then:\n"
+        "With your own export and spreadsheet:\n"
+        "  mmrnet cohort EXPORT --labels patients.xlsx --out cohort.csv\n"
         "  mmrnet train cohort.csv --out run --recipe ct-quick"
     )
 
@@ -57,6 +48,7 @@ def train(
         typer.Option("--set", metavar="KEY=VALUE", help="Change the recipe; may be repeated."),
     ] = None,
     positive: Positive = None,
+    subgroup: Subgroups = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Train a model and test it. The same command resumes a run that was stopped."""
@@ -75,10 +67,11 @@ def train(
             recipe=recipe,
             settings=settings,
             positive=positive,
+            subgroups=subgroup or (),
             overwrite=overwrite,
             progress=progress,
         )
-    _show_run(run)
+    show_run(run)
 
 
 def evaluate(
@@ -86,6 +79,7 @@ def evaluate(
     out: Out,
     model: ModelFolder = None,
     positive: Positive = None,
+    subgroup: Subgroups = None,
     runtime: RuntimeOption = "auto",
     overwrite: Overwrite = False,
 ) -> None:
@@ -93,9 +87,15 @@ def evaluate(
     loaded = mmrnet.load_model(model, runtime=runtime)
     with progress_display() as progress:
         run = mmrnet.evaluate(
-            cohort, loaded, out, positive=positive, overwrite=overwrite, progress=progress
+            cohort,
+            loaded,
+            out,
+            positive=positive,
+            subgroups=subgroup or (),
+            overwrite=overwrite,
+            progress=progress,
         )
-    _show_run(run)
+    show_run(run)
 
 
 def predict(
@@ -104,41 +104,32 @@ def predict(
     as_json: Annotated[bool, typer.Option("--json", help="One line of JSON a study.")] = False,
     out: Annotated[Path | None, typer.Option(help="Also add the results to a folder.")] = None,
     series: Annotated[str | None, typer.Option(help="Use this series, by number or UID.")] = None,
+    subtype: Annotated[str, typer.Option(help="For a model with cut-offs by subtype.")] = "",
+    subtypes: Annotated[Path | None, typer.Option(help="A table of ids and subtypes.")] = None,
     runtime: RuntimeOption = "auto",
 ) -> None:
     """Give one result for each study. Exit status 1 means that one was refused."""
     loaded = mmrnet.load_model(model, runtime=runtime)
+    by = loaded.recipe.decision.by
+    if (subtype or subtypes) and not by:
+        raise typer.BadParameter("this model's cut-offs do not depend on a subtype.")
+    if subtype and subtypes:
+        raise typer.BadParameter("give --subtype or --subtypes, not both.")
+    from mmrnet.tables import read_subtypes
+
+    levels = read_subtypes(subtypes, by) if subtypes and by else subtype
     refused = False
     for path in paths:
-        for result in loaded.predict_each(path, series=series):
+        for result in loaded.predict_each(path, subtype=levels, series=series):
             refused |= result.status == "refused"
             if as_json:
                 typer.echo(result.to_json())
             if result.status == "refused":
                 complain(str(result.reason))
             elif not as_json:
-                typer.echo(result.to_text(loaded.manifest.classes.positive))
+                for line in result.to_text(loaded.manifest.classes.positive).splitlines():
+                    typer.echo(printable(line))
             if out:
                 result.save(out)
     if refused:
         raise typer.Exit(1)
-
-
-def _show_run(run: "Run") -> None:
-    def figure(estimate: dict | None) -> str:
-        if not estimate or estimate.get("value") is None:
-            return "undefined"
-        bounds = "" if estimate["low"] is None else " ({low:.2f} to {high:.2f})"
-        return ("{value:.2f}" + bounds).format(**estimate)
-
-    metrics = run.metrics
-    for warning in metrics["warnings"]:
-        typer.echo(warning)
-    for name, cohort in metrics["cohorts"].items():
-        typer.echo(
-            f"{name}: {cohort['n']} patients, AUC {figure(cohort['auc'])}, sensitivity "
-            f"{figure(cohort['sensitivity'])}, specificity {figure(cohort['specificity'])}"
-        )
-    if metrics["excluded"]:
-        typer.echo(f"{metrics['excluded']} left out: see {run.folder / 'excluded.csv'}")
-    typer.echo(f"Written to {run.folder}")

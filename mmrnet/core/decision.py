@@ -1,21 +1,36 @@
-"""From view scores to a probability and a cut-off."""
+"""From view scores to a probability, and from that to a call."""
+
+from collections.abc import Sequence
 
 import numpy as np
 from pydantic import BaseModel
 
 from mmrnet.core.fusion import Fusion, fit_fusion
-from mmrnet.core.recipe import FusionConfig
-from mmrnet.stats import Calibration, fit_calibration, youden_threshold
+from mmrnet.core.recipe import Recipe
+from mmrnet.stats import (
+    Band,
+    Calibration,
+    bands_by_level,
+    double_threshold,
+    fit_calibration,
+    youden_threshold,
+)
 
 __all__ = ["Decision", "fit_decision"]
 
 
 class Decision(BaseModel, frozen=True, extra="forbid"):
-    """Everything after the networks. A probability at or above `threshold` is called positive."""
+    """Everything after the networks.
+
+    Both rules are always fitted, so that a report can show both; the recipe says which one calls.
+    `threshold` is Youden's, `band` the double threshold, and `bands` that of each subtype.
+    """
 
     fusion: Fusion
     calibration: Calibration
     threshold: float
+    band: Band
+    bands: dict[str, Band]
 
     def probability(self, scores: np.ndarray) -> np.ndarray:
         """Return the calibrated probability for each row of scores (patients, views)."""
@@ -23,10 +38,16 @@ class Decision(BaseModel, frozen=True, extra="forbid"):
 
 
 def fit_decision(
-    scores: np.ndarray, labels: np.ndarray, config: FusionConfig, *, seed: int
+    scores: np.ndarray, labels: np.ndarray, recipe: Recipe, *, subtypes: Sequence[str] = ()
 ) -> Decision:
     """Fit on scores (patients, views) from networks that were not trained on those patients."""
-    fusion, cross_fitted = fit_fusion(scores, labels, config, seed=seed)
+    fusion, cross_fitted = fit_fusion(scores, labels, recipe.fusion, seed=recipe.seed)
     calibration = fit_calibration(cross_fitted, labels)
-    threshold = youden_threshold(labels, calibration(cross_fitted))
-    return Decision(fusion=fusion, calibration=calibration, threshold=threshold)
+    probabilities, targets = calibration(cross_fitted), recipe.decision.targets
+    return Decision(
+        fusion=fusion,
+        calibration=calibration,
+        threshold=youden_threshold(labels, probabilities),
+        band=double_threshold(labels, probabilities, targets),
+        bands=bands_by_level(labels, probabilities, subtypes, targets) if targets.by else {},
+    )

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,18 +24,24 @@ log = logging.getLogger(__name__)
 class Fitted:
     """One finished fit.
 
-    `weights` are the files of its networks, `test_scores` gives each test patient's view scores,
+    `weights` are the files of its networks, `scores` gives the view scores of each test
+    patient and the out-of-fold ones of each held-out patient,
     and `losses` gives the epochs of each view's networks, fold by fold.
     """
 
     decision: Decision
     weights: tuple[Path, ...]
-    test_scores: dict[int, dict[str, float]]
+    scores: dict[int, dict[str, float]]
     losses: dict[str, list[list[dict[str, float]]]]
 
 
 def fit_all(
-    networks: Networks, fits: Mapping[str, Fit], *, work: Path, progress: Progress
+    networks: Networks,
+    fits: Mapping[str, Fit],
+    *,
+    subtypes: Sequence[str],
+    work: Path,
+    progress: Progress,
 ) -> dict[str, Fitted]:
     """Carry out each named fit in a folder under `work`. Networks finished there are kept."""
     views, seed = networks.modality.views, networks.recipe.seed
@@ -84,18 +90,25 @@ def fit_all(
             view: [json.loads(record(name, view, n).read_bytes()) for n in range(len(fit.folds))]
             for view in views
         }
-        held_out = [(n, p) for n, fold in enumerate(fit.folds) for p in fold.held_out]
-        out_of_fold = [[records[v][n]["scores"][str(p)] for v in views] for n, p in held_out]
-        labels = networks.labels[[patient for _, patient in held_out]]
+        scored_by = {p: [n] for n, fold in enumerate(fit.folds) for p in fold.held_out.tolist()}
+        held_out = list(scored_by)
+        for patients in fit.test.values():
+            scored_by |= {p: list(range(len(fit.folds))) for p in patients.tolist()}
+        view_scores = {
+            p: {v: float(np.mean([records[v][n]["scores"][str(p)] for n in folds])) for v in views}
+            for p, folds in scored_by.items()
+        }
+        decision = fit_decision(
+            np.array([list(view_scores[patient].values()) for patient in held_out]),
+            networks.labels[held_out],
+            networks.recipe,
+            subtypes=[subtypes[patient] for patient in held_out],
+        )
         weights = [*(work / name).glob("*.safetensors"), *work.glob(networks.shared_encoder.name)]
         fitted[name] = Fitted(
-            decision=fit_decision(np.array(out_of_fold), labels, networks.recipe.fusion, seed=seed),
+            decision=decision,
             weights=tuple(sorted(file for file in weights if not file.name.startswith("."))),
-            test_scores={
-                p: {v: float(np.mean([r["scores"][str(p)] for r in records[v]])) for v in views}
-                for patients in fit.test.values()
-                for p in patients.tolist()
-            },
+            scores=view_scores,
             losses={view: [r["losses"] for r in records[view]] for view in views},
         )
     return fitted

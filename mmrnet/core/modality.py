@@ -26,13 +26,15 @@ class Case:
     """One study or slide, found on disk and not yet read.
 
     `files` and `options` (which study, which series) together say what will be read, so they
-    serve as a cache key. `handle` is the modality's own record of it.
+    serve as a cache key. `handle` is the modality's own record of it. `identifiers` has those
+    of `patient_id`, `accession`, `study_uid` and `study` that are known.
     """
 
     path: Path
     files: tuple[Path, ...]
     options: Mapping[str, str]
     handle: Any
+    identifiers: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +99,8 @@ class Modality(Protocol):
     views: tuple[str, ...]
     image_shape: tuple[int, int, int]
     """Height, width and channels of each image in a bag."""
+    description: str
+    """How a case becomes images, in sentences for a report's methods."""
     settings: object
     """Everything that alters the result of `prepare` or `bags`, as JSON-like data."""
 

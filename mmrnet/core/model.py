@@ -4,23 +4,28 @@ import math
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mmrnet.core.modality import Prepared, modality_named
+from mmrnet.core.modality import Case, Prepared, modality_named
 from mmrnet.core.model_folder import MANIFEST, Manifest, read_manifest, weight_names
 from mmrnet.core.recipe import parse_recipe
 from mmrnet.core.result import Result
 from mmrnet.core.runtime import Runtime, SavedEncoder, open_runtime
 from mmrnet.errors import ImageError, ModelError
 from mmrnet.hardware import RuntimeName
+from mmrnet.stats import Band
+from mmrnet.tables import level_key
 
 if TYPE_CHECKING:
     from mmrnet.core.head import Head
 
 __all__ = ["Model", "load_model"]
+
+Subtype = str | Mapping[str, str]
 
 PHANTOM_WARNING = "This model was trained on phantoms. Its output says nothing about a patient."
 NO_SIGNAL_WARNING = (
@@ -49,7 +54,9 @@ class Model:
         }
         return tuple(warning for warning in applies if applies[warning])
 
-    def predict(self, path: str | os.PathLike[str], **options: str | None) -> list[Result]:
+    def predict(
+        self, path: str | os.PathLike[str], *, subtype: Subtype = "", **options: str | None
+    ) -> list[Result]:
         """Return one result for each case under `path`.
 
         A case that cannot be read is a result too, with the status `refused` and the reason.
@@ -58,12 +65,17 @@ class Model:
         ----------
         path
             For CT: a folder or zip of DICOM files, or a NIfTI, NRRD or MHA file.
+        subtype
+            For a model with cut-offs for each subtype: that of all the cases, or a mapping to it
+            from patient id, accession number, or the name of the case's folder or file.
         **options
             Choices for the modality. For CT, `series` overrides the choice of series.
         """
-        return list(self.predict_each(path, **options))
+        return list(self.predict_each(path, subtype=subtype, **options))
 
-    def predict_each(self, path: str | os.PathLike[str], **options: str | None) -> Iterator[Result]:
+    def predict_each(
+        self, path: str | os.PathLike[str], *, subtype: Subtype = "", **options: str | None
+    ) -> Iterator[Result]:
         """Yield the results of `predict`, each as soon as it is known."""
         if unknown := options.keys() - self.modality.options:
             raise TypeError(f"a {self.recipe.modality} model takes no option {sorted(unknown)}")
@@ -76,9 +88,11 @@ class Model:
             try:
                 prepared = [self.modality.prepare(case)]
             except ImageError as error:
-                yield self.refusal(str(case.path), str(error))
+                result = self.refusal(str(case.path), str(error))
             else:
-                yield self.result(str(case.path), prepared, self.view_scores(prepared))
+                level = subtype if isinstance(subtype, str) else _looked_up(case, subtype)
+                result = self.result(str(case.path), prepared, self.view_scores(prepared), level)
+            yield replace(result, identifiers=dict(case.identifiers))
 
     def view_scores(self, images: Sequence[Prepared]) -> dict[str, float]:
         """Score one patient's prepared images. Each view's score is the mean over its folds."""
@@ -97,7 +111,9 @@ class Model:
                 scores[view] = float(np.mean(folds))
         return scores
 
-    def result(self, path: str, images: Sequence[Prepared], views: Mapping[str, float]) -> Result:
+    def result(
+        self, path: str, images: Sequence[Prepared], views: Mapping[str, float], subtype: str = ""
+    ) -> Result:
         """Turn a patient's view scores into the answer."""
         scores = np.array([[views[view] for view in self.modality.views]])
         if not np.isfinite(scores).all():
@@ -105,13 +121,30 @@ class Model:
         decision, classes = self.manifest.decision, self.manifest.classes
         probability = float(decision.probability(scores)[0])
         variance = float(decision.fusion.variance_at(scores)[0])
-        call = classes.positive if probability >= decision.threshold else classes.negative
+        rule, by = self.recipe.decision.rule, self.recipe.decision.by
+        band = decision.bands.get(level_key(subtype)) if by else decision.band
+        applied = (
+            band if rule == "double" else Band(low=decision.threshold, high=decision.threshold)
+        )
+        call, reason = "indeterminate", None
+        if applied is None:
+            known = ", ".join(decision.bands) or "none"
+            given = f"{subtype!r} has no cut-offs" if subtype else "is not given (--subtype)"
+            reason = f"The {by} {given}. This model has cut-offs for: {known}."
+        elif applied.low <= probability < applied.high:
+            reason = "The probability lies in the uncertain band."
+        elif decision.calibration.informative:
+            call = classes.positive if probability >= applied.high else classes.negative
         return Result(
             path=path,
             status="ok",
             probability=probability,
-            call=call if decision.calibration.informative else "indeterminate",
+            call=call,
+            reason=reason,
+            rule=rule,
             threshold=decision.threshold,
+            band_low=band.low if band else None,
+            band_high=band.high if band else None,
             views=dict(views),
             variance=None if math.isnan(variance) else variance,
             warnings=(*self.warnings, *dict.fromkeys(w for p in images for w in p.warnings)),
@@ -122,7 +155,12 @@ class Model:
     def refusal(self, path: str, reason: str) -> Result:
         """Return the answer for a case that could not be scored."""
         return Result(
-            path=path, status="refused", reason=reason, warnings=self.warnings, model=self.id
+            path=path,
+            status="refused",
+            rule=self.recipe.decision.rule,
+            reason=reason,
+            warnings=self.warnings,
+            model=self.id,
         )
 
     def _runtime(self, name: str) -> Runtime:
@@ -141,6 +179,18 @@ class Model:
         if name not in self._heads:
             self._heads[name] = load_head(self.recipe.head, self.folder / name)
         return self._heads[name]
+
+
+def _looked_up(case: Case, subtypes: Mapping[str, str]) -> str:
+    """Return a case's subtype, or "" if it has none or its names disagree."""
+    name = case.path.name
+    names = [
+        *case.identifiers.values(),
+        name,
+        name.partition(".")[0] if case.path.is_file() else name,
+    ]
+    found = {level_key(subtypes[name]) for name in names if name in subtypes}
+    return found.pop() if len(found) == 1 else ""
 
 
 def load_model(

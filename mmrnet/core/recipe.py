@@ -24,6 +24,7 @@ from pydantic import (
 
 from mmrnet.core.modality import modality_named
 from mmrnet.errors import RecipeError
+from mmrnet.stats import Targets
 from mmrnet.tables import SplitConfig
 
 __all__ = [
@@ -98,6 +99,16 @@ class FusionConfig(Section):
     length_scale: PositiveFloat | Literal["learned"] = 1.0  # paper
 
 
+class DecisionConfig(Targets, frozen=True):
+    """Which rule makes the calls: Youden's single cut-off, or the double threshold."""
+
+    rule: Literal["youden", "double"] = "youden"  # paper
+
+    @property
+    def targets(self) -> Targets:
+        return Targets(**self.model_dump(exclude={"rule"}))
+
+
 class Recipe(Section):
     """Everything that shapes a model. Each modality adds a section in a subclass."""
 
@@ -108,6 +119,7 @@ class Recipe(Section):
     training: TrainingConfig = TrainingConfig()
     split: SplitConfig = SplitConfig()
     fusion: FusionConfig = FusionConfig()
+    decision: DecisionConfig = DecisionConfig()
 
     @model_validator(mode="after")
     def _pooling_has_a_bag(self) -> Self:

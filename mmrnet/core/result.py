@@ -25,13 +25,19 @@ class Result:
     call
         A class name, or `indeterminate`.
     threshold
-        The cut-off: a probability at or above it is called positive.
+        Youden's cut-off: a probability at or above it is positive.
+    band_low, band_high
+        The double threshold: negative below the first, and positive from the second up.
+    rule
+        Which of the two made the call.
     views
         Each view's own score from 0 to 1, before fusion and calibration.
     variance
         The Gaussian process's posterior variance, if the model has one.
     source
         The series or slide that was used.
+    identifiers
+        What the files say of whose case it is, such as `patient_id` and `accession`.
     model
         The id of the model.
     """
@@ -41,11 +47,15 @@ class Result:
     probability: float | None = None
     call: str = "indeterminate"
     threshold: float | None = None
+    band_low: float | None = None
+    band_high: float | None = None
+    rule: Literal["youden", "double"] = "youden"
     views: dict[str, float] = field(default_factory=dict)
     variance: float | None = None
     reason: str | None = None
     warnings: tuple[str, ...] = ()
     source: str | None = None
+    identifiers: dict[str, str] = field(default_factory=dict)
     model: str
 
     def to_json(self) -> str:
@@ -54,11 +64,14 @@ class Result:
 
     def to_text(self, positive: str) -> str:
         """Return a few lines for a person to read, given the name of the positive class."""
-        lines = [self.path, f"  Call: {self.call}"]
+        whose = ", ".join(f"{n} {text}" for n, text in self.identifiers.items() if n != "study_uid")
+        lines = [f"{self.path} ({whose})" if whose else self.path, f"  Call: {self.call}"]
         if self.status == "ok":
+            rule = f" (cut-off {self.threshold:.3f})" if self.rule == "youden" else ""
+            if self.rule == "double" and self.band_low is not None:
+                rule = f" (uncertain from {self.band_low:.3f} to {self.band_high:.3f})"
             lines += [
-                f"  Probability of {positive}: {self.probability:.3f} "
-                f"(cut-off {self.threshold:.3f})",
+                f"  Probability of {positive}: {self.probability:.3f}{rule}",
                 "  Views: "
                 + ", ".join(f"{view} {score:.2f}" for view, score in self.views.items()),
             ]
@@ -76,8 +89,5 @@ class Result:
 
     def to_row(self) -> dict[str, Any]:
         """Return the cells of a table row."""
-        return {
-            **asdict(self),
-            "views": json.dumps(self.views),
-            "warnings": " ".join(self.warnings),
-        }
+        cells = {name: value for name, value in asdict(self).items() if name != "identifiers"}
+        return cells | {"views": json.dumps(self.views), "warnings": " | ".join(self.warnings)}

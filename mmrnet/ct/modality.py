@@ -41,6 +41,13 @@ class CtModality:
         self.config = recipe.ct
         self.image_shape = (self.config.image_px, self.config.image_px, 1)
         self.settings = ["ct", PREPARATION_VERSION, self.config.model_dump(mode="json")]
+        low, high = self.config.window_hu
+        self.description = (
+            f"One CT series of each study (preferred phase: {self.config.selection.phase}) was "
+            f"cropped to the body, windowed from {low:g} to {high:g} HU, and cut into "
+            f"{self.config.slices_per_axis} evenly spaced slices along each axis, at "
+            f"{self.config.image_px} px."
+        )
 
     def find(self, path: Path, options: Mapping[str, str]) -> list[Case]:
         wanted = options.get("study")
@@ -68,7 +75,15 @@ class CtModality:
     def case(self, study: Study, options: Mapping[str, str]) -> Case:
         """Return the case of a study that has been found."""
         options = {**options, "study": study.key}
-        return Case(path=study.path, files=study.files, options=options, handle=study)
+        known = {name: getattr(study, name) for name in ("patient_id", "accession", "study_uid")}
+        identifiers = {name: text for name, text in known.items() if text} | {"study": study.key}
+        return Case(
+            path=study.path,
+            files=study.files,
+            options=options,
+            handle=study,
+            identifiers=identifiers,
+        )
 
     def prepare(self, case: Case) -> Prepared:
         from mmrnet.ct.transforms import preparation

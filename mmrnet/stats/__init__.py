@@ -1,18 +1,31 @@
-"""Statistics of a binary classifier: arrays in, frozen values out."""
+"""Statistics of a binary classifier: arrays or predictions in, frozen values or JSON data out."""
 
 from mmrnet.stats.calibration import Calibration, fit_calibration
-from mmrnet.stats.proportions import Confusion, Estimate, confusion, wilson
-from mmrnet.stats.roc import Auc, auc, youden_threshold
-from mmrnet.stats.summary import summarise
+from mmrnet.stats.cut_offs import Band, Targets, bands_by_level, double_threshold, youden_threshold
+from mmrnet.stats.proportions import Confusion, Estimate, confusion, predictive_values, wilson
+from mmrnet.stats.roc import Auc, Difference, auc, average_precision, paired_delong, roc_counts
+from mmrnet.stats.subgroups import levels_of
+from mmrnet.stats.summary import Analysis, summarise
 
 __all__ = [
+    "Analysis",
     "Auc",
+    "Band",
     "Calibration",
     "Confusion",
+    "Difference",
     "Estimate",
+    "Targets",
     "auc",
+    "average_precision",
+    "bands_by_level",
     "confusion",
+    "double_threshold",
     "fit_calibration",
+    "levels_of",
+    "paired_delong",
+    "predictive_values",
+    "roc_counts",
     "summarise",
     "wilson",
     "youden_threshold",

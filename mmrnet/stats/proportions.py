@@ -1,7 +1,7 @@
 """Proportions with Wilson intervals, and the 2×2 table."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, astuple, dataclass
 from statistics import NormalDist
 
 import numpy as np
@@ -71,6 +71,38 @@ class Confusion:
     @property
     def accuracy(self) -> Estimate:
         return wilson(self.tp + self.tn, self.tp + self.fp + self.tn + self.fn)
+
+    @property
+    def f1(self) -> Estimate:
+        """F1 is 2J / (1 + J) for the proportion J = tp / (tp + fp + fn), and so are its limits."""
+        jaccard = asdict(wilson(self.tp, self.tp + self.fp + self.fn))
+        return Estimate(**{end: j and 2 * j / (1 + j) for end, j in jaccard.items()})
+
+
+def predictive_values(counts: Confusion, prevalence: float) -> tuple[Estimate, Estimate]:
+    """Return PPV and NPV at another prevalence, with Mercaldo's logit intervals.
+
+    For the intervals, half a patient is added to each cell of a table that has an empty one.
+    """
+    tp, fp, tn, fn = cells = astuple(counts)
+    extra = 0 if all(cells) else 0.5
+
+    def value(right: int, missed: int, wrong: int, spared: int, prior: float) -> Estimate:
+        """`right` and `missed` have the class that is called; `wrong` and `spared` the other."""
+        if right + wrong == 0:
+            return Estimate()
+
+        def share(added: float, log_shift: float = 0) -> float:
+            hits = prior * (right + added) / (right + missed + 2 * added) * math.exp(log_shift)
+            return hits / (hits + (1 - prior) * (wrong + added) / (wrong + spared + 2 * added))
+
+        pairs = ((right, missed), (wrong, spared))
+        reach = Z_95 * math.sqrt(sum(1 / (a + extra) - 1 / (a + b + 2 * extra) for a, b in pairs))
+        point = share(0)
+        low, high = min(point, share(extra, -reach)), max(point, share(extra, reach))
+        return Estimate(value=point, low=low, high=high)
+
+    return value(tp, fn, fp, tn, prevalence), value(tn, fp, fn, tp, 1 - prevalence)
 
 
 def confusion(labels: ArrayLike, scores: ArrayLike, threshold: ArrayLike) -> Confusion:

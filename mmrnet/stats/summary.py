@@ -1,54 +1,158 @@
-"""The contents of `metrics.json`."""
+"""Every figure of a report, from a table of predictions: the content of `metrics.json`."""
 
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from mmrnet.stats.proportions import Estimate, confusion
-from mmrnet.stats.roc import auc
+from mmrnet.stats.accuracy import accuracy, calls, screening
+from mmrnet.stats.characteristics import characteristic
+from mmrnet.stats.comparisons import compare
+from mmrnet.stats.cut_offs import Band, Targets, bands_by_level, double_threshold, youden_threshold
+from mmrnet.stats.proportions import Confusion, predictive_values
+from mmrnet.stats.reliability import reliability
+from mmrnet.stats.roc import average_precision
+from mmrnet.stats.subgroups import add_holm, by_level, heterogeneity, levels_of, measurements
+from mmrnet.tables import TRAIN, Predictions, level_key
 
-_PROPORTIONS = ("sensitivity", "specificity", "ppv", "npv", "accuracy")
+WORST_ERRORS = 5
 
 
-def summarise(predictions: pd.DataFrame) -> dict[str, Any]:
-    """Return each cohort's figures as JSON values, with None for what is undefined.
+@dataclass(frozen=True, kw_only=True)
+class Analysis:
+    """What to compute beyond the defaults. Column names are those of `Predictions.facts`.
 
-    Parameters
-    ----------
-    predictions
-        One row for each patient: `label` (0 or 1), `probability` (NaN if the case was refused),
-        `threshold` and optionally `split`. Rows without a split are the cohort `all`.
-
-    Notes
-    -----
-    `n` counts the scored patients and `refused` the others. Each row is called at its own
-    threshold. `thresholds` lists the distinct ones, and `threshold` is None if there are several.
+    `subgroups` gives each column's cut points, if any. `threshold` and `band` override the
+    table's own cut-offs.
     """
-    splits = predictions.get("split", pd.Series("", predictions.index)).astype(object)
-    names = splits.where(splits.notna() & (splits != ""), "all").to_numpy()
-    cohorts = {str(name): _cohort(rows) for name, rows in predictions.groupby(names, sort=False)}
-    return {"cohorts": cohorts, "audit": []}
+
+    subgroups: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    threshold: float | None = None
+    band: Band | None = None
+    targets: Targets = field(default_factory=Targets)
+    prevalences: Sequence[float] = (0.05, 0.15, 0.3)
 
 
-def _cohort(rows: pd.DataFrame) -> dict[str, Any]:
-    scored = rows[rows["probability"].notna()]
-    labels, scores, cuts = (
-        scored[name].to_numpy(dtype=float) for name in ("label", "probability", "threshold")
-    )
-    counts = confusion(labels, scores, cuts)
-    positives, negatives = counts.tp + counts.fn, counts.tn + counts.fp
-    area = auc(labels, scores) if positives and negatives else Estimate()
-    thresholds = sorted(set(cuts.tolist()))
+def summarise(predictions: Predictions, analysis: Analysis | None = None) -> dict[str, Any]:
+    """Return JSON values, with None for what is undefined. The manual describes each key."""
+    analysis = analysis or Analysis()
+    facts, scores = predictions.facts, predictions.scores
+    patients = predictions.patients.assign(score=scores.iloc[:, 0])
+    by = facts[analysis.targets.by] if analysis.targets.by else None
+    patients, sources = _with_cut_offs(patients, by, analysis)
+    levels = {name: levels_of(facts[name], cuts) for name, cuts in analysis.subgroups.items()}
+    numbers = {name: measurements(facts[name]) for name in facts}
+    described = {n: levels_of(facts[n]) if v is None else v for n, v in numbers.items()}
+    views = predictions.with_views()
+    are_probabilities = patients["score"].dropna().between(0, 1).all()
+
+    cohorts, characteristics = {}, {}
+    for name, own in patients.groupby("split", sort=False):
+        characteristics[name] = {
+            "n": np.bincount(own["label"], minlength=2).tolist(),
+            "columns": {
+                column: characteristic(own["label"], values[own.index])
+                for column, values in described.items()
+            },
+        }
+        if name == predictions.unscored_split:
+            continue
+        cohort = cohorts[name] = accuracy(own)
+        scored = own[own["score"].notna()]
+        labels, values = scored["label"].to_numpy(), scored["score"].to_numpy()
+        has_auc = not cohort["note"]
+        subgroups = {column: by_level(own, level) for column, level in levels.items()}
+        tests = {column: heterogeneity(figures) for column, figures in subgroups.items()}
+        add_holm([*tests.values()])
+        groups = () if by is None else own.groupby(levels_of(by)[own.index], observed=True)
+        counts = Confusion(**cohort["confusion"]) if has_auc else None
+        cohort |= {
+            "apparent": name == TRAIN,
+            "cut_off": _origin(sources["threshold"], str(name)),
+            "calls": calls(own),
+            "average_precision": asdict(average_precision(labels, values)) if has_auc else None,
+            "at_prevalence": [
+                {"prevalence": prevalence, "ppv": asdict(ppv), "npv": asdict(npv)}
+                for prevalence in analysis.prevalences
+                if counts
+                for ppv, npv in [predictive_values(counts, prevalence)]
+            ],
+            "double_threshold": {
+                **screening(own),
+                **_origin(sources["band"], str(name)),
+                "levels": {str(level): screening(members) for level, members in groups},
+            },
+            "calibration": reliability(labels, values) if has_auc and are_probabilities else None,
+            "subgroups": subgroups,
+            "heterogeneity": tests,
+            "comparison": compare(own["label"], scores.loc[own.index], own["fold"]),
+            "views": compare(own["label"], views.loc[own.index], own["fold"])
+            if views.shape[1]
+            else None,
+            "worst_errors": _worst_errors(scored),
+        }
     return {
-        "n": len(scored),
-        "positives": positives,
-        "negatives": negatives,
-        "refused": len(rows) - len(scored),
-        "auc": {"value": area.value, "low": area.low, "high": area.high},
-        "threshold": thresholds[0] if len(thresholds) == 1 else None,
-        "thresholds": thresholds,
-        **{name: asdict(getattr(counts, name)) for name in _PROPORTIONS},
-        "confusion": asdict(counts),
-        "subgroups": {},
+        "cohorts": cohorts,
+        "audit": [],
+        "score": scores.columns[0],
+        "classes": asdict(predictions.classes),
+        "scores_are_probabilities": bool(are_probabilities),
+        "targets": analysis.targets.model_dump(),
+        "characteristics": characteristics,
     }
+
+
+def _with_cut_offs(
+    patients: pd.DataFrame, by: pd.Series | None, analysis: Analysis
+) -> tuple[pd.DataFrame, dict[str, str]]:
+    """Fill in each patient's threshold and band, and say where each came from."""
+    patients = patients.copy()
+    scored = patients[patients["score"].notna()]
+    development = scored[scored["split"] == TRAIN]
+    fitted = "development" if development["label"].nunique() == 2 else "same patients"
+    sources = {
+        "threshold": "table" if scored["threshold"].notna().any() else fitted,
+        "band": "table" if scored["band_low"].notna().any() else fitted,
+    }
+    if analysis.threshold is not None:
+        sources["threshold"] = "given"
+        patients["threshold"], patients["call"] = analysis.threshold, ""
+    if analysis.band:
+        sources["band"] = "given"
+        patients["band_low"], patients["band_high"] = analysis.band.low, analysis.band.high
+
+    pairs = [(development, patients.index)]
+    if fitted != "development":
+        pairs = [(own, own.index) for _, own in scored.groupby("split")]
+    for fit, rows in pairs:
+        if fit["label"].nunique() < 2:
+            continue
+        if sources["threshold"] == fitted:
+            patients.loc[rows, "threshold"] = youden_threshold(fit["label"], fit["score"])
+        if sources["band"] != fitted:
+            continue
+        if by is None:
+            members = [(rows, double_threshold(fit["label"], fit["score"], analysis.targets))]
+        else:
+            bands = bands_by_level(fit["label"], fit["score"], by[fit.index], analysis.targets)
+            keys = by[rows].map(level_key)
+            members = [(rows[keys == key], band) for key, band in bands.items()]
+        for own, band in members:
+            patients.loc[own, ["band_low", "band_high"]] = band.low, band.high
+    return patients, sources
+
+
+def _origin(source: str, cohort: str) -> dict[str, Any]:
+    same = source == "same patients" or (cohort == TRAIN and source != "given")
+    return {"source": source, "optimistic": same}
+
+
+def _worst_errors(scored: pd.DataFrame) -> list[dict[str, Any]]:
+    """Return the positives furthest below the cut-off, and the negatives furthest above it."""
+    margin = scored["score"] - scored["threshold"]
+    missed = margin[(scored["label"] == 1) & (margin < 0)].nsmallest(WORST_ERRORS)
+    alarms = margin[(scored["label"] == 0) & (margin >= 0)].nlargest(WORST_ERRORS)
+    worst = scored.loc[[*missed.index, *alarms.index], ["label", "score", "threshold"]]
+    return worst.reset_index(names="row").to_dict("records")

@@ -1,14 +1,17 @@
 """Read and write tables; labels, cohorts and splits."""
 
-from mmrnet.tables.cohort import Cohort, CohortRow, Exclusion, Patient, read_cohort
-from mmrnet.tables.columns import default_subgroups, find_column, optional_column
+from mmrnet.tables.cohort import TRAIN, Cohort, CohortRow, Exclusion, Patient, read_cohort
+from mmrnet.tables.columns import default_subgroups, find_column, level_key, optional_column
 from mmrnet.tables.labels import Classes, MappedLabels, map_labels
+from mmrnet.tables.predictions import Predictions, as_predictions, default_facts, id_column
 from mmrnet.tables.reading import read_table
 from mmrnet.tables.splits import Fit, Fold, SplitConfig, SplitPlan, plan_splits
+from mmrnet.tables.subtypes import read_subtypes
 from mmrnet.tables.values import parse_dates, parse_ids, parse_numbers
 from mmrnet.tables.writing import write_table
 
 __all__ = [
+    "TRAIN",
     "Classes",
     "Cohort",
     "CohortRow",
@@ -17,10 +20,15 @@ __all__ = [
     "Fold",
     "MappedLabels",
     "Patient",
+    "Predictions",
     "SplitConfig",
     "SplitPlan",
+    "as_predictions",
+    "default_facts",
     "default_subgroups",
     "find_column",
+    "id_column",
+    "level_key",
     "map_labels",
     "optional_column",
     "parse_dates",
@@ -28,6 +36,7 @@ __all__ = [
     "parse_numbers",
     "plan_splits",
     "read_cohort",
+    "read_subtypes",
     "read_table",
     "write_table",
 ]

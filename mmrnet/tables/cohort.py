@@ -57,12 +57,16 @@ class Patient:
 
 @dataclass(frozen=True, kw_only=True)
 class Exclusion:
-    """A patient or a row that is left out. `path` is None where the table gives none."""
+    """A patient or a row that is left out. `path` is None where the table gives none.
+
+    `kind` is a short category that holds no identifier, which `reason` may.
+    """
 
     patient_id: str
     site: str
     path: Path | None
     reason: str
+    kind: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,8 +92,10 @@ class _Entry:
     path: Path | None
     cells: dict[str, str]
 
-    def excluded(self, reason: str) -> Exclusion:
-        return Exclusion(patient_id=self.id, site=self.site, path=self.path, reason=reason)
+    def excluded(self, reason: str, kind: str) -> Exclusion:
+        return Exclusion(
+            patient_id=self.id, site=self.site, path=self.path, reason=reason, kind=kind
+        )
 
 
 def read_cohort(
@@ -120,7 +126,7 @@ def read_cohort(
         ids.tolist(),
         _sites(column["site"], ids),
         mapped.labels.tolist(),
-        map(_split_name, column["split"].tolist()),
+        map(split_name, column["split"].tolist()),
         parse_dates(column["date"].where(ids != "", "")).tolist(),
         strict=True,
     )
@@ -189,7 +195,8 @@ def site_key(site: str) -> str:
     return " ".join(words(site)) or site
 
 
-def _split_name(text: str) -> str:
+def split_name(text: str) -> str:
+    """Return a cohort's name in lower case, with any spelling of "train" as that."""
     return TRAIN if key(text) in _TRAIN_SPELLINGS else " ".join(text.lower().split())
 
 
@@ -205,13 +212,22 @@ def _exclusions(entries: list[_Entry]) -> list[Exclusion]:
     """Return an exclusion for each of one patient's rows that cannot be used."""
     labels = {entry.label for entry in entries} - {None}
     if not entries[0].id:
-        return [entry.excluded(f"row {entry.number} has no patient id") for entry in entries]
+        return [
+            entry.excluded(f"row {entry.number} has no patient id", "no id") for entry in entries
+        ]
     if not labels:
-        return [entry.excluded(f"row {entry.number} has no label") for entry in entries]
+        return [entry.excluded(f"row {entry.number} has no label", "no label") for entry in entries]
     if len(labels) > 1:
         rows = ", ".join(str(entry.number) for entry in entries if entry.label is not None)
-        return [entry.excluded(f"rows {rows} have conflicting labels") for entry in entries]
-    return [one.excluded(f"row {one.number} has no path") for one in entries if not one.path]
+        return [
+            entry.excluded(f"rows {rows} have conflicting labels", "conflicting labels")
+            for entry in entries
+        ]
+    return [
+        one.excluded(f"row {one.number} has no path", "no images")
+        for one in entries
+        if not one.path
+    ]
 
 
 def _patient(entries: list[_Entry], others: Mapping[str, str], table: Path) -> Patient:

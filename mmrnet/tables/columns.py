@@ -40,6 +40,11 @@ def key(text: str) -> str:
     return "".join(words(text)) or text.strip()
 
 
+def level_key(text: str) -> str:
+    """Reduce a category to what its spellings share. Signs count: `HER2+` is not `HER2-`."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
 def distinct_headers(headers: Sequence[str]) -> list[str]:
     """Tidy the headers, and tell blank and repeated ones apart by their position."""
     names = [" ".join(header.split()) for header in headers]

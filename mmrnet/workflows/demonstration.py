@@ -6,7 +6,7 @@ from pathlib import Path
 from mmrnet.core.modality import Progress, silent
 from mmrnet.ct.phantom_cohort import write_phantom_cohort
 from mmrnet.errors import RunError
-from mmrnet.workflows.outputs import Run
+from mmrnet.workflows.run_folder import Run
 from mmrnet.workflows.training import train
 
 __all__ = ["demo"]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from mmrnet.core.modality import Progress, silent
@@ -10,9 +11,10 @@ from mmrnet.core.model_folder import MANIFEST
 from mmrnet.errors import RunError, TableError
 from mmrnet.storage import digest
 from mmrnet.tables import read_cohort
+from mmrnet.workflows.description import describe
 from mmrnet.workflows.intake import take_in
-from mmrnet.workflows.outputs import OUTPUTS, Run, Tested, path_of, write_outputs
-from mmrnet.workflows.run_folder import claim, finish, locked
+from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of
+from mmrnet.workflows.run_folder import Run, claim, finish, locked
 
 __all__ = ["evaluate"]
 
@@ -25,10 +27,11 @@ def evaluate(
     out: str | os.PathLike[str],
     *,
     positive: str | None = None,
+    subgroups: Sequence[str] = (),
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Run:
-    """Score a cohort with a model and its frozen cut-off, and write predictions and metrics.
+    """Score a cohort with a model and its frozen cut-off, and write predictions and a report.
 
     Patients whose images the model was made with are left out and listed. Other arguments are as
     for `train`.
@@ -40,6 +43,7 @@ def evaluate(
     table = read_cohort(Path(cohort), positive=positive, classes=model.manifest.classes)
     for note in table.notes:
         log.info("%s", note)
+    outputs = Outputs(folder, Path(cohort), table, subgroups, model.recipe.decision.by)
     with locked(folder):
         seen = set(model.manifest.fingerprints)
         intake = take_in(table.patients, model.modality, seen=seen, progress=progress)
@@ -50,15 +54,20 @@ def evaluate(
         key = digest([model.id, model.runtime, table.excluded, intake.key])
         if claim(folder, key, OUTPUTS, overwrite=overwrite):
             log.info("%s already holds this evaluation.", folder)
+            outputs.report_again()
             return Run(folder)
         results = []
         for patient, cases in zip(intake.patients, intake.images, strict=True):
             images = [case.open() for case in cases]
-            result = model.result(path_of(patient), images, model.view_scores(images))
+            result = model.result(
+                path_of(patient), images, model.view_scores(images), outputs.subtype(patient)
+            )
             results.append((patient, result))
             progress("Scoring", len(results), len(intake.patients))
         results += [(p, model.refusal(path_of(p), reason)) for p, reason in intake.refused]
         tested = [Tested(patient, patient.split or "all", result) for patient, result in results]
-        with finish(folder, key, {"model": model.id, "recipe": model.manifest.recipe}):
-            write_outputs(folder, tested, excluded, warnings=model.warnings, notes=table.notes)
+        left_out = outputs.exclusions(excluded, (case.patient for case in tested))
+        facts = describe(model, notes=table.notes).model_copy(update={"excluded": left_out})
+        with finish(folder, key, {"models": [model.id], "facts": facts.model_dump(mode="json")}):
+            outputs.write(tested, excluded, facts)
     return Run(folder)

@@ -67,11 +67,13 @@ def take_in(
     faults: list[list[str]] = [[] for _ in patients]
     excluded: list[Exclusion] = []
 
-    def exclude(patient: Patient, row: CohortRow, reason: str) -> None:
+    def exclude(patient: Patient, row: CohortRow, reason: str, kind: str) -> None:
         if len(excluded) < LOGGED_EXCLUSIONS:
             log.warning("Left out %s: %s", patient.id, reason)
         excluded.append(
-            Exclusion(patient_id=patient.id, site=patient.site, path=row.path, reason=reason)
+            Exclusion(
+                patient_id=patient.id, site=patient.site, path=row.path, reason=reason, kind=kind
+            )
         )
 
     pool = ThreadPoolExecutor(min(cpu_count(), MAX_READERS))
@@ -80,7 +82,7 @@ def take_in(
         for done, ((index, row), outcome) in enumerate(outcomes, 1):
             if isinstance(outcome, str):
                 faults[index].append(outcome)
-                exclude(patients[index], row, outcome)
+                exclude(patients[index], row, outcome, "unusable images")
             else:
                 images[index][outcome.fingerprint] = outcome
             progress("Reading images", done, len(rows))
@@ -96,12 +98,22 @@ def take_in(
     for patient, own in zip(patients, images, strict=True):
         sharing = [other for fingerprint in own for other in owners[fingerprint]]
         if any(fingerprint in seen for fingerprint in own):
-            exclude(patient, patient.rows[0], "The model was made with these images.")
+            exclude(
+                patient,
+                patient.rows[0],
+                "The model was made with these images.",
+                "used to make the model",
+            )
         elif rival := next((other for other in sharing if other.label != patient.label), None):
             reason = f"The same images as {rival.id}, who has the other label."
-            exclude(patient, patient.rows[0], reason)
+            exclude(patient, patient.rows[0], reason, "copy of another patient")
         elif own and (first := min(sharing, key=_precedence)) is not patient:
-            exclude(patient, patient.rows[0], f"The same images as {first.id}.")
+            exclude(
+                patient,
+                patient.rows[0],
+                f"The same images as {first.id}.",
+                "copy of another patient",
+            )
         elif own:
             kept.append((patient, [own[fingerprint] for fingerprint in sorted(own)]))
     return Intake(

@@ -1,42 +1,43 @@
-"""The tables and metrics that `train` and `evaluate` both write."""
+"""The tables that `train` and `evaluate` both write, and the report made from them."""
 
-import json
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from mmrnet.core.result import Result
-from mmrnet.stats import summarise
-from mmrnet.storage import write_json
-from mmrnet.tables import Exclusion, Patient, default_subgroups, write_table
+from mmrnet.errors import TableError
+from mmrnet.report import REPORT_FILES, RunFacts
+from mmrnet.stats import levels_of
+from mmrnet.tables import (
+    Cohort,
+    Exclusion,
+    Patient,
+    default_facts,
+    find_column,
+    level_key,
+    read_table,
+    write_table,
+)
+from mmrnet.workflows.reporting import parse_subgroups, report_run
+from mmrnet.workflows.run_folder import PREDICTIONS, RECORD, SPLITS, read_record
 
-__all__ = ["OUTPUTS", "Run", "Tested", "path_of", "write_outputs"]
+__all__ = ["OUTPUTS", "Outputs", "Tested", "path_of"]
 
-OUTPUTS = ("predictions.csv", "excluded.csv", "metrics.json")
-
-
-@dataclass(frozen=True)
-class Run:
-    """A finished `train` or `evaluate`."""
-
-    folder: Path
-
-    @property
-    def metrics(self) -> dict[str, Any]:
-        """The content of `metrics.json`."""
-        return json.loads((self.folder / "metrics.json").read_bytes())
+OUTPUTS = (PREDICTIONS, "excluded.csv", *REPORT_FILES)
+_OWN_COLUMNS = {"fold", "final", *(field.name for field in fields(Result))}
 
 
 @dataclass(frozen=True)
 class Tested:
-    """A patient, their test cohort, and what the model said."""
+    """A patient, their test cohort, what the model said, and the outer fold if there are any."""
 
     patient: Patient
     split: str
     result: Result
+    fold: str = ""
 
 
 def path_of(patient: Patient) -> str:
@@ -44,32 +45,85 @@ def path_of(patient: Patient) -> str:
     return " + ".join(str(row.path) for row in patient.rows)
 
 
-def write_outputs(
-    folder: Path,
-    tested: Sequence[Tested],
-    excluded: Sequence[Exclusion],
-    *,
-    warnings: Sequence[str],
-    notes: Sequence[str],
-) -> None:
-    """Write `predictions.csv`, `excluded.csv` and `metrics.json`."""
-    predictions = pd.DataFrame(
-        {
-            "patient_id": case.patient.id,
-            "label": case.patient.label,
-            "split": case.split,
-            **case.result.to_row(),
-            **{f"view_{view}": score for view, score in case.result.views.items()},
-        }
-        for case in tested
-    )
-    facts = pd.DataFrame([dict(case.patient.facts) for case in tested])
-    predictions = predictions.join(facts[default_subgroups(facts.columns)])
-    write_table(predictions, folder / "predictions.csv")
-    columns = [column.name for column in fields(Exclusion)]
-    write_table(pd.DataFrame(map(asdict, excluded), columns=columns), folder / "excluded.csv")
-    metrics = summarise(predictions.astype({"probability": float, "threshold": float}))
-    write_json(
-        {**metrics, "excluded": len(excluded), "warnings": warnings, "notes": notes},
-        folder / "metrics.json",
-    )
+class Outputs:
+    """The files of one run. Building it checks the subgroups, so that no run fails at its end."""
+
+    def __init__(
+        self, folder: Path, source: Path, cohort: Cohort, subgroups: Sequence[str], by: str | None
+    ) -> None:
+        self.folder, self.source, self.cohort, self.subgroups = folder, source, cohort, subgroups
+        clinical = pd.DataFrame([dict(patient.facts) for patient in cohort.patients], dtype=str)
+        clinical.attrs["source"] = source.name
+        asked = ({by: ()} if by else {}) | parse_subgroups(subgroups)
+        named = {find_column(clinical, name): cuts for name, cuts in asked.items()}
+        for name, cuts in named.items():
+            if name.casefold() in _OWN_COLUMNS or name.startswith("view_"):
+                raise TableError(f"{source.name}: results have their own {name!r}. Rename it.")
+            levels_of(clinical[name], cuts)
+        self._by = find_column(clinical, by) if by else None
+        self._columns = list(dict.fromkeys([*named, *default_facts(clinical.columns)]))
+
+    def subtype(self, patient: Patient) -> str:
+        """Return the patient's level of the column that the cut-offs depend on, if any."""
+        return patient.facts[self._by] if self._by else ""
+
+    def exclusions(
+        self, excluded: Iterable[Exclusion], listed: Iterable[Patient]
+    ) -> dict[str, int]:
+        """Count, by kind, the patients who are not `listed` in a cohort.
+
+        Those whom `mmrnet cohort` left out of the table count too, if its list is beside it.
+        """
+        rows = [(one.patient_id or str(one.path), one.site, one.kind) for one in excluded]
+        earlier = self.source.with_suffix(".excluded.csv")
+        if earlier.is_file() and earlier.read_bytes().strip().count(b"\n"):
+            table = read_table(earlier).reindex(columns=["patient_id", "site", "path", "kind"])
+            rows += [(p or path, site, kind) for p, site, path, kind in table.fillna("").to_numpy()]
+        kept = {(patient.id, site) for patient in listed for site in (patient.site, "")}
+        kinds = {(who, site): kind for who, site, kind in reversed(rows) if (who, site) not in kept}
+        return dict(Counter(kinds.values()).most_common())
+
+    def write(
+        self,
+        tested: Sequence[Tested],
+        excluded: Sequence[Exclusion],
+        facts: RunFacts,
+        roles: pd.DataFrame | None = None,
+    ) -> None:
+        """Write the tables and the report."""
+        predictions = pd.DataFrame(
+            {
+                "patient_id": case.patient.id,
+                "site": case.patient.site,
+                "label": case.patient.label,
+                "split": case.split,
+                **({"fold": case.fold} if case.fold else {}),
+                **case.result.to_row(),
+                **{f"view_{view}": score for view, score in case.result.views.items()},
+            }
+            for case in tested
+        )
+        self._write_with_facts(predictions, PREDICTIONS)
+        if roles is not None:
+            self._write_with_facts(roles, SPLITS)
+        columns = [column.name for column in fields(Exclusion)]
+        write_table(
+            pd.DataFrame(map(asdict, excluded), columns=columns), self.folder / "excluded.csv"
+        )
+        report_run(self.folder, facts, self.subgroups)
+
+    def report_again(self) -> None:
+        """Give a finished run's report the subgroups now asked for."""
+        if self.subgroups:
+            for name in (PREDICTIONS, SPLITS):
+                if (self.folder / name).exists():
+                    self._write_with_facts(read_table(self.folder / name), name)
+            facts = RunFacts.model_validate(read_record(self.folder / RECORD)["facts"])
+            report_run(self.folder, facts, self.subgroups)
+
+    def _write_with_facts(self, table: pd.DataFrame, name: str) -> None:
+        facts = {(patient.id, patient.site): patient.facts for patient in self.cohort.patients}
+        own = [facts[key] for key in zip(table["patient_id"], table["site"], strict=True)]
+        columns = [column for column in self._columns if level_key(column) != "site"]
+        added = {column: [one[column] for one in own] for column in columns}
+        write_table(table.assign(**added), self.folder / name)

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,38 @@ from filelock import FileLock, Timeout
 from mmrnet.errors import RunError
 from mmrnet.storage import write_json
 
-__all__ = ["RECORD", "WORK", "claim", "finish", "locked", "read_record"]
+__all__ = [
+    "PREDICTIONS",
+    "RECORD",
+    "SPLITS",
+    "WORK",
+    "Run",
+    "claim",
+    "finish",
+    "locked",
+    "read_record",
+]
 
 FORMAT_VERSION = 1
 RECORD = "run.json"
+PREDICTIONS = "predictions.csv"
+SPLITS = "splits.csv"
 WORK = "unfinished"
 _STARTED = "started.json"
 # The file by which a folder shows that it is ours to replace.
 _MARKS = {WORK: _STARTED, "model": "model.json"}
+
+
+@dataclass(frozen=True)
+class Run:
+    """The folder that `train`, `evaluate` or `report` wrote."""
+
+    folder: Path
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The content of `metrics.json`."""
+        return json.loads((self.folder / "metrics.json").read_bytes())
 
 
 @contextmanager

@@ -17,10 +17,11 @@ from mmrnet.core.recipe import DEFAULT_RECIPE, Recipe, load_recipe
 from mmrnet.core.runtime import checksum
 from mmrnet.errors import TableError
 from mmrnet.storage import digest
-from mmrnet.tables import Classes, Fit, Patient, SplitPlan, plan_splits, read_cohort, write_table
+from mmrnet.tables import TRAIN, Classes, Fit, Patient, SplitPlan, plan_splits, read_cohort
+from mmrnet.workflows.description import describe
 from mmrnet.workflows.intake import Intake, take_in
-from mmrnet.workflows.outputs import OUTPUTS, Run, Tested, path_of, write_outputs
-from mmrnet.workflows.run_folder import WORK, claim, finish, locked
+from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of
+from mmrnet.workflows.run_folder import SPLITS, WORK, Run, claim, finish, locked
 
 if TYPE_CHECKING:
     from mmrnet.core.fitting import Fitted
@@ -39,6 +40,7 @@ def train(
     recipe: str | Path = DEFAULT_RECIPE,
     settings: Mapping[str, object] | None = None,
     positive: str | None = None,
+    subgroups: Sequence[str] = (),
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Run:
@@ -58,6 +60,8 @@ def train(
         Changes to the recipe, such as `{"training.epochs": 10}`.
     positive
         The label of the positive class, where the table leaves that open.
+    subgroups
+        Columns to report by, beside the default ones: `"age"`, or `"age=50,70"` to cut it there.
     overwrite
         Replace what an earlier run left in `out`.
 
@@ -74,6 +78,7 @@ def train(
     # Planned before any image is read, so that a cohort that is too small is refused at once.
     intended = plan_splits(table.patients, config.split, seed=config.seed, classes=table.classes)
     modality = modality_named(config.modality)(config)
+    outputs = Outputs(folder, Path(cohort), table, subgroups, config.decision.by)
 
     with locked(folder):
         intake = take_in(table.patients, modality, progress=progress)
@@ -87,8 +92,9 @@ def train(
         weights = config.network.weights
         start = checksum(weights) if weights and weights.is_file() else None
         key = digest([_stored(config), start, table.classes, table.excluded, intake.key])
-        if claim(folder, key, [*OUTPUTS, "model", "splits.csv"], overwrite=overwrite):
+        if claim(folder, key, [*OUTPUTS, "model", SPLITS], overwrite=overwrite):
             log.info("%s already holds this run.", folder)
+            outputs.report_again()
             return Run(folder)
         log.info("%s", plan.description)
 
@@ -98,31 +104,44 @@ def train(
         work, labels = folder / WORK, np.array([patient.label for patient in intake.patients])
         networks = Networks(config, modality, intake.images, labels, work=work, progress=progress)
         fits = _named(plan)
-        fitted = fit_all(networks, fits, work=work, progress=progress)
+        subtypes = [outputs.subtype(patient) for patient in intake.patients]
+        fitted = fit_all(networks, fits, subtypes=subtypes, work=work, progress=progress)
         models = {
             name: _model(folder, config, table.classes, intake, fits[name], fitted[name])
             for name in fits
         }
         final = models[FINAL]
         tested = []
-        for name, split, index in _tests(plan):
+        # Without test patients, the held-out ones give figures that are labelled as apparent.
+        apparent = [(FINAL, TRAIN, i) for i in sorted(fitted[FINAL].scores)]
+        for name, split, index in list(_tests(plan)) or apparent:
             patient, images = intake.patients[index], [c.open() for c in intake.images[index]]
-            result = models[name].result(path_of(patient), images, fitted[name].test_scores[index])
-            tested.append(Tested(patient, split, result))
+            scores = fitted[name].scores[index]
+            result = models[name].result(path_of(patient), images, scores, subtypes[index])
+            tested.append(Tested(patient, split, result, name.partition("-")[2]))
         meant_for = {id(table.patients[index]): split for _, split, index in _tests(intended)}
         tested += [
             Tested(patient, meant_for[id(patient)], final.refusal(path_of(patient), reason))
             for patient, reason in intake.refused
             if id(patient) in meant_for
         ]
-        notes = [*table.notes, plan.description, final.manifest.decision.fusion.note]
-        facts = {"model": final.id, "recipe": final.manifest.recipe, "losses": fitted[FINAL].losses}
-        with finish(folder, key, facts):
+        excluded = [*table.excluded, *intake.excluded]
+        listed = [*intake.patients, *(case.patient for case in tested)]
+        facts = describe(final, notes=table.notes, split=plan.description).model_copy(
+            update={
+                "losses": fitted[FINAL].losses,
+                "excluded": outputs.exclusions(excluded, listed),
+            }
+        )
+        record = {
+            "models": [model.id for model in models.values()],
+            "recipe": final.manifest.recipe,
+            "facts": facts.model_dump(mode="json"),
+        }
+        with finish(folder, key, record):
             shutil.rmtree(folder / "model", ignore_errors=True)
             write_model(final.manifest, fitted[FINAL].weights, folder / "model")
-            excluded = [*table.excluded, *intake.excluded]
-            write_outputs(folder, tested, excluded, warnings=final.warnings, notes=notes)
-            write_table(_roles(intake.patients, plan), folder / "splits.csv")
+            outputs.write(tested, excluded, facts, _roles(intake.patients, plan))
     return Run(folder)
 
 
@@ -164,8 +183,11 @@ def _model(
 
 
 def _roles(patients: Sequence[Patient], plan: SplitPlan) -> pd.DataFrame:
-    """Return what each patient was used for in each fit."""
+    """Return each patient's cohort, and what they were used for in each fit."""
     roles = pd.DataFrame({"patient_id": p.id, "site": p.site, "label": p.label} for p in patients)
+    roles["split"] = TRAIN
+    for _, split, index in _tests(plan):
+        roles.loc[index, "split"] = split
     for name, fit in _named(plan).items():
         roles[name] = ""
         roles.loc[fit.folds[0].fit, name] = "train"

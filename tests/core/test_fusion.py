@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 from mmrnet.core.decision import fit_decision
 from mmrnet.core.fusion import fit_fusion
 from mmrnet.core.gaussian_process import fit_kernel, posterior
-from mmrnet.core.recipe import FusionConfig
+from mmrnet.core.recipe import FusionConfig, Recipe
 
 
 def simulate(rng, patients, strengths, prevalence=0.3):
@@ -58,7 +58,7 @@ def test_raising_view_scores_never_lowers_the_probability(seed):
     scores, labels = simulate(rng, [30, 100][seed % 2], rng.uniform(-2, 2, 3))
     if seed > 5:  # Positives in the middle of the range, which tempts the process into a hump.
         labels = (abs(scores[:, 0] - 0.5) < 0.15).astype(int)
-    decision = fit_decision(scores, labels, FusionConfig(length_scale="learned"), seed=0)
+    decision = fit_decision(scores, labels, Recipe(fusion={"length_scale": "learned"}))
     lower = rng.random((5000, 3))
     higher = lower + rng.random((5000, 3)) ** 3 * (1 - lower) * rng.integers(2, size=(5000, 3))
     assert (decision.probability(higher) >= decision.probability(lower) - 1e-12).all()
@@ -75,7 +75,7 @@ def test_a_small_held_out_part_gets_the_mean_and_says_so():
 def test_scores_in_a_narrow_band_fuse_like_wide_ones():
     scores, labels = simulate(np.random.default_rng(0), 120, [2, 0, 1])
     wide, narrow = scores, 0.49 + scores / 100
-    decisions = [fit_decision(s, labels, FusionConfig(), seed=0) for s in (wide, narrow)]
+    decisions = [fit_decision(s, labels, Recipe()) for s in (wide, narrow)]
     assert decisions[1].probability(narrow) == pytest.approx(
         decisions[0].probability(wide), abs=1e-3
     )

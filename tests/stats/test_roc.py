@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from mmrnet.stats import Auc, Confusion, auc, confusion, wilson, youden_threshold
+from mmrnet.stats import Confusion, auc, confusion, wilson, youden_threshold
 
 
 def proc_cases(real_data):
@@ -28,7 +28,7 @@ def test_figures_match_proc(real_data):
     cases = list(proc_cases(real_data))
     assert len(cases) >= 9
     for labels, scores, expected in cases:
-        assert astuple(auc(labels, scores)) == pytest.approx(
+        assert astuple(auc(labels, scores))[:4] == pytest.approx(
             (expected["auc"], expected["var_delong"], *expected["ci95_delong"]), abs=1e-9
         )
         best = min(expected["youden"], key=lambda one: one["threshold"])
@@ -58,7 +58,7 @@ def test_tied_scores_match_the_definitions(seed):
 
 
 def test_one_patient_of_a_class_gives_no_interval():
-    assert auc([0, 0, 1], [1, 3, 2]) == Auc(value=0.5)
+    assert astuple(auc([0, 0, 1], [1, 3, 2]))[:4] == (0.5, None, None, None)
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,18 @@ def test_the_demo_learns_the_phantoms(demo):
     )
 
 
+def test_the_demos_predictions_report_with_no_options(demo, tmp_path, check_page):
+    assert command("report", demo / "predictions.csv", "--out", tmp_path).returncode == 0
+    again, first = (json.loads((one / "metrics.json").read_bytes()) for one in (tmp_path, demo))
+    assert again == first
+    subgroups = first["cohorts"]["test"]["subgroups"]
+    assert list(subgroups) == ["site", "thickness", "sex", "T", "N", "diameter", "location"]
+    text = check_page(demo / "report.html")
+    for part in ("trained on phantoms", "Model card", "mean of the views", "8 epoch", "120"):
+        assert part in text + (demo / "figures/flow.svg").read_text("utf-8")
+    assert not re.search(r"PH\d\d\d|démo", text)
+
+
 def test_predict_repeats_training_and_neither_it_nor_the_demo_uses_the_network(demo, watched):
     tested = pd.read_csv(demo / "predictions.csv").head(3)
     environment = {**watched, "MMRNET_MODEL": str(demo / "model")}

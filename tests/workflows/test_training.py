@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pandas as pd
 import pytest
-from cohorts import CHEAP, save, volume, write_cohort
+from cohorts import CHEAP, command, save, volume, write_cohort
 from sklearn.metrics import roc_auc_score
 
 import mmrnet
@@ -21,11 +21,13 @@ def cohort(tmp_path_factory):
     return table.assign(path=[folder / name for name in table["path"]])
 
 
-def train(table, out, overwrite=False, **changes):
+def train(table, out, overwrite=False, subgroups=(), **changes):
     file = out.with_suffix(".csv")
     table.to_csv(file, index=False)
     settings = {**CHEAP, **{key.replace("__", "."): value for key, value in changes.items()}}
-    return mmrnet.train(file, out, recipe="ct-quick", settings=settings, overwrite=overwrite)
+    return mmrnet.train(
+        file, out, recipe="ct-quick", settings=settings, subgroups=subgroups, overwrite=overwrite
+    )
 
 
 def read(run, name="predictions.csv"):
@@ -71,7 +73,7 @@ def test_evaluate_repeats_the_test_figures_and_leaves_out_training_patients(coho
     first, second = (read(r).set_index("patient_id").sort_index() for r in (run, again))
     assert second.index.tolist() == first.index.tolist()
     assert second["probability"].tolist() == pytest.approx(first["probability"].tolist(), abs=1e-6)
-    assert again.metrics["excluded"] == 32
+    assert again.metrics["exclusions"] == {"used to make the model": 32}
 
 
 def test_the_papers_split_by_date_and_site(cohort, tmp_path):
@@ -129,6 +131,38 @@ def test_a_finished_run_is_replaced_only_when_asked(cohort, tmp_path):
     assert manifest.stat().st_mtime_ns == written
     train(cohort, tmp_path / "run", overwrite=True, seed=1)
     assert json.loads(manifest.read_bytes())["recipe"]["seed"] == 1
+
+
+def test_a_model_applies_each_subtypes_band_and_leaves_unknown_ones_open(cohort, tmp_path):
+    table = cohort.assign(Subtype=["Solid"] * 36 + ["rare"] * 4)
+    settings = {"decision.rule": "double", "decision.by": "subtype", "split.folds": 3}
+    run = train(table, tmp_path / "run", **settings)
+    assert run.metrics["cohorts"]["test"]["double_threshold"]["levels"]["Solid"]["bands"]
+    model, path = mmrnet.load_model(run.folder), cohort["path"][1]
+    assert model.predict(path, subtype=" SOLID")[0].call == "dMMR"
+    for subtype, reason in (("rare", "'rare' has no cut-offs"), ("", "not given")):
+        (result,) = model.predict(path, subtype=subtype)
+        assert (result.call, reason in result.reason) == ("indeterminate", True)
+    done = command("predict", path, "--model", run.folder, "--subtypes", tmp_path / "run.csv")
+    assert "Call: dMMR" in done.stdout
+
+
+def test_a_finished_run_takes_new_subgroups_and_a_wrong_one_stops_it_at_once(cohort, tmp_path):
+    table = cohort.assign(cea=range(40))
+    with pytest.raises(TableError, match="no column 'kea'"):
+        train(table, tmp_path / "run", subgroups=["kea"])
+    assert not (tmp_path / "run").exists()
+    train(table, tmp_path / "run")
+    run = train(table, tmp_path / "run", subgroups=["CEA=19.5"])
+    assert run.metrics["characteristics"]["train"]["n"] == [16, 16]
+    low = (read(run)["patient_id"].astype(int) < 20).sum()
+    assert run.metrics["cohorts"]["test"]["subgroups"]["cea"]["≤ 19.5"]["n"] == low
+
+
+def test_without_test_patients_the_figures_are_labelled_apparent(cohort, tmp_path):
+    run = train(cohort.assign(split="train"), tmp_path / "run")
+    assert run.metrics["cohorts"]["train"]["apparent"]
+    assert "apparent" in run.metrics["summary"][0]
 
 
 def test_a_users_own_folder_is_never_replaced(cohort, tmp_path):

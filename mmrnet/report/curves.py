@@ -1,0 +1,149 @@
+"""Figures of the scores themselves: ROC, precision-recall, dots, calibration and net benefit."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from mmrnet.report.canvas import GREY, legend_below, panels, shortened
+from mmrnet.report.cells import Number, leading_auc
+from mmrnet.report.tables import Metrics, cohort_name
+from mmrnet.stats import roc_counts
+from mmrnet.tables import Predictions
+
+MAX_CURVE_POINTS = 1500
+MAX_DOTS = 400
+_UNIT = (-0.02, 1.02)
+
+
+def _scored(
+    predictions: Predictions, metrics: Metrics
+) -> Iterator[tuple[str, Metrics, np.ndarray, np.ndarray]]:
+    """Yield each cohort's name, figures, labels and main scores."""
+    patients, scores = predictions.patients, predictions.scores.iloc[:, 0]
+    for name, cohort in metrics["cohorts"].items():
+        own = (patients["split"] == name) & scores.notna()
+        labels = patients["label"][own].to_numpy()
+        yield cohort_name(name, metrics), cohort, labels, scores[own].to_numpy()
+
+
+def _thinned(values: np.ndarray, most: int) -> np.ndarray:
+    return values[np.linspace(0, len(values) - 1, min(len(values), most)).round().astype(int)]
+
+
+def _draw_roc(axes: Axes, labels: np.ndarray, scores: np.ndarray, name: str) -> object:
+    _, tp, fp = roc_counts(labels, scores)
+    x, y = (_thinned(np.append(0, count / count[-1]), MAX_CURVE_POINTS) for count in (fp, tp))
+    return axes.plot(x, y, label=name)[0].get_color()
+
+
+def _frame_roc(axes: Axes) -> None:
+    axes.plot([0, 1], [0, 1], color=GREY, linestyle=":", linewidth=0.8)
+    axes.set(xlim=_UNIT, ylim=_UNIT, xlabel="1 − specificity", ylabel="Sensitivity")
+
+
+def discrimination(predictions: Predictions, metrics: Metrics) -> Figure | None:
+    cohorts = [one for one in _scored(predictions, metrics) if not one[1]["note"]]
+    if not cohorts:
+        return None
+    figure, (roc, recall) = panels(2, legend_rows=len(cohorts))
+    for name, cohort, labels, scores in cohorts:
+        name = shortened(name)
+        colour = _draw_roc(roc, labels, scores, f"{name}: AUC {leading_auc(cohort['auc'])}")
+        roc.plot(
+            1 - cohort["specificity"]["value"], cohort["sensitivity"]["value"], "o", color=colour
+        )
+        _, tp, fp = roc_counts(labels, scores)
+        x, y = (_thinned(one, MAX_CURVE_POINTS) for one in (tp / tp[-1], tp / (tp + fp)))
+        average = Number(cohort["average_precision"]["value"])
+        label = f"{name}: average precision {average}"
+        recall.step(np.append(0, x), np.append(y[0], y), where="pre", color=colour, label=label)
+        recall.axhline(labels.mean(), color=colour, linestyle=":", linewidth=0.8)
+    _frame_roc(roc)
+    recall.set(xlim=_UNIT, ylim=_UNIT, xlabel="Recall (sensitivity)", ylabel="Precision (PPV)")
+    legend_below(roc, recall)
+    return figure
+
+
+def rival_curves(predictions: Predictions, metrics: Metrics, kind: str) -> Figure | None:
+    """Draw, for each cohort, the ROC curves of the `views` or of the table's scores."""
+    scores = predictions.with_views() if kind == "views" else predictions.scores
+    cohorts = {
+        name: one[kind] for name, one in metrics["cohorts"].items() if one[kind] and not one["note"]
+    }
+    if scores.shape[1] < 2 or not cohorts:
+        return None
+    figure, all_axes = panels(len(cohorts), legend_rows=scores.shape[1])
+    for axes, (name, compared) in zip(all_axes, cohorts.items(), strict=True):
+        own = predictions.patients[predictions.patients["split"] == name]
+        for score, figures in compared["scores"].items():
+            values = scores[score][own.index].dropna()
+            if figures["auc"]["value"] is None:
+                axes.plot([], [])  # Each score keeps its colour in every panel.
+                continue
+            label = f"{shortened(score)}: AUC {Number(figures['auc']['value'])}"
+            _draw_roc(axes, own["label"][values.index].to_numpy(), values.to_numpy(), label)
+        _frame_roc(axes)
+        axes.set_title(shortened(cohort_name(name, metrics)))
+    legend_below(*all_axes)
+    return figure
+
+
+def dots(predictions: Predictions, metrics: Metrics) -> Figure | None:
+    cohorts = [one for one in _scored(predictions, metrics) if one[1]["n"]]
+    if not cohorts:
+        return None
+    figure, all_axes = panels(len(cohorts))
+    classes = [shortened(metrics["classes"][side]) for side in ("negative", "positive")]
+    rng = np.random.default_rng(0)
+    for axes, (name, cohort, labels, scores) in zip(all_axes, cohorts, strict=True):
+        for label in (0, 1):
+            shown = _thinned(np.sort(scores[labels == label]), MAX_DOTS)
+            across = label + rng.uniform(-0.28, 0.28, len(shown))
+            axes.plot(across, shown, "o", markersize=3, markeredgewidth=0, alpha=0.75)
+        for threshold in _thinned(np.array(cohort["thresholds"]), 10):
+            axes.axhline(threshold, color="black", linestyle="--", linewidth=0.8)
+        if len(bands := cohort["double_threshold"]["bands"]) == 1:
+            axes.axhspan(*bands[0], color=GREY, alpha=0.18, linewidth=0)
+        axes.set_xticks([0, 1], classes)
+        axes.set(title=shortened(name), ylabel=shortened(metrics["score"]), xlim=(-0.6, 1.6))
+    return figure
+
+
+def reliability(metrics: Metrics) -> Figure | None:
+    cohorts = {
+        name: one["calibration"] for name, one in metrics["cohorts"].items() if one["calibration"]
+    }
+    if not cohorts:
+        return None
+    figure, (curve, benefit) = panels(2, legend_rows=len(cohorts) + 1)
+    for name, one in cohorts.items():
+        label = shortened(cohort_name(name, metrics))
+        predicted = [part["predicted"] for part in one["curve"]]
+        observed, low, high = np.array([[*part["observed"].values()] for part in one["curve"]]).T
+        colour = curve.plot(predicted, observed, "o-", markersize=4, label=label)[0].get_color()
+        curve.vlines(predicted, low, high, color=colour, linewidth=0.8)
+        net = one["net_benefit"]
+        benefit.plot(net["threshold"], net["model"], color=colour, label=label)
+        benefit.plot(net["threshold"], net["all"], color=colour, linestyle="--", linewidth=0.8)
+    curve.plot(
+        [0, 1], [0, 1], color=GREY, linestyle=":", linewidth=0.8, label="perfect calibration"
+    )
+    curve.set(xlim=_UNIT, ylim=_UNIT, xlabel="Predicted probability", ylabel="Observed share")
+    benefit.plot(
+        [], [], color=GREY, linestyle="--", linewidth=0.8, label="calling everyone positive"
+    )
+    benefit.axhline(0, color="black", linewidth=0.8)
+    top = max(
+        0.02,
+        *(max(one["net_benefit"]["all"] + one["net_benefit"]["model"]) for one in cohorts.values()),
+    )
+    benefit.set(
+        xlim=(0, 1),
+        ylim=(-top / 4, top * 1.1),
+        xlabel="Threshold probability",
+        ylabel="Net benefit",
+    )
+    legend_below(curve, benefit)
+    return figure

@@ -1,0 +1,154 @@
+"""Figures of the study: the flow of patients, subgroups, the matrix of cohorts, and training."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from mmrnet.report.canvas import COLOURS, GREY, WIDTH_IN, legend_below, panels, shortened
+from mmrnet.report.cells import UNDEFINED, leading_auc, p_value
+from mmrnet.report.facts import RunFacts
+from mmrnet.report.tables import Metrics, cohort_name
+
+ROW_IN = 0.19
+FOREST_ROWS = 42  # What fits on a printed page.
+FLOW_COLUMNS = 4
+
+
+def _sheet(height_in: float) -> tuple[Figure, Axes]:
+    """Return a blank figure whose coordinates are inches from its top left corner."""
+    figure = Figure(figsize=(WIDTH_IN, height_in))
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, WIDTH_IN), ylim=(height_in, 0))
+    axes.set_axis_off()
+    return figure, axes
+
+
+def flow(metrics: Metrics) -> Figure:
+    cohorts, excluded = metrics["characteristics"], metrics["exclusions"]
+    reasons = [f"{count:,} {shortened(reason, 44)}" for reason, count in excluded.items()]
+    fork_in = 0.75 + (0.25 + 0.15 * (len(reasons) + 1) if reasons else 0)
+    rows = -(-len(cohorts) // FLOW_COLUMNS)
+    figure, axes = _sheet(fork_in + 1.2 * rows)
+    middle = WIDTH_IN / 2
+
+    def box(x: float, y: float, lines: list[str], align: str = "center") -> None:
+        frame = {"boxstyle": "round,pad=0.5", "facecolor": "#F2F6FA", "edgecolor": GREY}
+        axes.text(x, y, "\n".join(lines), ha=align, va="top", bbox=frame)
+
+    def line(x: list[float], y: list[float]) -> None:
+        axes.plot(x, y, "-", color=GREY, linewidth=0.9)
+
+    total = sum(excluded.values()) + sum(sum(one["n"]) for one in cohorts.values())
+    box(middle, 0.15, [f"{total:,} patients"])
+    line([middle, middle], [0.2, fork_in + 1.2 * (rows - 1)])
+    if reasons:
+        line([middle, middle + 0.5], [0.7, 0.7])
+        box(middle + 0.5, 0.62, [f"{sum(excluded.values()):,} excluded:", *reasons], "left")
+    across = min(len(cohorts), FLOW_COLUMNS)
+    for index, (name, one) in enumerate(cohorts.items()):
+        row, column = divmod(index, across)
+        x, y = (column + 0.5) * WIDTH_IN / across, fork_in + 1.2 * row
+        sides = zip(
+            one["n"], (metrics["classes"][s] for s in ("negative", "positive")), strict=True
+        )
+        lines = [f"{shortened(name, 16)}: {sum(one['n']):,}"]
+        lines += [f"{count:,} {shortened(side, 14)}" for count, side in sides]
+        if failed := metrics["cohorts"].get(name, {}).get("refused"):
+            lines.append(f"({failed:,} with no score)")
+        line([middle, x, x], [y, y, y + 0.3])
+        box(x, y + 0.3, lines)
+    return figure
+
+
+def forests(metrics: Metrics) -> Iterator[Figure]:
+    """Yield forest plots of the subgroups' AUCs, each no longer than a page."""
+    rows: list[tuple[str, Metrics | None, str]] = []
+    for name, cohort in metrics["cohorts"].items():
+        if cohort["subgroups"] and not cohort["note"]:
+            rows.append((f"Cohort: {shortened(cohort_name(name, metrics), 22)}", cohort, ""))
+            for column, levels in cohort["subgroups"].items():
+                p = cohort["heterogeneity"][column]["p_holm"]
+                rows.append(
+                    (shortened(column), None, "" if p is None else f"Holm's p: {p_value(p)}")
+                )
+                rows += [
+                    (f"\u2003{shortened(level, 24)}", one, "") for level, one in levels.items()
+                ]
+    for start in range(0, len(rows), FOREST_ROWS):
+        yield _forest(rows[start : start + FOREST_ROWS])
+
+
+def _forest(rows: list[tuple[str, Metrics | None, str]]) -> Figure:
+    height_in = ROW_IN * len(rows) + 0.8
+    figure, sheet = _sheet(height_in)
+    axes = figure.add_axes((0.41, 0.45 / height_in, 0.33, ROW_IN * len(rows) / height_in))
+    axes.set(xlim=(0, 1.02), ylim=(len(rows) - 0.5, -0.5), yticks=[], xlabel="AUC")
+    axes.spines["left"].set_visible(False)
+    axes.axvline(0.5, color=GREY, linestyle=":", linewidth=0.8)
+    sheet.text(2.7, 0.2, "Positive / all", ha="right", va="center", weight="bold")
+    sheet.text(5.35, 0.2, "AUC (95% interval)", va="center", weight="bold")
+    for index, (name, one, remark) in enumerate(rows):
+        y, is_level = 0.35 + ROW_IN * (index + 0.5), name.startswith("\u2003")
+        sheet.text(0.05, y, name, va="center", weight="normal" if is_level else "bold")
+        if one:
+            sheet.text(2.7, y, f"{one['positives']:,} / {one['n']:,}", ha="right", va="center")
+            auc = leading_auc(one["auc"])
+            remark = "too few patients" if one["positives"] and one["negatives"] else "one class"
+            if not one["note"]:
+                remark, colour = str(auc), COLOURS[0] if is_level else "black"
+                axes.plot(
+                    np.array([auc.low, auc.value, auc.high]),
+                    [index] * 3,
+                    "s-",
+                    markevery=[1],
+                    markersize=4,
+                    linewidth=1,
+                    color=colour,
+                )
+        sheet.text(5.35, y, remark, va="center", color="black" if one and not one["note"] else GREY)
+    return figure
+
+
+def matrix(metrics: Metrics) -> Figure | None:
+    """Draw the AUC of each score in each cohort: models in rows, test sets in columns."""
+    columns = {name: one["comparison"]["scores"] for name, one in metrics["cohorts"].items()}
+    scores = list(next(iter(columns.values())))
+    if min(len(columns), len(scores)) < 2:
+        return None
+    areas = np.array([[one[s]["auc"]["value"] for one in columns.values()] for s in scores], float)
+    size_in = (min(WIDTH_IN, 2.6 + 0.9 * len(columns)), 1.3 + 0.45 * len(scores))
+    figure = Figure(figsize=size_in, layout="constrained")
+    axes = figure.subplots()
+    axes.imshow(areas, cmap="Blues", vmin=0.5, vmax=1, aspect="auto", interpolation="nearest")
+    for (row, column), area in np.ndenumerate(areas):
+        text = UNDEFINED if np.isnan(area) else f"{area:.2f}"
+        axes.text(
+            column, row, text, ha="center", va="center", color="white" if area > 0.8 else "black"
+        )
+    names = [shortened(cohort_name(name, metrics), 18) for name in columns]
+    axes.set_xticks(range(len(columns)), names, rotation=30, ha="right")
+    axes.set_yticks(range(len(scores)), [shortened(score) for score in scores])
+    axes.set(xlabel="Test cohort", ylabel="Model")
+    return figure
+
+
+def training(facts: RunFacts) -> Figure | None:
+    if not facts.losses:
+        return None
+    figure, both = panels(2, legend_rows=len(facts.losses))
+    both[1].sharey(both[0])
+    for axes, part in zip(both, ("training", "held_out"), strict=True):
+        for colour, (view, folds) in zip(COLOURS, facts.losses.items(), strict=False):
+            for number, epochs in enumerate(folds):
+                losses, label = [epoch[part] for epoch in epochs], None if number else view
+                marks = "o-" if len(losses) < 4 else "-"
+                axes.plot(
+                    range(1, len(losses) + 1), losses, marks, color=colour, linewidth=1, label=label
+                )
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        title = "Training patients" if part == "training" else "Held-out patients"
+        axes.set(title=title, xlabel="Epoch", ylabel="Class-balanced cross-entropy")
+    legend_below(both[0])
+    return figure

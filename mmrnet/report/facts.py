@@ -1,0 +1,38 @@
+"""What a run knows and a table of predictions does not."""
+
+from pydantic import BaseModel
+
+from mmrnet.stats import Targets
+from mmrnet.tables import Classes
+
+
+class RunFacts(BaseModel, frozen=True, extra="forbid"):
+    """Facts for the page. They are shown as given, so they must hold no identifier and no path.
+
+    Attributes
+    ----------
+    warnings
+        What must be said first, such as that the model knows only phantoms.
+    notes
+        How the run read its labels.
+    card
+        The rows of the model card.
+    methods
+        Sentences on how the model was made and used.
+    cut_offs_from
+        The patients on whom the table's cut-offs were fitted, as the end of a sentence.
+    losses
+        For each view and fold, each epoch's `training` and `held_out` loss.
+    excluded
+        How many patients never reached the table, by reason.
+    """
+
+    classes: Classes | None = None
+    targets: Targets = Targets()
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    card: dict[str, str] = {}
+    methods: tuple[str, ...] = ()
+    cut_offs_from: str = ""
+    losses: dict[str, list[list[dict[str, float]]]] = {}
+    excluded: dict[str, int] = {}

@@ -1,0 +1,159 @@
+"""The report's sentences: the summary, the statistical methods, and what authors must add."""
+
+from collections.abc import Iterator
+from importlib.metadata import version
+from statistics import fmean
+
+from mmrnet.report.cells import Number, Table, cut_off, leading_auc, p_value, percent
+from mmrnet.report.facts import RunFacts
+from mmrnet.report.tables import Metrics
+
+# Riley and others, and Collins and others, advise this many of each class for a validation.
+ENOUGH_OF_A_CLASS = 100
+SIGNIFICANT = 0.05
+
+CHECKLIST = Table(
+    "Checklist",
+    "What TRIPOD+AI and CLAIM ask for",
+    ["Topic", "In this report", "For the authors to add"],
+    [
+        [
+            "Participants",
+            "Flow, exclusions, characteristics",
+            "Setting, dates, eligibility, ethics approval",
+        ],
+        [
+            "Reference standard",
+            "The mapping of labels",
+            "The assay, its timing, and who was blinded",
+        ],
+        ["Sample size", "Counts and interval widths", "Why this many patients"],
+        ["Missing data", "Failed cases, missing values", "Why they are missing"],
+        [
+            "Model",
+            "Card and methods, for a model made here",
+            "De-identification, and everything tried before this run",
+        ],
+        [
+            "Performance",
+            "Discrimination, calibration, net benefit",
+            "The intended use, and the thresholds that suit it",
+        ],
+        ["Fairness", "The subgroups asked for", "Groups that the data cannot show"],
+        ["Failures", "The worst errors", "A review of their images"],
+        ["Openness", "Software versions", "Registration, funding, access to data and code"],
+    ],
+)
+
+
+def summary(metrics: Metrics) -> list[str]:
+    """Return a plain paragraph for each cohort."""
+    return [" ".join(_cohort(name, one, metrics)) for name, one in metrics["cohorts"].items()]
+
+
+def _cohort(name: str, cohort: Metrics, metrics: Metrics) -> Iterator[str]:
+    positive = metrics["classes"]["positive"]
+    who = "The table has" if name == "all" else f"The {name} cohort has"
+    scored = f"{cohort['n']:,} scored patient" + "s" * (cohort["n"] != 1)
+    yield f"{who} {scored}, {cohort['positives']:,} of them {positive}."
+    if cohort["refused"]:
+        yield f"There is no score for another {cohort['refused']:,}."
+    if cohort["apparent"]:
+        yield "They were used for training, so these figures are apparent, and overstate accuracy."
+    if cohort["note"]:
+        yield cohort["note"]
+    else:
+        auc = leading_auc(cohort["auc"])
+        yield f"The AUC is {auc.main} (95% interval {auc.interval})."
+        if folds := cohort["comparison"]["folds"]:
+            mean = Number(fmean(areas[metrics["score"]] for areas in folds["auc"].values()))
+            yield f"That pools {len(folds['auc'])} folds, whose own AUCs average {mean}."
+        if auc.high is not None and auc.high < 0.5:
+            yield "That is worse than chance: check which class the score points to."
+        elif auc.low is not None and auc.low <= 0.5:
+            yield "That cannot be told from chance."
+        elif auc.value == 1:
+            yield "The classes are perfectly separated, which is rare in patients: look for a leak."
+    figures = [
+        f"{figure} is {percent(cohort[figure])}"
+        for figure in ("sensitivity", "specificity")
+        if cohort[figure]["value"] is not None
+    ]
+    if figures:
+        which = "the cut-off of" if len(cohort["thresholds"]) == 1 else "cut-offs from"
+        yield f"At {which} {cut_off(cohort['thresholds'])}, {' and '.join(figures)}."
+        if cohort["cut_off"]["optimistic"]:
+            yield "That cut-off was fitted on these same patients, which is optimistic."
+    if undecided := sum(counts["indeterminate"] for counts in cohort["calls"].values()):
+        yield f"The model makes no call for {undecided:,}." if figures else "There is no cut-off."
+    for column, test in cohort["heterogeneity"].items():
+        if test["p"] is not None and test["p_holm"] < SIGNIFICANT:
+            yield f"The AUC differs by {column} (Holm's p: {p_value(test['p_holm'])})."
+    if 0 < min(cohort["positives"], cohort["negatives"]) < ENOUGH_OF_A_CLASS:
+        yield f"With under {ENOUGH_OF_A_CLASS} patients of a class, the figures are imprecise."
+
+
+def cut_off_origin(metrics: Metrics, facts: RunFacts) -> str:
+    """Say where the single cut-off came from."""
+    fitted = "The cut-off maximises Youden's index on"
+    frozen = "The cut-off is the one that the table of predictions gives."
+    if facts.cut_offs_from:
+        frozen = f"{fitted} {facts.cut_offs_from}, and was frozen before testing."
+    sources = {
+        "given": "The cut-off was given by the user.",
+        "table": frozen,
+        "development": f"{fitted} the training cohort, and was frozen for the other cohorts.",
+        "same patients": f"{fitted} the patients on whom it is judged, which is optimistic.",
+    }
+    return sources[next(iter(metrics["cohorts"].values()))["cut_off"]["source"]]
+
+
+def band_origin(metrics: Metrics, facts: RunFacts) -> str:
+    """Say what the two cut-offs were fitted for, if that is known."""
+    source = next(iter(metrics["cohorts"].values()))["double_threshold"]["source"]
+    targets = metrics["targets"]
+    sentence = "Patients between the two cut-offs would go on to a molecular test."
+    if source == "given" or (source == "table" and not facts.cut_offs_from):
+        return sentence
+    each = f", for each level of {targets['by']}" if targets["by"] else ""
+    return (
+        f"{sentence} The cut-offs were fitted to keep {100 * targets['sensitivity']:g}% of "
+        f"positives above the lower and {100 * targets['specificity']:g}% of negatives below the "
+        f"upper{each}. Where they would cross, they are one."
+    )
+
+
+def statistical_methods(metrics: Metrics, facts: RunFacts) -> str:
+    """Describe the analyses that this report holds, and no others."""
+    cohorts = metrics["cohorts"].values()
+    compared = [one for cohort in cohorts for one in (cohort["comparison"], cohort["views"]) if one]
+    sentences = {
+        "The unit of analysis was the patient. Intervals are 95% and tests are two-sided. The AUC "
+        "has DeLong's interval, or Newcombe's score interval (widened to DeLong's variance where "
+        "that is larger) with few patients or an AUC near 1. Proportions have Wilson intervals, F1 "
+        "that of the Jaccard index transformed, and average precision and predictive values at "
+        "other prevalences logit intervals.": True,
+        cut_off_origin(metrics, facts): any(one["thresholds"] for one in cohorts),
+        "Calibration was assessed by logistic regression on the logit of the probability and by "
+        "the Brier score, and clinical use by decision curves.": any(
+            one["calibration"] for one in cohorts
+        ),
+        "AUCs were compared between two levels of a subgroup by DeLong's unpaired test and between "
+        "more by Cochran's Q, with Holm's correction over the columns of a cohort.": any(
+            one["subgroups"] for one in cohorts
+        ),
+        "Scores were compared by DeLong's paired test, with Holm's correction.": any(
+            one["delong"] for one in compared
+        ),
+        "AUCs over folds were compared by Fisher's least significant difference.": any(
+            one["folds"] and one["folds"]["lsd"] for one in compared
+        ),
+        "Characteristics were compared by Student's t test where Shapiro-Wilk found both classes "
+        "normal and otherwise by Mann-Whitney's, and by Pearson's χ² or, with an expected count "
+        "below 5, Fisher's test.": any(
+            one["columns"] for one in metrics["characteristics"].values()
+        ),
+        f"The analysis used mmrnet {version('mmrnet')}, SciPy {version('scipy')} and statsmodels "
+        f"{version('statsmodels')}.": True,
+    }
+    return " ".join(sentence for sentence, applies in sentences.items() if applies)

@@ -1,0 +1,109 @@
+"""What the report holds, and in what order."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from matplotlib.figure import Figure
+
+from mmrnet.report import curves, diagrams, prose, tables
+from mmrnet.report.cells import Table
+from mmrnet.report.facts import RunFacts
+from mmrnet.report.tables import Metrics
+from mmrnet.tables import Predictions
+
+
+@dataclass(frozen=True)
+class Picture:
+    """`name` is the stem of the figure's files."""
+
+    name: str
+    caption: str
+    figure: Figure | None
+
+
+Part = str | Table | Picture
+
+
+def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dict[str, list[Part]]:
+    """Return the parts under each heading. Empty parts, and sections without any, are left out."""
+    double = tables.double_threshold(metrics)
+    card = [list(row) for row in facts.card.items()]
+    everything: dict[str, Iterable[Part]] = {
+        "Accuracy": [
+            Picture(
+                "roc",
+                "ROC and precision-recall curves. A dot marks the cut-off, a dotted line chance.",
+                curves.discrimination(predictions, metrics),
+            ),
+            tables.accuracy(metrics),
+            prose.cut_off_origin(metrics, facts) if double.rows else "",
+            tables.calls(metrics),
+            Picture(
+                "scores",
+                "Patients' scores by class. The dashed line is the cut-off, any grey stripe the "
+                f"uncertain band. A class of over {curves.MAX_DOTS} is shown by as many quantiles.",
+                curves.dots(predictions, metrics),
+            ),
+            tables.prevalence(metrics),
+        ],
+        "Double threshold": [prose.band_origin(metrics, facts), double] if double.rows else [],
+        "Calibration and clinical use": [
+            ""
+            if metrics["scores_are_probabilities"]
+            else "Some scores lie outside 0 to 1, so they are not probabilities, and calibration "
+            "and net benefit do not apply. The other figures depend only on their order.",
+            Picture(
+                "calibration",
+                "Calibration in bins of equal size, with 95% intervals, and the decision curve.",
+                curves.reliability(metrics),
+            ),
+            tables.calibration(metrics),
+        ],
+        "Subgroups": [
+            *(
+                Picture(f"forest-{number}", "The AUC in each subgroup.", figure)
+                for number, figure in enumerate(diagrams.forests(metrics), 1)
+            ),
+            tables.subgroups(metrics),
+            tables.heterogeneity(metrics),
+        ],
+        "Comparisons": _comparisons(predictions, metrics),
+        "Patients": [
+            Picture("flow", "The flow of patients.", diagrams.flow(metrics)),
+            *tables.characteristics(metrics),
+        ],
+        "Errors": [tables.worst_errors(metrics)],
+        "Model": [
+            Table("Model card", "Model card", ["Item", "Description"], card),
+            Picture(
+                "training",
+                "The loss of each network in each epoch. The last epoch is the one used.",
+                diagrams.training(facts),
+            ),
+        ],
+        "Methods": [
+            " ".join(filter(None, facts.methods)),
+            prose.statistical_methods(metrics, facts),
+            prose.CHECKLIST,
+        ],
+    }
+    kept = {title: list(filter(_has_content, parts)) for title, parts in everything.items()}
+    return {title: parts for title, parts in kept.items() if parts}
+
+
+def _comparisons(predictions: Predictions, metrics: Metrics) -> Iterator[Part]:
+    for kind, name, what in (
+        ("views", "views", "each view, their plain mean and the model's fusion"),
+        ("comparison", "comparison", "each score"),
+    ):
+        yield Picture(
+            name, f"ROC curves of {what}.", curves.rival_curves(predictions, metrics, kind)
+        )
+        yield from tables.side_by_side(metrics, kind)
+    yield Picture("matrix", "The AUC of each model in each test cohort.", diagrams.matrix(metrics))
+
+
+def _has_content(part: Part) -> bool:
+    if isinstance(part, Picture):
+        return part.figure is not None
+    return bool(part.rows if isinstance(part, Table) else part)

@@ -1,0 +1,303 @@
+"""The report's tables, from the metrics. A table with no rows is left out of the report."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mmrnet.report.cells import (
+    Cell,
+    Number,
+    Table,
+    cut_off,
+    estimate,
+    leading_auc,
+    p_value,
+    percent,
+)
+
+Metrics = Mapping[str, Any]
+
+_FIGURES = {
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "accuracy": "Accuracy",
+    "ppv": "PPV",
+    "npv": "NPV",
+    "f1": "F1",
+}
+_SOURCES = {
+    "given": "Given by the user",
+    "table": "Frozen beforehand",
+    "development": "Fitted on the training cohort",
+    "same patients": "Fitted on these patients",
+}
+
+
+def cohort_name(name: str, metrics: Metrics) -> str:
+    """Return a cohort's name, marked if its patients were used for training."""
+    return f"{name} (apparent)" if metrics["cohorts"].get(name, {}).get("apparent") else name
+
+
+def _cohorts(metrics: Metrics) -> Iterator[tuple[str, Metrics]]:
+    return ((cohort_name(name, metrics), cohort) for name, cohort in metrics["cohorts"].items())
+
+
+def _origin(origin: Metrics) -> str:
+    return _SOURCES[origin["source"]] + ": optimistic" * origin["optimistic"]
+
+
+def _by_column(
+    name: str, caption: str, columns: Mapping[str, Mapping[str, Cell]], note: str
+) -> Table:
+    """Make a table with a column for each cohort, which suits many figures of few cohorts."""
+    rows = [
+        [row, *(one[row] for one in columns.values())] for row in next(iter(columns.values()), ())
+    ]
+    return Table(name, caption, ["Figure", *columns], rows, note)
+
+
+def accuracy(metrics: Metrics) -> Table:
+    columns: dict[str, dict[str, Cell]] = {}
+    any_safe = any(one["auc"].get("lead") == "safe" for _, one in _cohorts(metrics))
+    for name, cohort in _cohorts(metrics):
+        auc = cohort["auc"]
+        columns[name] = {
+            "Patients scored": cohort["n"],
+            f"Of whom {metrics['classes']['positive']}": cohort["positives"],
+            "AUC": leading_auc(auc),
+            **({"AUC, with DeLong's interval": estimate(auc)} if any_safe else {}),
+            "Average precision": estimate(cohort["average_precision"]),
+            "Cut-off": cut_off(cohort["thresholds"]),
+            "Source of the cut-off": _origin(cohort["cut_off"]) if cohort["thresholds"] else None,
+            **{title: percent(cohort[figure]) for figure, title in _FIGURES.items()},
+        }
+    safe = (
+        "DeLong's interval is too narrow with few patients or an AUC near 1, so there the AUC has "
+        "Newcombe's score interval. "
+    )
+    note = (safe if any_safe else "The AUC has DeLong's interval. ") + (
+        "A score at or above the cut-off is positive; every scored patient is counted here."
+    )
+    return _by_column("Accuracy", "Accuracy, with 95% intervals", columns, note)
+
+
+def calls(metrics: Metrics) -> Table:
+    classes = metrics["classes"]
+    rows = [
+        [name, classes[truth], *counts.values()]
+        for name, cohort in _cohorts(metrics)
+        for truth, counts in cohort["calls"].items()
+    ]
+    called = [f"Called {classes[side]}" for side in ("positive", "negative")]
+    headers = ["Cohort", "Reference", *called, "Indeterminate", "Failed"]
+    note = "A failed case has no score, for instance because its images could not be read."
+    return Table("Calls", "Calls against the reference standard", headers, rows, note)
+
+
+def prevalence(metrics: Metrics) -> Table:
+    rows: list[list[Cell]] = [
+        [name, Number(one["prevalence"], style="percent"), percent(one["ppv"]), percent(one["npv"])]
+        for name, cohort in _cohorts(metrics)
+        for one in cohort["at_prevalence"]
+    ]
+    note = "These assume that sensitivity and specificity carry over to the other population."
+    headers = ["Cohort", "Prevalence", "PPV", "NPV"]
+    return Table("Prevalence", "Predictive values at other prevalences", headers, rows, note)
+
+
+def double_threshold(metrics: Metrics) -> Table:
+    rows: list[list[Cell]] = []
+    origins = []
+    for name, cohort in _cohorts(metrics):
+        whole = cohort["double_threshold"]
+        if not whole["bands"]:
+            continue
+        origins.append(f"{name}: {_origin(whole).lower()}")
+        for level, one in {"": whole, **whole["levels"]}.items():
+            figures = ("decided", "sensitivity", "specificity", "positives_ruled_out")
+            rows.append(
+                [
+                    f"{name}, {level}" if level else name,
+                    one["n"],
+                    *(cut_off([band[end] for band in one["bands"]]) for end in (0, 1)),
+                    one["uncertain"],
+                    *(percent(one[figure]) for figure in figures),
+                ]
+            )
+    headers = [
+        *("Patients", "n", "Lower cut-off", "Upper cut-off", "Uncertain", "Screening rate"),
+        *("Sensitivity, decided", "Specificity, decided", "All positives ruled out"),
+    ]
+    note = (
+        "The screening rate is the share who get a call. Figures among the decided leave out the "
+        "hard cases, so they cannot be compared with a single cut-off's. A level with too few "
+        f"patients to fit on has no band, and is uncertain. Cut-offs of {'; '.join(origins)}."
+    )
+    return Table("Double threshold", "Two cut-offs with an uncertain band", headers, rows, note)
+
+
+def calibration(metrics: Metrics) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            name,
+            estimate(one["slope"]),
+            estimate(one["intercept"]),
+            Number(one["brier"]),
+            Number(one["brier_of_prevalence"]),
+        ]
+        for name, cohort in _cohorts(metrics)
+        if (one := cohort["calibration"])
+    ]
+    headers = ["Cohort", "Slope", "Intercept", "Brier score", "Brier score of the prevalence"]
+    note = (
+        "Ideal values are a slope of 1, an intercept of 0 and a low Brier score. The slope is "
+        "undefined where the scores separate the classes perfectly or do not vary."
+    )
+    return Table("Calibration", "Calibration", headers, rows, note)
+
+
+def subgroups(metrics: Metrics) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            *(name, column, level, one["n"], one["positives"]),
+            leading_auc(one["auc"]) if not one["note"] else _why_no_auc(one),
+            *(percent(one[figure]) for figure in ("sensitivity", "specificity", "accuracy")),
+        ]
+        for name, cohort in _cohorts(metrics)
+        for column, levels in cohort["subgroups"].items()
+        for level, one in levels.items()
+    ]
+    headers = [
+        *("Cohort", "Column", "Level", "n", metrics["classes"]["positive"]),
+        *("AUC", "Sensitivity", "Specificity", "Accuracy"),
+    ]
+    note = "Each level is judged at its cohort's cut-off. An AUC needs five patients of each class."
+    return Table("Subgroups", "Accuracy in subgroups", headers, rows, note)
+
+
+def _why_no_auc(level: Metrics) -> str:
+    return (
+        "too few"
+        if level["positives"] and level["negatives"]
+        else "one class"
+        if level["n"]
+        else "no scores"
+    )
+
+
+def heterogeneity(metrics: Metrics) -> Table:
+    rows: list[list[Cell]] = [
+        [name, column, one["test"] or one["note"], p_value(one["p"]), p_value(one["p_holm"])]
+        for name, cohort in _cohorts(metrics)
+        for column, one in cohort["heterogeneity"].items()
+    ]
+    headers = ["Cohort", "Column", "Test", "p", "p, Holm"]
+    note = "Missing values take no part. A large p does not show that the levels are alike."
+    return Table("Heterogeneity", "Whether the AUC differs between levels", headers, rows, note)
+
+
+def side_by_side(metrics: Metrics, kind: str) -> Iterator[Table]:
+    """Yield the tables that compare the `views` with their fusion, or the table's scores."""
+    title = "Views" if kind == "views" else "Scores"
+    compared = {n: one[kind] for n, one in _cohorts(metrics) if one[kind]}
+    if any(len(one["scores"]) > 1 for one in compared.values()):
+        columns = {
+            name: {score: leading_auc(own["auc"]) for score, own in one["scores"].items()}
+            for name, one in compared.items()
+        }
+        caption = (
+            "each view and of their fusion" if kind == "views" else "each score in each cohort"
+        )
+        yield _by_column(title, f"AUC of {caption}", columns, "")
+
+    def pair(name: str, test: Metrics) -> list[Cell]:
+        return [name, f"{test['first']} − {test['second']}", estimate(test), p_value(test["p"])]
+
+    headers = ["Cohort", "Pair", "Difference in AUC", "p"]
+    yield Table(
+        f"{title}, DeLong",
+        "Paired DeLong tests",
+        [*headers, "p, Holm", "n"],
+        [
+            [*pair(name, test), p_value(test["p_holm"]), test["n"]]
+            for name, one in compared.items()
+            for test in one["delong"]
+        ],
+        "Each pair is compared on the patients who have both scores. There is no test where the "
+        "two rank the patients alike.",
+    )
+    folded = {name: one["folds"] for name, one in compared.items() if one["folds"]}
+    if kind == "views" or not any(one["views"] for _, one in _cohorts(metrics)):
+        yield Table(
+            f"{title}, folds",
+            "AUC in each fold",
+            ["Cohort", "Fold", *next(iter(compared.values()), {"scores": ()})["scores"]],
+            [
+                [name, fold, *map(Number, areas.values())]
+                for name, folds in folded.items()
+                for fold, areas in folds["auc"].items()
+            ],
+        )
+    tested = {name: folds["lsd"] for name, folds in folded.items() if folds["lsd"]}
+    overall = "; ".join(f"{name}: {p_value(one['p'])}" for name, one in tested.items())
+    yield Table(
+        f"{title}, LSD",
+        "Fisher's least significant difference over folds",
+        headers,
+        [pair(name, test) for name, one in tested.items() for test in one["pairs"]],
+        f"Read the pairs only if the analysis of variance's p is small ({overall}). Folds share "
+        "training patients, so this test is approximate.",
+    )
+
+
+def characteristics(metrics: Metrics) -> Iterator[Table]:
+    classes = metrics["classes"]
+    for number, (name, cohort) in enumerate(metrics["characteristics"].items(), 1):
+        rows: list[list[Cell]] = []
+        for column, one in cohort["columns"].items():
+            for place, (level, cells) in enumerate(_described(one, cohort["n"]).items()):
+                test: list[Cell] = ["", ""] if place else [one["test"], p_value(one["p"])]
+                rows.append([column, level, *cells, *test])
+        sides = zip((classes["negative"], classes["positive"]), cohort["n"], strict=True)
+        headers = ["Column", "Level", *(f"{side} (n = {n})" for side, n in sides), "Test", "p"]
+        yield Table(f"Patients {number}", f"Characteristics of the {name} cohort", headers, rows)
+
+
+def _described(column: Metrics, sizes: list[int]) -> dict[str, list[Cell]]:
+    def shares(counts: list[int]) -> list[Cell]:
+        return [
+            f"{n} ({n / size:.1%})" if size else None for n, size in zip(counts, sizes, strict=True)
+        ]
+
+    if "levels" in column:
+        return {level: shares(counts) for level, counts in column["levels"].items()}
+    normal = column["test"] == "t"
+    form = "{mean:.4g} ± {sd:.3g}" if normal else "{median:.4g} ({q1:.4g} to {q3:.4g})"
+    cells: list[Cell] = [one and form.format(**one) for one in column["numbers"]]
+    missing = {"(missing)": shares(column["missing"])} if any(column["missing"]) else {}
+    return {"mean ± SD" if normal else "median (IQR)": cells, **missing}
+
+
+def worst_errors(metrics: Metrics) -> Table:
+    names = (metrics["classes"]["negative"], metrics["classes"]["positive"])
+    rows: list[list[Cell]] = [
+        [
+            name,
+            one["row"],
+            names[one["label"]],
+            cut_off([one["score"]]),
+            cut_off([one["threshold"]]),
+        ]
+        for name, cohort in _cohorts(metrics)
+        for one in cohort["worst_errors"]
+    ]
+    headers = ["Cohort", "Row", "Reference", "Score", "Cut-off"]
+    note = "A row number is that of the table of predictions, as a spreadsheet shows it."
+    return Table("Worst errors", "The errors furthest from the cut-off", headers, rows, note)
+
+
+def flow(metrics: Metrics) -> Table:
+    rows: list[list[Cell]] = [
+        *([f"Excluded: {reason}", count] for reason, count in metrics["exclusions"].items()),
+        *([f"Cohort {name}", sum(one["n"])] for name, one in metrics["characteristics"].items()),
+    ]
+    return Table("Flow", "Flow of patients", ["Group", "Patients"], rows)

@@ -1,0 +1,85 @@
+"""Several scores of the same patients, side by side."""
+
+from dataclasses import asdict
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmrnet.stats.proportions import Estimate
+from mmrnet.stats.roc import auc, paired_delong
+from mmrnet.stats.subgroups import add_holm
+
+MAX_SCORES_IN_ALL_PAIRS = 6
+
+
+def compare(labels: pd.Series, scores: pd.DataFrame, folds: pd.Series) -> dict[str, Any]:
+    """Return each score's AUC, paired DeLong tests, and Fisher's LSD over `folds` if there are any.
+
+    A pair is compared on the patients who have both scores. Past six scores, each is compared
+    only with the first.
+    """
+    areas = {}
+    for name in scores:
+        has = scores[name].notna()
+        area = auc(labels[has], scores[name][has]) if labels[has].nunique() == 2 else Estimate()
+        areas[name] = {"n": int(has.sum()), "auc": asdict(area)}
+    pairs = list(combinations(scores, 2))
+    if len(areas) > MAX_SCORES_IN_ALL_PAIRS:
+        pairs = pairs[: len(areas) - 1]
+    tests = []
+    for first, second in pairs:
+        both = scores[first].notna() & scores[second].notna()
+        if labels[both].nunique() == 2:
+            difference = paired_delong(labels[both], scores[first][both], scores[second][both])
+            tests.append(
+                {"first": first, "second": second, "n": int(both.sum()), **asdict(difference)}
+            )
+    add_holm(tests)
+    return {"scores": areas, "delong": tests, "folds": _over_folds(labels, scores, folds, pairs)}
+
+
+def least_significant_difference(table: pd.DataFrame, pairs: list[tuple]) -> dict[str, Any] | None:
+    """Return a one-way analysis of variance of the columns, and Fisher's LSD test of each pair.
+
+    None if the columns do not vary within themselves.
+    """
+    from scipy import stats
+
+    within, df = table.var().mean(), table.size - table.shape[1]
+    if not within > 1e-24:
+        return None
+    anova, error = stats.f_oneway(*table.to_numpy().T), np.sqrt(2 * within / len(table))
+    reach = stats.t.ppf(0.975, df) * error
+    differences = {pair: table[pair[0]].mean() - table[pair[1]].mean() for pair in pairs}
+    return {
+        "f": float(anova.statistic),
+        "p": float(anova.pvalue),
+        "pairs": [
+            {
+                "first": first,
+                "second": second,
+                "value": float(value),
+                "low": float(value - reach),
+                "high": float(value + reach),
+                "p": float(2 * stats.t.sf(abs(value) / error, df)),
+            }
+            for (first, second), value in differences.items()
+        ],
+    }
+
+
+def _over_folds(
+    labels: pd.Series, scores: pd.DataFrame, folds: pd.Series, pairs: list[tuple]
+) -> dict[str, Any] | None:
+    complete = scores[scores.notna().all(axis=1) & (folds != "")]
+    areas = {
+        str(fold): {name: auc(labels[own.index], own[name]).value for name in own}
+        for fold, own in complete.groupby(folds)
+        if labels[own.index].nunique() == 2
+    }
+    if len(areas) < 2:
+        return None
+    table = pd.DataFrame.from_dict(areas, orient="index")
+    return {"auc": areas, "lsd": least_significant_difference(table, pairs) if pairs else None}

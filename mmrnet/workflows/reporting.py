@@ -1,0 +1,167 @@
+"""A report from anyone's table of predictions, or from a run's."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+
+from mmrnet.errors import RunError, TableError
+from mmrnet.report import REPORT_FILES, RunFacts, render
+from mmrnet.stats import Analysis, Band, Targets, levels_of
+from mmrnet.tables import (
+    TRAIN,
+    as_predictions,
+    default_facts,
+    default_subgroups,
+    find_column,
+    optional_column,
+    read_table,
+)
+from mmrnet.workflows.run_folder import PREDICTIONS, RECORD, SPLITS, Run, read_record
+
+__all__ = ["parse_subgroups", "report_run", "write_report"]
+
+
+def write_report(
+    table: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    label: str | None = None,
+    scores: Sequence[str] = (),
+    patient_id: str | None = None,
+    positive: str | None = None,
+    subgroups: Sequence[str] = (),
+    threshold: float | None = None,
+    band: tuple[float, float] | None = None,
+    targets: Targets | None = None,
+    prevalences: Sequence[float] = (),
+    overwrite: bool = False,
+) -> Run:
+    """Write `report.html`, `metrics.json`, `tables.xlsx` and `figures/` from a table.
+
+    A run's `predictions.csv`, read in its folder, brings the run's model card and methods along.
+
+    Parameters
+    ----------
+    label, scores, patient_id
+        Columns, where their headers do not show them. The first score is the main one.
+    subgroups
+        Columns beside the default ones, as `"age"`, or `"age=50,70"` to cut numbers there.
+    threshold, band
+        One cut-off, and a pair of them, in place of the table's own.
+    targets
+        Fit the double threshold for these, in place of the table's own.
+    prevalences
+        At which to give PPV and NPV.
+    overwrite
+        Allow `out` to be a run's folder, whose report is then replaced.
+    """
+    source, folder = Path(table), Path(out)
+    if not all(0 < prevalence < 1 for prevalence in prevalences):
+        raise ValueError(f"a prevalence must lie between 0 and 1, got {list(prevalences)}")
+    if read_record(folder / RECORD) and not overwrite:
+        raise RunError(f"{folder} holds a run's report. Choose another --out, or add --overwrite.")
+    if source.resolve() in [(folder / name).resolve() for name in REPORT_FILES]:
+        raise RunError(f"The report would replace {source}. Choose another --out.")
+    frame = read_table(source, expect=[label or "label", *(scores or ["probability", "score"])])
+    record, facts = read_record(source.parent / RECORD), RunFacts()
+    is_the_runs = "model" in frame and set(frame["model"]) <= set(record.get("models", ()))
+    if is_the_runs and not (label or scores or positive):
+        facts = RunFacts.model_validate(record["facts"])
+    elif "warnings" in frame:
+        facts = RunFacts(warnings=_common_warnings(frame["warnings"]))
+    if targets:
+        frame = frame.drop(columns=["band_low", "band_high"], errors="ignore")
+    analysis = Analysis(
+        subgroups=parse_subgroups(subgroups),
+        threshold=threshold,
+        band=Band(low=band[0], high=band[1]) if band else None,
+        targets=targets or facts.targets,
+        prevalences=prevalences or Analysis.prevalences,
+    )
+    columns = {"label": label, "scores": scores, "patient_id": patient_id, "positive": positive}
+    _write(frame, source.parent if facts.card else None, folder, analysis, facts, columns)
+    return Run(folder)
+
+
+def report_run(folder: Path, facts: RunFacts, subgroups: Sequence[str]) -> None:
+    """Write a run's own report, from the tables in its folder."""
+    analysis = Analysis(subgroups=parse_subgroups(subgroups), targets=facts.targets)
+    _write(read_table(folder / PREDICTIONS), folder, folder, analysis, facts, {})
+
+
+def parse_subgroups(subgroups: Iterable[str]) -> dict[str, tuple[float, ...]]:
+    """Return the cut points of each column.
+
+    Examples
+    --------
+    >>> parse_subgroups(["sex", "age=50,70", "stage (1=early)"])
+    {'sex': (), 'age': (50.0, 70.0), 'stage (1=early)': ()}
+    """
+    parsed = {}
+    for text in subgroups:
+        column, _, cuts = text.rpartition("=")
+        points = pd.to_numeric(pd.Series(cuts.split(",")), errors="coerce").astype(float)
+        has_cuts = column and points.abs().lt(float("inf")).all()
+        parsed[column if has_cuts else text] = tuple(points.tolist()) if has_cuts else ()
+    return parsed
+
+
+def _write(
+    frame: pd.DataFrame,
+    run: Path | None,
+    folder: Path,
+    analysis: Analysis,
+    facts: RunFacts,
+    columns: dict,
+) -> None:
+    asked = {find_column(frame, name): cuts for name, cuts in analysis.subgroups.items()}
+    by = analysis.targets.by and find_column(frame, analysis.targets.by)
+    development = _development(run, frame) if run else None
+    if development is not None:
+        attrs, frame = frame.attrs, pd.concat([development, frame]).fillna("")
+        frame.attrs = attrs
+    usable, notes = [], []
+    for name in default_facts(frame.columns):
+        try:
+            if name not in asked and (frame[name] != "").any():
+                levels_of(frame[name])
+                usable.append(name)
+        except TableError:
+            notes.append(f"{name!r} is left out: it is neither numbers nor a few categories.")
+    named = list(dict.fromkeys([*asked, *usable, *([by] if by else [])]))
+    predictions = as_predictions(frame, facts=named, classes=facts.classes, **columns)
+    render(
+        replace(
+            predictions,
+            notes=(*(() if run else predictions.notes), *notes),
+            unscored_split=None if development is None else TRAIN,
+        ),
+        folder,
+        analysis=replace(
+            analysis,
+            subgroups=asked | dict.fromkeys(default_subgroups(usable), ()),
+            targets=analysis.targets.model_copy(update={"by": by}),
+        ),
+        facts=facts,
+    )
+
+
+def _development(run: Path, tested: pd.DataFrame) -> pd.DataFrame | None:
+    """Return the patients of a run who were not tested, as rows without a score."""
+    if not (run / SPLITS).exists():
+        return None
+    roles = read_table(run / SPLITS)
+    untested = roles[roles["split"] == TRAIN]
+    if untested.empty or (tested["split"] == TRAIN).any():
+        return None
+    shared = [name for name in untested if optional_column(tested, name)]
+    return untested[shared].set_axis(-untested.index)
+
+
+def _common_warnings(cells: pd.Series) -> tuple[str, ...]:
+    """Return what a model said of itself. Warnings about a case may hold its path."""
+    said = [part for part in cells.iloc[0].split(" | ") if part.startswith("This model")]
+    return tuple(said)

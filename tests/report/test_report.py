@@ -1,0 +1,84 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from cohorts import command
+from PIL import Image
+
+import mmrnet
+from mmrnet.errors import TableError
+
+
+def report(folder, columns, **options):
+    pd.DataFrame(columns).to_csv(folder / "table.csv", index=False)
+    mmrnet.write_report(folder / "table.csv", folder / "out", **options)
+    metrics = json.loads((folder / "out/metrics.json").read_bytes(), parse_constant=pytest.fail)
+    return metrics, (folder / "out/report.html").read_text("utf-8")
+
+
+def test_a_published_table_needs_only_its_subgroups_named(real_data, tmp_path, check_page):
+    table = real_data / "statistics/hinata2021_tcga.csv"
+    done = command("report", table, "--out", tmp_path, "--subgroup=gender", "--subgroup=lauren")
+    assert "AUC is 0.864 (95% interval 0.811 to 0.918)" in done.stdout
+    text = check_page(tmp_path / "report.html")
+    assert all(part in text for part in ("optimistic", "Intestinal", "Paired DeLong", "(missing)"))
+    assert "TCGA-" not in text
+    with Image.open(tmp_path / "figures/roc.png") as picture:
+        assert picture.info["dpi"] == pytest.approx((300, 300), abs=0.1)
+    sheet = dict(
+        row[:2] for row in openpyxl.load_workbook(tmp_path / "tables.xlsx")["Accuracy"].values
+    )
+    assert sheet["AUC"] == pytest.approx(0.8644489417)
+
+
+@pytest.mark.parametrize(
+    ("labels", "scores", "area", "statement"),
+    [
+        ([0, 1, 0, 1], [0.5] * 4, 0.5, "cannot be told from chance"),
+        ([1, 1, 1], [0.2, 0.5, 0.9], None, "One class only"),
+        ([0] * 9 + [1] * 9, np.linspace(0, 1, 18), 1, "perfectly separated"),
+        ([1] * 9 + [0] * 9, np.linspace(0, 1, 18), 0, "worse than chance"),
+        ([0, 1, 0, 1, 1], [0.1, 0.3, 0.4, 0.9, "NA"], 0.75, "no score for another 1"),
+        ([0, 1], ["", ""], None, "Nobody has a score"),
+        ([0, 1], [0.1, 0.9], 1, "imprecise"),
+        ([0, 1, 0, 1], [-3e9, 2, 7, 8e9], 0.75, "not probabilities"),
+    ],
+)
+def test_awkward_scores_get_a_right_figure_or_a_statement(
+    tmp_path, labels, scores, area, statement
+):
+    metrics, page = report(tmp_path, {"label": labels, "score": scores, "sex": "F"})
+    assert metrics["cohorts"]["all"]["auc"]["value"] == area
+    assert statement in page
+
+
+def test_users_text_stays_text_and_models_meet_cohorts_in_a_matrix(tmp_path, check_page):
+    rng = np.random.default_rng(0)
+    columns = {
+        "patient": [f"secret{n}" for n in range(120)],
+        "label": [0, 1] * 60,
+        "split": np.repeat(["<b>colon", "stomach"], 60),
+        "<script>a</script>": rng.random(120),
+        "$\\b{$": rng.random(120),
+        "kind": np.repeat(["=1+1", "<b>$x^$", "胃\x01"] * 4, 10),
+    }
+    report(tmp_path, columns, subgroups=["kind"])
+    text = check_page(tmp_path / "out/report.html")
+    assert all(part in text for part in ("=1+1", "<b>$x^$", "each model in each test cohort"))
+    assert "secret" not in text + (tmp_path / "out/metrics.json").read_text("utf-8")
+    book = openpyxl.load_workbook(tmp_path / "out/tables.xlsx")
+    cells = [cell for sheet in book for row in sheet.rows for cell in row if cell.value == "=1+1"]
+    assert {cell.data_type for cell in cells} == {"s"}
+    with pytest.raises(TableError, match="patients' ids"):
+        report(tmp_path, columns, subgroups=["patient"])
+
+
+def test_reporting_loads_no_torch(tmp_path):
+    (tmp_path / "t.csv").write_text("label;score\n0;0,1\n1;0,8\n")
+    code = "import sys, mmrnet; mmrnet.write_report(*sys.argv[1:]); print('torch' in sys.modules)"
+    line = [sys.executable, "-c", code, tmp_path / "t.csv", tmp_path]
+    assert subprocess.check_output(line, text=True) == "False\n"
