@@ -1,9 +1,10 @@
 """What the core asks of a kind of image, and how it finds the code that answers."""
 
 import datetime
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,7 +12,19 @@ import numpy as np
 
 from mmrnet.errors import RecipeError
 
-__all__ = ["Bag", "Case", "Listing", "Modality", "Prepared", "Progress", "modality_named", "silent"]
+__all__ = [
+    "Bag",
+    "Case",
+    "Listing",
+    "Modality",
+    "Prepared",
+    "Progress",
+    "modality_named",
+    "modality_of",
+    "silent",
+]
+
+DEFAULT_MODALITY = "ct"
 
 Progress = Callable[[str, int, int], None]
 """Told the name of a stage, how many of its steps are done, and how many it has."""
@@ -83,17 +96,28 @@ class Prepared:
 
 @dataclass(frozen=True, kw_only=True)
 class Bag:
-    """The images of one view, uint8 (n, height, width, 1 or 3), and a position for each."""
+    """The images of one view, uint8 (n, height, width, 1 or 3), and a position for each.
+
+    `weights`, if any, are positive, and are what `weighted` pooling weighs the images by.
+    """
 
     images: np.ndarray
     positions: np.ndarray
+    weights: np.ndarray | None = None
 
 
 class Modality(Protocol):
-    """Registered under the entry point group `mmrnet.modalities`, and built from a recipe."""
+    """Registered under the entry point group `mmrnet.modalities`, and built from a recipe.
+
+    Its package's `recipes` folder is searched for built-in recipes.
+    """
 
     recipe_type: Any
     """The subclass of `Recipe` that adds this modality's section."""
+    default_recipe: str
+    demo_recipe: str
+    assets: Mapping[str, Path]
+    """Safetensors files that a model must carry for `prepare`, by their name in its folder."""
     options: frozenset[str]
     """What `find` can be told about a case. A cohort's columns of these names are passed to it."""
     views: tuple[str, ...]
@@ -104,7 +128,19 @@ class Modality(Protocol):
     settings: object
     """Everything that alters the result of `prepare` or `bags`, as JSON-like data."""
 
-    def __init__(self, recipe: Any) -> None: ...
+    def __init__(self, recipe: Any, model: Path | None = None) -> None:
+        """With `model`, the recipe is that folder's, and the assets are read from there."""
+
+    @staticmethod
+    def recognises(path: Path) -> bool:
+        """Tell at a glance whether a file or folder is plainly of this kind."""
+
+    @staticmethod
+    def write_demo(folder: Path, progress: Progress) -> None:
+        """Write generated cases, marked as phantoms, and `folder/cohort.csv`."""
+
+    def settled(self, facts: Sequence[Mapping[str, str | float]]) -> Any:
+        """Return the recipe for the model to store, given the facts of its development cases."""
 
     def find(self, path: Path, options: Mapping[str, str]) -> list[Case]:
         """Return the cases under a path, at least one."""
@@ -123,6 +159,14 @@ class Modality(Protocol):
     ) -> np.ndarray:
         """Return exactly `count` random images of a view, for training."""
 
+    def explain(
+        self, case: Case, prepared: Prepared, scores: Mapping[str, np.ndarray], stem: Path
+    ) -> None:
+        """Write pictures of a prediction, under names that start with `stem`.
+
+        `scores` holds, for each view, a score from 0 to 1 for each image of its bag.
+        """
+
 
 def modality_named(name: str) -> type[Modality]:
     """Return an installed modality's class."""
@@ -132,3 +176,13 @@ def modality_named(name: str) -> type[Modality]:
             f"The modality {name!r} is not installed; found: {', '.join(sorted(installed.names))}."
         )
     return installed[name].load()
+
+
+def modality_of(paths: Iterable[Path]) -> type[Modality]:
+    """Return the first modality that recognises any of the paths, or else the default one."""
+    sample = list(islice(paths, 10))
+    names = entry_points(group="mmrnet.modalities").names - {DEFAULT_MODALITY}
+    for modality in map(modality_named, (DEFAULT_MODALITY, *sorted(names))):
+        if any(map(modality.recognises, sample)):
+            return modality
+    return modality_named(DEFAULT_MODALITY)

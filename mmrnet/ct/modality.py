@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,6 +26,7 @@ __all__ = ["CtModality"]
 
 # Part of every cache key. Raise it when a change to reading or to a transform alters pixels.
 PREPARATION_VERSION = 1
+DEMO_PATIENTS = 120
 
 _MASK_NAME = re.compile(r"(?<![a-z])(seg|segmentation|mask|label|roi|voi)s?(?![a-z])", re.I)
 
@@ -36,8 +37,12 @@ class CtModality:
     recipe_type = CtRecipe
     options = frozenset({"series", "study"})
     views = tuple(AXES)
+    default_recipe = "mmrnet"
+    demo_recipe = "ct-demo"
 
-    def __init__(self, recipe: CtRecipe) -> None:
+    def __init__(self, recipe: CtRecipe, model: Path | None = None) -> None:
+        self.recipe = recipe
+        self.assets: dict[str, Path] = {}
         self.config = recipe.ct
         self.image_shape = (self.config.image_px, self.config.image_px, 1)
         self.settings = ["ct", PREPARATION_VERSION, self.config.model_dump(mode="json")]
@@ -48,6 +53,26 @@ class CtModality:
             f"{self.config.slices_per_axis} evenly spaced slices along each axis, at "
             f"{self.config.image_px} px."
         )
+
+    @staticmethod
+    def recognises(path: Path) -> bool:
+        return path.name.lower().endswith((".nii", ".nii.gz", ".nrrd", ".mha"))
+
+    @staticmethod
+    def write_demo(folder: Path, progress: Progress) -> None:
+        from mmrnet.ct.phantom_cohort import write_phantom_cohort
+
+        write_phantom_cohort(folder, patients=DEMO_PATIENTS, progress=progress)
+
+    def settled(self, facts: Sequence[Mapping[str, str | float]]) -> CtRecipe:
+        return self.recipe
+
+    def explain(
+        self, case: Case, prepared: Prepared, scores: Mapping[str, np.ndarray], stem: Path
+    ) -> None:
+        from mmrnet.ct.picture import save_views
+
+        save_views(self.bags(prepared), prepared.source, stem.with_name(f"{stem.name}-views.png"))
 
     def find(self, path: Path, options: Mapping[str, str]) -> list[Case]:
         wanted = options.get("study")

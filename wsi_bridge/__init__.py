@@ -1,0 +1,1 @@
+"""H&E slides as a second modality of mmrnet. It registers itself through entry points."""
