@@ -1,0 +1,69 @@
+"""What a finder's file says about itself."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+from safetensors import SafetensorError, safe_open
+
+from mmrnet.core.recipe import Section
+from mmrnet.errors import ModelError
+from wsi_bridge.tumour.choices import Kind, StainName
+
+__all__ = ["METADATA_KEY", "Card", "read_card"]
+
+METADATA_KEY = "tumour_finder"
+
+
+class Card(Section):
+    """How to build a finder, what it must be shown, and how it did on held-out data.
+
+    Attributes
+    ----------
+    blueprint
+        The timm architecture and its arguments.
+    classes, tumour
+        The name of each output, and the names that count as tumour.
+    mpp, tile_px, stain
+        The scale, size and stain normalisation of the network's input.
+    phantom
+        Whether it was trained on generated slides.
+    held_out
+        Measures on data that took no part in training. An imported network has none.
+    """
+
+    format: Literal[1] = 1
+    kind: Kind
+    blueprint: dict[str, Any]
+    classes: tuple[str, ...] = Field(min_length=2)
+    tumour: tuple[str, ...] = Field(min_length=1)
+    mpp: PositiveFloat
+    tile_px: PositiveInt
+    stain: StainName
+    phantom: bool = False
+    held_out: dict[str, float | int | str] = {}
+
+    @model_validator(mode="after")
+    def _tumour_is_some_of_the_classes(self) -> Self:
+        if not set(self.tumour) < set(self.classes):
+            raise ValueError("the tumour classes must be some of the classes, and not all")
+        return self
+
+    @property
+    def is_tumour(self) -> list[bool]:
+        """For each output, whether it counts as tumour."""
+        return [name in self.tumour for name in self.classes]
+
+
+def read_card(path: Path) -> Card:
+    """Read a finder's card without its weights, or raise `ModelError`."""
+    remedy = "Make one with 'mmrnet train-tumour', which also imports published classifiers."
+    if not path.is_file():
+        raise ModelError(f"There is no tumour finder at {path}. {remedy}")
+    try:
+        with safe_open(path, "np") as file:
+            return Card.model_validate_json((file.metadata() or {})[METADATA_KEY])
+    except (OSError, SafetensorError, KeyError) as error:
+        raise ModelError(f"{path} is damaged, or is not a tumour finder. {remedy}") from error
+    except ValidationError as error:
+        raise ModelError(f"{path} is a finder of an unknown version. Upgrade mmrnet.") from error
