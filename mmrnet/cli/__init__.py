@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from importlib.metadata import entry_points
 from importlib.metadata import version as installed_version
 from typing import Annotated
 
@@ -14,7 +15,7 @@ from mmrnet.errors import MmrnetError
 __all__ = ["app", "main"]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (
+_COMMANDS = (
     modelling.demo,
     cohorts.cohort,
     modelling.train,
@@ -23,7 +24,8 @@ for command in (
     reports.report,
     studies.inspect,
     studies.convert,
-):
+)
+for command in _COMMANDS:
     app.command()(command)
 
 
@@ -39,7 +41,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Predict a tumour's molecular status from routine CT. For research use."""
+    """Predict a tumour's molecular status from routine CT or H&E slides. For research use."""
 
 
 def main() -> None:
@@ -48,6 +50,10 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.addHandler(LogLines())
     log.propagate = False
+    # Other packages' commands are loaded only when they, or the list of commands, may be wanted.
+    if not sys.argv[1:] or sys.argv[1] not in {command.__name__ for command in _COMMANDS}:
+        for entry in entry_points(group="mmrnet.commands"):
+            app.command(entry.name)(entry.load())
     try:
         app()
     except MmrnetError as error:

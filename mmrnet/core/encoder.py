@@ -1,6 +1,7 @@
 """The network that turns each image into features."""
 
 import json
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,9 @@ from mmrnet.storage import whole
 __all__ = ["Encoder", "load_encoder", "new_encoder", "save_weights"]
 
 
+STAGES = 4  # Of a transformer, whose every block counts as one, this many are taken.
+
+
 class Encoder(nn.Module):
     """A timm backbone with its input normalisation, which is saved with the weights.
 
@@ -25,12 +29,15 @@ class Encoder(nn.Module):
     mean: torch.Tensor
     std: torch.Tensor
 
-    def __init__(self, architecture: str, arguments: dict[str, Any], **loading: Any) -> None:
+    def __init__(
+        self, architecture: str, arguments: dict[str, Any], stages: bool = False, **loading: Any
+    ) -> None:
         super().__init__()
         import timm.data
 
-        self.blueprint = {"architecture": architecture, "arguments": arguments}
-        self.backbone = timm.create_model(
+        _register(architecture)
+        self.blueprint = {"architecture": architecture, "arguments": arguments, "stages": stages}
+        self.backbone: Any = timm.create_model(
             architecture, **{**arguments, "num_classes": 0}, **loading
         )
         statistics = timm.data.resolve_model_data_config(self.backbone)
@@ -40,7 +47,16 @@ class Encoder(nn.Module):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         # Broadcasting turns a grey image into the three channels that the backbone expects.
         pixels = (images.permute(0, 3, 1, 2).to(self.mean.dtype) - self.mean) / self.std
-        return self.backbone(pixels.contiguous(memory_format=torch.channels_last))
+        pixels = pixels.contiguous(memory_format=torch.channels_last)
+        if not self.blueprint["stages"]:
+            return self.backbone(pixels)
+        last, maps = self.backbone.forward_intermediates(pixels)
+        features = [self.backbone.forward_head(last, pre_logits=True)]
+        for stage in maps[:: -max(1, len(maps) // STAGES)]:
+            mean = stage.mean(dim=(2, 3), keepdim=True)
+            spread = ((stage - mean).square().mean(dim=(2, 3)) + 1e-8).sqrt()
+            features += [mean.flatten(1), spread]
+        return torch.cat(features, dim=1)
 
     def width(self, image_shape: tuple[int, int, int]) -> int:
         """Return the number of features, by trying an image."""
@@ -60,7 +76,9 @@ def new_encoder(config: NetworkConfig, image_shape: tuple[int, int, int]) -> Enc
         architecture, arguments, known = _resolved(config.name)
         if known.get("fixed_input_size"):
             arguments["img_size"] = image_shape[0]
-        encoder = Encoder(architecture, arguments, pretrained_cfg=known or None, **loading)
+        arguments |= {name: _typed(text) for name, text in config.arguments.items()}
+        stages = config.features == "stages"
+        encoder = Encoder(architecture, arguments, stages, pretrained_cfg=known or None, **loading)
     except RecipeError:
         raise
     except Exception as error:  # timm passes on whatever the hub, the file or torch raised.
@@ -74,11 +92,16 @@ def new_encoder(config: NetworkConfig, image_shape: tuple[int, int, int]) -> Enc
         ) from error
     try:
         encoder.width(image_shape)
+    except AttributeError as error:
+        raise RecipeError(f"{config.name} has no stages. Set network.features=output.") from error
     except (RuntimeError, AssertionError) as error:
         raise RecipeError(
             f"{config.name} cannot take images of {image_shape[0]} px ({_first_line(error)}). "
             "Choose a larger image size or another network."
         ) from error
+    weights = list(encoder.parameters())
+    for weight in weights[: int((1 - config.trainable_share) * len(weights))]:
+        weight.requires_grad = False
     return encoder
 
 
@@ -121,12 +144,30 @@ def _resolved(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
         )
         known, architecture, arguments = read(name)
         return architecture, dict(arguments or {}), known
+    _register(name)
     if not timm.is_model(name):
         raise RecipeError(
             f"network.name: timm has no network {name!r}. Try resnet101, resnet18 or vgg19."
         )
     tagged = timm.models.get_pretrained_cfg(name)
     return name.partition(".")[0], {}, tagged.to_dict() if tagged else {}
+
+
+def _register(name: str) -> None:
+    """Import the packages that add networks to timm, if it does not know this one."""
+    import timm
+
+    if not timm.is_model(name):
+        for package in entry_points(group="mmrnet.networks"):
+            package.load()
+
+
+def _typed(text: str) -> object:
+    """Return the number, truth value or list that a recipe's text spells, or else the text."""
+    try:
+        return json.loads(text.lower())
+    except ValueError:
+        return text
 
 
 def _first_line(error: Exception) -> str:

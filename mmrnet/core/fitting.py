@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -62,22 +63,19 @@ def fit_all(
     if len(waiting) < len(jobs):
         log.info("Resuming: %d of %d networks are finished.", len(jobs) - len(waiting), len(jobs))
     done, total = 0, sum(networks.steps(job[3]) for _, job in waiting)
-    scored, to_score = 0, sum(len(unseen(job[0], job[3])) for _, job in waiting)
+    scored, to_score = count(1), sum(len(unseen(job[0], job[3])) for _, job in waiting)
     for index, (name, view, number, fold) in waiting:
-        score, losses = networks.train(
+        scores, losses = networks.train(
             view,
             number,
             fold,
+            unseen(name, fold),
+            on_score=lambda: progress("Scoring", next(scored), to_score),
             folder=work / name,
             seed=int(np.random.SeedSequence([seed, index]).generate_state(1)[0]),
             on_step=lambda step, before=done: progress("Training", before + step, total),  # type: ignore[misc]
         )
         done += networks.steps(fold)
-        scores = {}
-        for patient in unseen(name, fold):
-            scores[patient] = score(patient)
-            scored += 1
-            progress("Scoring", scored, to_score)
         if not np.isfinite([*scores.values(), *(e["held_out"] for e in losses)]).all():
             raise RunError(f"The {view} network diverged. Lower training.learning_rate.")
         write_json({"scores": scores, "losses": losses}, record(name, view, number))

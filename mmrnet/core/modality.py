@@ -22,6 +22,7 @@ __all__ = [
     "modality_named",
     "modality_of",
     "silent",
+    "weights_of",
 ]
 
 DEFAULT_MODALITY = "ct"
@@ -104,6 +105,12 @@ class Bag:
     images: np.ndarray
     positions: np.ndarray
     weights: np.ndarray | None = None
+
+
+def weights_of(bags: Sequence[Bag]) -> np.ndarray | None:
+    """Return the weights of several bags' images together, or None unless all have them."""
+    weights = [bag.weights for bag in bags if bag.weights is not None]
+    return np.concatenate(weights) if weights and len(weights) == len(bags) else None
 
 
 class Modality(Protocol):

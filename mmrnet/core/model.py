@@ -6,11 +6,11 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from mmrnet.core.modality import Case, Prepared, modality_named
+from mmrnet.core.modality import Case, Prepared, modality_named, weights_of
 from mmrnet.core.model_folder import MANIFEST, Manifest, read_manifest, weight_names
 from mmrnet.core.recipe import parse_recipe
 from mmrnet.core.result import Result
@@ -33,13 +33,20 @@ NO_SIGNAL_WARNING = (
 )
 
 
+class Scores(NamedTuple):
+    """For each view: its score, and that of each of its images, all from 0 to 1."""
+
+    views: dict[str, float]
+    images: dict[str, np.ndarray]
+
+
 class Model:
     """Use `load_model` to get one. The networks are loaded when they are first needed."""
 
     def __init__(self, folder: Path, model_id: str, manifest: Manifest, runtime: RuntimeName):
         self.folder, self.id, self.manifest = folder, model_id, manifest
         self.recipe = parse_recipe(manifest.recipe)
-        self.modality = modality_named(self.recipe.modality)(self.recipe)
+        self.modality = modality_named(self.recipe.modality)(self.recipe, folder)
         self.runtime = runtime
         self._runtimes: dict[str, Runtime] = {}
         self._heads: dict[str, Head] = {}
@@ -55,7 +62,12 @@ class Model:
         return tuple(warning for warning in applies if applies[warning])
 
     def predict(
-        self, path: str | os.PathLike[str], *, subtype: Subtype = "", **options: str | None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        subtype: Subtype = "",
+        out: Path | None = None,
+        **options: str | None,
     ) -> list[Result]:
         """Return one result for each case under `path`.
 
@@ -68,47 +80,72 @@ class Model:
         subtype
             For a model with cut-offs for each subtype: that of all the cases, or a mapping to it
             from patient id, accession number, or the name of the case's folder or file.
+        out
+            A folder in which to save each result, with pictures of what was scored.
         **options
             Choices for the modality. For CT, `series` overrides the choice of series.
         """
-        return list(self.predict_each(path, subtype=subtype, **options))
+        return list(self.predict_each(path, subtype=subtype, out=out, **options))
 
     def predict_each(
-        self, path: str | os.PathLike[str], *, subtype: Subtype = "", **options: str | None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        subtype: Subtype = "",
+        out: Path | None = None,
+        **options: str | None,
     ) -> Iterator[Result]:
         """Yield the results of `predict`, each as soon as it is known."""
-        if unknown := options.keys() - self.modality.options:
+        if unknown := {name for name in options if options[name]} - self.modality.options:
             raise TypeError(f"a {self.recipe.modality} model takes no option {sorted(unknown)}")
         try:
-            cases = self.modality.find(Path(path), {k: v for k, v in options.items() if v})
+            cases = self.modality.find(Path(path), {k: str(v) for k, v in options.items() if v})
         except ImageError as error:
-            yield self.refusal(str(path), str(error))
+            refusal = self.refusal(str(path), str(error))
+            if out:
+                refusal.save(Path(out))
+            yield refusal
             return
         for case in cases:
-            try:
-                prepared = [self.modality.prepare(case)]
-            except ImageError as error:
-                result = self.refusal(str(case.path), str(error))
-            else:
-                level = subtype if isinstance(subtype, str) else _looked_up(case, subtype)
-                result = self.result(str(case.path), prepared, self.view_scores(prepared), level)
-            yield replace(result, identifiers=dict(case.identifiers))
+            yield self.predict_case(case, subtype=subtype, out=out)
 
-    def view_scores(self, images: Sequence[Prepared]) -> dict[str, float]:
-        """Score one patient's prepared images. Each view's score is the mean over its folds."""
+    def predict_case(self, case: Case, *, subtype: Subtype = "", out: Path | None = None) -> Result:
+        """Return the result of a case that the modality has found."""
+        try:
+            prepared = self.modality.prepare(case)
+        except ImageError as error:
+            result = self.refusal(str(case.path), str(error))
+        else:
+            level = subtype if isinstance(subtype, str) else _looked_up(case, subtype)
+            scores = self.score([prepared])
+            result = self.result(str(case.path), [prepared], scores.views, level)
+        result = replace(result, identifiers=dict(case.identifiers))
+        if out:
+            stem = result.save(Path(out)).with_suffix("")
+            if result.status == "ok":
+                marked = replace(prepared, phantom=prepared.phantom or self.manifest.phantom)
+                self.modality.explain(case, marked, scores.images, stem)
+        return result
+
+    def score(self, images: Sequence[Prepared]) -> Scores:
+        """Score one patient's prepared images, as the mean over each view's folds."""
         bags = [self.modality.bags(prepared) for prepared in images]
-        scores = {}
+        scores = Scores({}, {})
         with self._scoring:
             for view in self.modality.views:
+                own = [bag[view] for bag in bags]
                 features: dict[str, np.ndarray] = {}
                 folds = []
                 for fold in range(self.recipe.split.folds):
-                    encoder, head = weight_names(view, fold, frozen=self.recipe.network.frozen)
+                    encoder, name = weight_names(view, fold, frozen=self.recipe.network.frozen)
                     if encoder not in features:
                         run = self._runtime(encoder)
-                        features[encoder] = np.concatenate([run(b[view].images) for b in bags])
-                    folds.append(self._head(head).view_score(features[encoder]))
-                scores[view] = float(np.mean(folds))
+                        features[encoder] = np.concatenate([run(bag.images) for bag in own])
+                    marks = self._head(name).marks(features[encoder])
+                    pooled = self._head(name).view_score(marks, weights_of(own))
+                    folds.append([pooled, *(1 + np.tanh(marks[:, 0] / 2)) / 2])
+                means = np.mean(folds, axis=0)
+                scores.views[view], scores.images[view] = float(means[0]), means[1:]
         return scores
 
     def result(

@@ -14,7 +14,7 @@ from mmrnet.core.batches import BagBatches
 from mmrnet.core.cache import CachedCase
 from mmrnet.core.encoder import Encoder, new_encoder, save_weights
 from mmrnet.core.head import Head
-from mmrnet.core.modality import Modality, Progress
+from mmrnet.core.modality import Modality, Progress, weights_of
 from mmrnet.core.model_folder import SHARED_ENCODER, weight_names
 from mmrnet.core.recipe import AugmentConfig, Recipe
 from mmrnet.core.runtime import Runtime, SavedEncoder, checksum, open_runtime
@@ -30,7 +30,7 @@ class Networks:
     """Trains and runs the networks of one cohort. A patient is an index into `images`.
 
     A frozen encoder is saved in `work` and run over the cohort here, once; its networks are then
-    heads alone.
+    heads alone. `strata` gives each patient's level of `training.balance_by`, or "".
     """
 
     def __init__(
@@ -40,11 +40,14 @@ class Networks:
         images: Sequence[Sequence[CachedCase]],
         labels: np.ndarray,
         *,
+        strata: Sequence[str],
         work: Path,
         progress: Progress,
     ) -> None:
         self.recipe, self.modality, self.images, self.labels = recipe, modality, images, labels
+        self.groups = np.array([f"{y} {s}" for y, s in zip(labels, strata, strict=True)])
         self.frozen = recipe.network.frozen
+        self._draws_evenly = recipe.training.balance == "batches" or any(strata)
         self.shared_encoder = work / SHARED_ENCODER
         self._feature_files = self._encode_cohort(progress) if self.frozen else []
 
@@ -57,12 +60,14 @@ class Networks:
         view: str,
         number: int,
         fold: Fold,
+        patients: Sequence[int],
         *,
         folder: Path,
         seed: int,
         on_step: Callable[[int], None],
-    ) -> tuple[Callable[[int], float], list[dict[str, float]]]:
-        """Train a network and save it in `folder`. Return its patient scorer, and its losses."""
+        on_score: Callable[[], None],
+    ) -> tuple[dict[int, float], list[dict[str, float]]]:
+        """Train a network and save it in `folder`. Return its scores of `patients`, and losses."""
         recipe, shape = self.recipe, self.modality.image_shape
         encoder_name, head_name = weight_names(view, number, frozen=self.frozen)
         module: nn.Module
@@ -77,7 +82,7 @@ class Networks:
                 head = Head(recipe.head, encoder.width(shape))
                 module = _Tuned(encoder, head, recipe.training.augment)
 
-        prevalence = self.labels[fold.fit].mean()
+        prevalence = 0.5 if self._draws_evenly else self.labels[fold.fit].mean()
 
         def balanced_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
             labels = labels[:, None].expand_as(logits)
@@ -96,27 +101,35 @@ class Networks:
             device=torch.device("cpu") if self.frozen else best_device(),
             on_step=on_step,
         )
+        if not self.frozen:
+            save_weights(encoder, folder / encoder_name)
+            # Converting a network for OpenVINO would not pay for a single pass.
+            run = self._open(
+                folder / encoder_name, "cuda" if torch.cuda.is_available() else "torch"
+            )
+        marks, weights = {}, {}
+        for patient in patients:
+            bags = []
+            if not self.frozen or recipe.head.pooling == "weighted":
+                bags = [self.modality.bags(case.open())[view] for case in self.images[patient]]
+            parts = (
+                [self._features(view, patient)] if self.frozen else [run(b.images) for b in bags]
+            )
+            marks[patient], weights[patient] = head.marks(np.concatenate(parts)), weights_of(bags)
+            on_score()
+        head.level_counts([marks[p] for p in fold.held_out.tolist()], np.random.default_rng(seed))
         save_weights(head, folder / head_name)
-        if self.frozen:
-            return lambda patient: head.view_score(self._features(view, patient)), history
-
-        save_weights(encoder, folder / encoder_name)
-        # Converting a network for OpenVINO would not pay for a single pass.
-        run = self._open(folder / encoder_name, "cuda" if torch.cuda.is_available() else "torch")
-
-        def score(patient: int) -> float:
-            bags = [self.modality.bags(case.open())[view] for case in self.images[patient]]
-            return head.view_score(np.concatenate([run(bag.images) for bag in bags]))
-
-        return score, history
+        return {p: head.view_score(marks[p], weights[p]) for p in patients}, history
 
     def _batches(self, view: str, patients: np.ndarray, seed: int) -> BagBatches:
+        _, group, sizes = np.unique(self.groups[patients], return_inverse=True, return_counts=True)
         return BagBatches(
             lambda patient, count, rng: self._draw(view, patient, count, rng),
             patients,
             self.labels,
             self.recipe.training,
             seed=seed,
+            shares=len(patients) / len(sizes) / sizes[group] if self._draws_evenly else None,
         )
 
     def _draw(self, view: str, patient: int, count: int, rng: np.random.Generator) -> np.ndarray:

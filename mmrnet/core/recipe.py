@@ -6,7 +6,9 @@ mismatch repair deficient colorectal cancer: a diagnostic study".
 
 import re
 from collections.abc import Mapping
+from importlib.metadata import entry_points
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -19,10 +21,11 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
-from mmrnet.core.modality import modality_named
+from mmrnet.core.modality import DEFAULT_MODALITY, modality_named
 from mmrnet.errors import RecipeError
 from mmrnet.stats import Targets
 from mmrnet.tables import SplitConfig
@@ -50,41 +53,74 @@ class Section(BaseModel):
 
 
 class NetworkConfig(Section):
-    """The encoder: any timm name. A frozen one is run once for each image, and never trained."""
+    """The encoder: any timm name. A frozen one is run once for each image, and never trained.
+
+    `arguments` go to timm. `features="stages"` adds, to the network's own output, the mean and the
+    spread of each channel of each stage, which describe texture.
+    """
 
     name: str = "resnet101"  # paper
+    arguments: dict[str, str] = {}
     pretrained: bool = True
     weights: Path | None = None
     frozen: bool = False
+    trainable_share: float = Field(default=1, gt=0, le=1)
+    features: Literal["output", "stages"] = "output"
+
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def _as_text(cls, arguments: object) -> object:
+        return (
+            {k: str(v) for k, v in arguments.items()} if isinstance(arguments, dict) else arguments
+        )
 
 
 class HeadConfig(Section):
     """How image features become a view's score."""
 
-    pooling: Literal["mean", "top-k", "attention"] = "mean"
+    pooling: Literal["mean", "weighted", "top-k", "attention"] = "mean"
     top_fraction: float = Field(default=0.25, gt=0, le=1)
+    hidden: tuple[PositiveInt, ...] = ()
     dropout: float = Field(default=0, ge=0, lt=1)
+
+    @property
+    def trains_on_bags(self) -> bool:
+        return self.pooling in ("top-k", "attention")
 
 
 class AugmentConfig(Section):
-    """The largest random change of each kind. Shift and brightness are shares of the full range."""
+    """The largest random change of each kind. Shift, brightness and hue are shares of the range.
+
+    `flip` is off for CT, where the side that a tumour is on is part of the evidence.
+    """
 
     rotate_deg: float = Field(default=10, ge=0, le=180)
     shift: float = Field(default=0.05, ge=0, lt=1)
     zoom: float = Field(default=0.1, ge=0, lt=1)
+    flip: bool = False
     brightness: float = Field(default=0.05, ge=0, lt=1)
     contrast: float = Field(default=0.1, ge=0, lt=1)
+    saturation: float = Field(default=0, ge=0, lt=1)
+    hue: float = Field(default=0, ge=0, le=0.5)
+    blur_px: float = Field(default=0, ge=0, le=5)
 
 
 class TrainingConfig(Section):
-    """The optimiser and what it is fed. A batch is made of bags, each from one patient."""
+    """The optimiser and what it is fed. A batch is made of bags, each from one patient.
+
+    The classes, and with `balance_by` each class in each level of that column, weigh the same:
+    through the loss, or through how often they are drawn.
+    """
 
     epochs: PositiveInt = 100  # paper
     batch_size: int = Field(default=128, ge=2)  # paper
-    optimizer: Literal["sgd", "adamw"] = "sgd"  # paper
+    optimizer: Literal["sgd", "adam", "adamw", "rmsprop"] = "sgd"  # paper
     learning_rate: PositiveFloat = 0.001  # paper
+    schedule: Literal["cosine", "constant"] = "cosine"
     weight_decay: NonNegativeFloat = 0.005  # paper
     momentum: float = Field(default=0.9, ge=0, lt=1)
+    balance: Literal["loss", "batches"] = "loss"
+    balance_by: str | None = None
     images_per_patient: PositiveInt = 32
     images_per_bag: PositiveInt = 4
     images_per_pass: int | None = Field(default=None, ge=4)
@@ -112,7 +148,7 @@ class DecisionConfig(Targets, frozen=True):
 class Recipe(Section):
     """Everything that shapes a model. Each modality adds a section in a subclass."""
 
-    modality: str = "ct"
+    modality: str = DEFAULT_MODALITY
     seed: int = Field(default=0, ge=0, lt=2**32)
     network: NetworkConfig = NetworkConfig()
     head: HeadConfig = HeadConfig()
@@ -123,7 +159,7 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _pooling_has_a_bag(self) -> Self:
-        if self.head.pooling != "mean" and self.training.images_per_bag < 2:
+        if self.head.trains_on_bags and self.training.images_per_bag < 2:
             raise ValueError(f"{self.head.pooling} pooling needs training.images_per_bag above 1")
         return self
 
@@ -183,11 +219,10 @@ _TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("^(null|~
 
 
 def _read(recipe: str | Path, *, built_in_only: bool = False) -> dict[str, Any]:
-    built_in = {
-        entry.name.removesuffix(".yaml"): entry
-        for entry in (files("mmrnet") / "recipes").iterdir()
-        if entry.name.endswith(".yaml")
-    }
+    built_in = _recipes_of("mmrnet")
+    if str(recipe) not in built_in:
+        for modality in entry_points(group="mmrnet.modalities"):
+            built_in |= _recipes_of(modality.module.partition(".")[0])
     source = built_in.get(str(recipe)) or Path(recipe)
     if str(recipe) not in built_in and (built_in_only or not source.is_file()):
         raise RecipeError(
@@ -199,6 +234,12 @@ def _read(recipe: str | Path, *, built_in_only: bool = False) -> dict[str, Any]:
     if "extends" in values:
         return _merged(_read(str(values.pop("extends")), built_in_only=True), values)
     return values
+
+
+def _recipes_of(package: str) -> dict[str, Traversable]:
+    folder = files(package) / "recipes"
+    entries = folder.iterdir() if folder.is_dir() else ()
+    return {one.name.removesuffix(".yaml"): one for one in entries if one.name.endswith(".yaml")}
 
 
 def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

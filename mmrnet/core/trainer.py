@@ -112,7 +112,9 @@ def fit(
             for step, batch in islice(stream, len(batches)):
                 for group in optimizer.param_groups:
                     cosine = (1 + math.cos(math.pi * step / steps.stop)) / 2
-                    group["lr"] = config.learning_rate * cosine
+                    group["lr"] = config.learning_rate * (
+                        cosine if config.schedule == "cosine" else 1
+                    )
                 for part in passes(batch):
                     scaler.scale(part).backward()
                     total += part.detach()
@@ -146,7 +148,10 @@ def _optimizer(module: nn.Module, config: TrainingConfig) -> torch.optim.Optimiz
     rate, decay = config.learning_rate, config.weight_decay
     if config.optimizer == "sgd":
         return torch.optim.SGD(weights, rate, config.momentum, weight_decay=decay, foreach=True)
-    return torch.optim.AdamW(weights, rate, weight_decay=decay, foreach=True)
+    if config.optimizer == "rmsprop":
+        return torch.optim.RMSprop(weights, rate, config.momentum, weight_decay=decay, foreach=True)
+    adam = torch.optim.Adam if config.optimizer == "adam" else torch.optim.AdamW
+    return adam(weights, rate, weight_decay=decay, foreach=True)
 
 
 def _half_precision(device: torch.device) -> torch.dtype | None:

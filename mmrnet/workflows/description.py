@@ -7,9 +7,10 @@ from mmrnet.report import RunFacts
 
 __all__ = ["describe"]
 
-_OPTIMIZERS = {"sgd": "SGD", "adamw": "AdamW"}
+_OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSProp"}
 _POOLINGS = {
     "mean": "the mean of its images' probabilities",
+    "weighted": "the weighted mean of its images' probabilities",
     "top-k": "the mean logit of its highest-scoring images",
     "attention": "a gated-attention mean of its images' logits",
 }
@@ -22,19 +23,24 @@ def describe(model: Model, *, notes: tuple[str, ...], split: str = "") -> RunFac
     start = (
         "given" if network.weights else "published pretrained" if network.pretrained else "random"
     )
-    kept = "frozen, with a linear head trained on its features" if network.frozen else "fine-tuned"
+    kept = "frozen, with a head trained on its features" if network.frozen else "fine-tuned"
     if start == "random" and not network.frozen:
         kept = "trained"
+    if network.trainable_share < 1 and not network.frozen:
+        kept += f" in the last {network.trainable_share:.0%} of its weight tensors"
     networks = (
         f"For each view ({', '.join(model.modality.views)}), {network.name} with {start} weights "
         f"was {kept}{f', in each of {folds} folds' if folds > 1 else ''}."
     )
     momentum = f", momentum {training.momentum:g}" if training.optimizer == "sgd" else ""
-    changes = ", ".join(f"{name} {limit:g}" for name, limit in training.augment if limit)
+    falling = " falling along a cosine" if training.schedule == "cosine" else ""
+    changes = ", ".join(
+        name if limit is True else f"{name} {limit:g}" for name, limit in training.augment if limit
+    )
     trained = (
         f"Training minimised class-balanced cross-entropy for {training.epochs} epoch(s) of "
         f"{training.images_per_patient} images a patient, in batches of {training.batch_size}, by "
-        f"{_OPTIMIZERS[training.optimizer]} (rate {training.learning_rate:g} falling along a cosine"
+        f"{_OPTIMIZERS[training.optimizer]} (rate {training.learning_rate:g}{falling}"
         f"{momentum}, weight decay {training.weight_decay:g}, seed {recipe.seed}), and kept the "
         "last epoch."
     )

@@ -60,7 +60,7 @@ def evaluate(
         for patient, cases in zip(intake.patients, intake.images, strict=True):
             images = [case.open() for case in cases]
             result = model.result(
-                path_of(patient), images, model.view_scores(images), outputs.subtype(patient)
+                path_of(patient), images, model.score(images).views, outputs.subtype(patient)
             )
             results.append((patient, result))
             progress("Scoring", len(results), len(intake.patients))

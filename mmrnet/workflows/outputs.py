@@ -53,6 +53,7 @@ class Outputs:
     ) -> None:
         self.folder, self.source, self.cohort, self.subgroups = folder, source, cohort, subgroups
         clinical = pd.DataFrame([dict(patient.facts) for patient in cohort.patients], dtype=str)
+        self._clinical = clinical
         clinical.attrs["source"] = source.name
         asked = ({by: ()} if by else {}) | parse_subgroups(subgroups)
         named = {find_column(clinical, name): cuts for name, cuts in asked.items()}
@@ -62,6 +63,10 @@ class Outputs:
             levels_of(clinical[name], cuts)
         self._by = find_column(clinical, by) if by else None
         self._columns = list(dict.fromkeys([*named, *default_facts(clinical.columns)]))
+
+    def column(self, name: str) -> str:
+        """Return the cohort's own header of a clinical column."""
+        return find_column(self._clinical, name)
 
     def subtype(self, patient: Patient) -> str:
         """Return the patient's level of the column that the cut-offs depend on, if any."""

@@ -1,5 +1,6 @@
 """From a cohort table to a model and its measured performance."""
 
+import json
 import logging
 import os
 import shutil
@@ -10,14 +11,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from mmrnet.core.modality import Progress, modality_named, silent
+from mmrnet.core.modality import Modality, Progress, modality_named, modality_of, silent
 from mmrnet.core.model import Model
 from mmrnet.core.model_folder import Manifest, write_model
-from mmrnet.core.recipe import DEFAULT_RECIPE, Recipe, load_recipe
+from mmrnet.core.recipe import Recipe, load_recipe
 from mmrnet.core.runtime import checksum
 from mmrnet.errors import TableError
 from mmrnet.storage import digest
-from mmrnet.tables import TRAIN, Classes, Fit, Patient, SplitPlan, plan_splits, read_cohort
+from mmrnet.tables import (
+    TRAIN,
+    Classes,
+    Fit,
+    Patient,
+    SplitPlan,
+    level_key,
+    plan_splits,
+    read_cohort,
+)
 from mmrnet.workflows.description import describe
 from mmrnet.workflows.intake import Intake, take_in
 from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of
@@ -37,7 +47,7 @@ def train(
     cohort: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
-    recipe: str | Path = DEFAULT_RECIPE,
+    recipe: str | Path | None = None,
     settings: Mapping[str, object] | None = None,
     positive: str | None = None,
     subgroups: Sequence[str] = (),
@@ -55,7 +65,7 @@ def train(
     out
         The run folder. The model is `out/model`.
     recipe
-        A built-in recipe's name, or a YAML file.
+        A built-in name or a YAML file. The default is `mmrnet`, or `slide-msi` for slides.
     settings
         Changes to the recipe, such as `{"training.epochs": 10}`.
     positive
@@ -71,14 +81,16 @@ def train(
         If the table, the recipe or the folder cannot be used. Bad studies are listed in
         `out/excluded.csv` and raise nothing.
     """
-    folder, config = Path(out), load_recipe(recipe, settings)
-    table = read_cohort(Path(cohort), positive=positive)
+    folder, table = Path(out), read_cohort(Path(cohort), positive=positive)
+    paths = (row.path for patient in table.patients for row in patient.rows)
+    config = load_recipe(recipe or modality_of(paths).default_recipe, settings)
     for note in table.notes:
         log.info("%s", note)
     # Planned before any image is read, so that a cohort that is too small is refused at once.
     intended = plan_splits(table.patients, config.split, seed=config.seed, classes=table.classes)
     modality = modality_named(config.modality)(config)
     outputs = Outputs(folder, Path(cohort), table, subgroups, config.decision.by)
+    balance_by = config.training.balance_by and outputs.column(config.training.balance_by)
 
     with locked(folder):
         intake = take_in(table.patients, modality, progress=progress)
@@ -91,7 +103,9 @@ def train(
             raise TableError(f"Only {usable} patients have usable images. {error}") from None
         weights = config.network.weights
         start = checksum(weights) if weights and weights.is_file() else None
-        key = digest([_stored(config), start, table.classes, table.excluded, intake.key])
+        key = digest(
+            [_stored(config), start, modality.settings, table.classes, table.excluded, intake.key]
+        )
         if claim(folder, key, [*OUTPUTS, "model", SPLITS], overwrite=overwrite):
             log.info("%s already holds this run.", folder)
             outputs.report_again()
@@ -102,12 +116,20 @@ def train(
         from mmrnet.core.networks import Networks
 
         work, labels = folder / WORK, np.array([patient.label for patient in intake.patients])
-        networks = Networks(config, modality, intake.images, labels, work=work, progress=progress)
+        strata = [
+            level_key(patient.facts[balance_by]) if balance_by else ""
+            for patient in intake.patients
+        ]
+        networks = Networks(
+            config, modality, intake.images, labels, strata=strata, work=work, progress=progress
+        )
+        for name, file in modality.assets.items():
+            shutil.copyfile(file, work / name)
         fits = _named(plan)
         subtypes = [outputs.subtype(patient) for patient in intake.patients]
         fitted = fit_all(networks, fits, subtypes=subtypes, work=work, progress=progress)
         models = {
-            name: _model(folder, config, table.classes, intake, fits[name], fitted[name])
+            name: _model(work, modality, table.classes, intake, fits[name], fitted[name])
             for name in fits
         }
         final = models[FINAL]
@@ -140,7 +162,11 @@ def train(
         }
         with finish(folder, key, record):
             shutil.rmtree(folder / "model", ignore_errors=True)
-            write_model(final.manifest, fitted[FINAL].weights, folder / "model")
+            write_model(
+                final.manifest,
+                [*fitted[FINAL].weights, *(work / name for name in modality.assets)],
+                folder / "model",
+            )
             outputs.write(tested, excluded, facts, _roles(intake.patients, plan))
     return Run(folder)
 
@@ -157,29 +183,35 @@ def _tests(plan: SplitPlan) -> Iterator[tuple[str, str, int]]:
 
 
 def _stored(recipe: Recipe) -> dict[str, Any]:
-    """Return the recipe without the folders of its weights, which may name a person."""
-    stored = recipe.model_dump(mode="json")
+    """Return the recipe as JSON data, without the folders of its files, which may name a person."""
+
+    def as_text(value: object) -> str:
+        return value.name if isinstance(value, Path) else str(value)
+
+    stored = json.loads(json.dumps(recipe.model_dump(), default=as_text))
     network = stored["network"]
-    network["weights"] = network["weights"] and Path(network["weights"]).name
     if network["name"].startswith(("local-dir:", "local_dir:")):
         network["name"] = "local-dir:" + Path(network["name"]).name
     return stored
 
 
 def _model(
-    folder: Path, recipe: Recipe, classes: Classes, intake: Intake, fit: Fit, fitted: "Fitted"
+    work: Path, modality: Modality, classes: Classes, intake: Intake, fit: Fit, fitted: "Fitted"
 ) -> Model:
     used = np.concatenate([fit.folds[0].fit, fit.folds[0].held_out])
     cases = [case for index in used for case in intake.images[index]]
     manifest = Manifest(
-        recipe=_stored(recipe),
+        recipe=_stored(modality.settled([case.about["facts"] for case in cases])),
         classes=classes,
         decision=fitted.decision,
         phantom=any(case.about["phantom"] for case in cases),
         fingerprints=tuple(sorted(case.fingerprint for case in cases)),
-        checksums={file.name: checksum(file) for file in fitted.weights},
+        checksums={
+            file.name: checksum(file)
+            for file in [*fitted.weights, *(work / name for name in modality.assets)]
+        },
     )
-    return Model(folder / "model", manifest.id, manifest, "auto")
+    return Model(work, manifest.id, manifest, "auto")
 
 
 def _roles(patients: Sequence[Patient], plan: SplitPlan) -> pd.DataFrame:

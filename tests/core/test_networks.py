@@ -12,6 +12,7 @@ from mmrnet.core.encoder import load_encoder, new_encoder, save_weights
 from mmrnet.core.head import Head
 from mmrnet.core.recipe import AugmentConfig, HeadConfig, NetworkConfig
 from mmrnet.core.runtime import SavedEncoder, checksum, open_runtime
+from mmrnet.core.trainer import seeded
 from mmrnet.errors import RecipeError
 from mmrnet.storage import cache_folder
 
@@ -100,14 +101,41 @@ def test_a_network_that_cannot_be_built_is_a_recipe_error(config, message):
 
 @pytest.mark.parametrize(
     ("pooling", "expected"),
-    [("mean", expit([-2, 0, 1, 3]).mean()), ("top-k", expit(2)), ("attention", expit(0.5))],
+    [
+        ("mean", expit([-2, 0, 1, 3]).mean()),
+        ("weighted", expit([-2, -2, -2, 0, 1, 3]).mean()),
+        ("top-k", expit(2)),
+        ("attention", expit(0.5)),
+    ],
 )
 def test_pooling_matches_a_hand_calculation(pooling, expected):
     head = Head(HeadConfig(pooling=pooling, top_fraction=0.5), 1).requires_grad_(False)
     for weight in head.parameters():
         weight.zero_()  # Attention is then equal.
     head.score.weight.fill_(1)
-    assert head.view_score(np.float32([[-2], [0], [1], [3]])) == pytest.approx(expected)
+    assert head.view_score(
+        head.marks(np.float32([[-2], [0], [1], [3]])), [3, 1, 1, 1]
+    ) == pytest.approx(expected)
+
+
+def test_colour_changes_keep_grey_and_flips_and_blur_keep_the_mean():
+    still = {"rotate_deg": 0, "shift": 0, "zoom": 0, "brightness": 0, "contrast": 0}
+    images = torch.from_numpy(IMAGES.clip(1).repeat(3, axis=-1))
+    assert torch.allclose(
+        augmented(images, AugmentConfig(**still, saturation=0.5, hue=0.3)),
+        images.float(),
+        atol=0.01,
+    )
+    with seeded(0):
+        changed = augmented(images, AugmentConfig(**still, flip=True, blur_px=2))
+    assert changed.mean().item() == pytest.approx(images.float().mean().item(), abs=0.5)
+    assert changed.std() < images.float().std()
+
+
+def test_only_the_last_share_of_a_network_is_trainable():
+    config = NetworkConfig(name="resnet18", pretrained=False, trainable_share=0.25)
+    tuned = [name for name, w in new_encoder(config, SHAPE).named_parameters() if w.requires_grad]
+    assert {name.split(".")[1] for name in tuned} == {"layer4"}
 
 
 def test_augmentation_changes_each_image_in_its_own_way_and_none_when_off():

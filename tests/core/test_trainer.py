@@ -73,6 +73,15 @@ def test_divergence_names_the_remedy(tmp_path):
         train(tmp_path, learning_rate=1e6)
 
 
+def test_shares_set_how_often_each_patient_is_drawn():
+    config = TrainingConfig(batch_size=12, images_per_patient=4)
+    shares = np.array([1.5, 0.75, 0.75])
+    batches = BagBatches(draw, np.array([1, 2, 4]), LABELS, config, seed=0, shares=shares)
+    assert np.mean([batches[step][1].numpy() for step in range(300)]) == pytest.approx(
+        0.5, abs=0.03
+    )
+
+
 def test_an_epoch_takes_as_many_bags_from_every_patient_and_new_images_each_time():
     def tagged(patient, count, rng):
         return np.column_stack([np.full(count, patient), rng.random(count)])
