@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import pandas as pd
@@ -16,6 +16,7 @@ from mmrnet.tables.identifiers import (
     Clues,
     IdIndex,
     Votes,
+    id_key,
     poll,
 )
 from mmrnet.tables.messages import listed
@@ -36,6 +37,7 @@ class Kind(StrEnum):
     NO_LABEL = "no label"
     CONFLICTING = "conflicting labels"
     UNREADABLE = "unreadable"
+    NOT_DIAGNOSTIC = "not a diagnostic tumour slide"
     NO_DATE = "no date"
     OUTSIDE_WINDOW = "outside the date window"
     OTHER_STUDY = "another study is named"
@@ -108,7 +110,27 @@ class Matcher:
             matches.append(
                 _refused(clues, objection) if objection else self._at_site(clues, votes, personal)
             )
-        return _one_export_each(matches, studies)
+        return _one_person_each(
+            self._named_studies(_one_export_each(matches, studies), studies), studies, common
+        )
+
+    def _named_studies(self, matches: list[Match], studies: Sequence[Clues]) -> list[Match]:
+        """Where the table's accession numbers are those of the images, refuse any other study."""
+        if not any(match.is_named for match in matches):
+            return matches
+        cells = self._table[headers.saying(self._table.columns, headers.ACCESSION)]
+        naming = set(cells.index[cells.ne("").any(axis=1)])
+        other = Objection(Kind.OTHER_STUDY, "the table gives another accession number")
+        return [
+            replace(match, objection=other)
+            if match.rows
+            and set(match.rows) <= naming
+            and clues.accession
+            and not match.is_named
+            and clues.accession.casefold() not in self._accessions
+            else match
+            for match, clues in zip(matches, studies, strict=True)
+        ]
 
     def _doubt(
         self, clues: Clues, votes: Votes, *, check_patient_id: bool, shared: bool
@@ -201,3 +223,20 @@ def _one_export_each(matches: list[Match], studies: Sequence[Clues]) -> list[Mat
             match = Match(patient_id=match.patient_id, objection=Objection(Kind.AMBIGUOUS, reason))
         checked.append(match)
     return checked
+
+
+def _one_person_each(
+    matches: list[Match], studies: Sequence[Clues], common: set[tuple[str, str]]
+) -> list[Match]:
+    """Refuse a row whose folder gathers images that bear several people's PatientIDs."""
+    people = defaultdict(set)
+    for match, clues in zip(matches, studies, strict=True):
+        if match.by == _source_name("") and (clues.export, clues.patient_id) not in common:
+            people[match.rows].add(id_key(clues.patient_id))
+    reason = "the images under this name bear several PatientIDs; put each patient in one folder"
+    return [
+        Match(patient_id=match.patient_id, objection=Objection(Kind.AMBIGUOUS, reason))
+        if len(people[match.rows]) > 1
+        else match
+        for match in matches
+    ]

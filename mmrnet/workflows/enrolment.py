@@ -3,14 +3,14 @@
 import datetime
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
 
 from mmrnet.core.modality import Listing
 from mmrnet.tables import Patient, SplitConfig
-from mmrnet.tables.clinical import ClinicalColumns
+from mmrnet.tables.clinical import ClinicalColumns, usual_sex
 from mmrnet.tables.cohort import site_key
 from mmrnet.tables.criteria import Condition, window_objection
 from mmrnet.tables.matching import Kind, Match, Matcher, Objection
@@ -65,12 +65,14 @@ class Enrolment:
             site = (self._sites[match.rows[0]] if match.rows else "") or study.site
             record = match.objection or self._sheet.record(match.rows)
             if listing.problem and (isinstance(record, Record) or not match.patient_id):
-                record = Objection(Kind.UNREADABLE, listing.problem)
+                is_unsuitable = listing.problem.startswith(Kind.NOT_DIAGNOSTIC)
+                kind = Kind.NOT_DIAGNOSTIC if is_unsuitable else Kind.UNREADABLE
+                record = Objection(kind, listing.problem)
             if isinstance(record, Objection):
                 self.left_out.append(LeftOut(match.patient_id, site, listing.path, record))
                 continue
             date = listing.date or record.scan_date
-            facts = {"site": site, "date": str(date or ""), **listing.facts}
+            facts = {"site": site, "date": str(date or ""), **listing.facts} | {"site": site}
             self.members.append(
                 Member(
                     patient_id=match.patient_id,
@@ -102,6 +104,9 @@ class Enrolment:
         """Apply conditions on the facts of each study."""
         for condition in conditions:
             name = condition.column.casefold()
+            if name == "sex":
+                spelled = "|".join(map(usual_sex, condition.value.split("|")))
+                condition = replace(condition, value=spelled)
             cells = pd.Series([one.facts.get(name, "") for one in self.members], name=name)
             failed = condition.objections(cells)
             self._drop(map(failed.get, range(len(self.members))))

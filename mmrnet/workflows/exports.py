@@ -94,7 +94,8 @@ def survey(
                 accession=listing.accession,
                 names=names,
             )
-            found.append(Found(listing=listing, clues=clues, site=clues.site or name))
+            site = clues.site or export.site or listing.facts.get("site") or name
+            found.append(Found(listing=listing, clues=clues, site=site))
     return found
 
 

@@ -1,0 +1,155 @@
+"""Finding slides and folders of ready-cut tiles on disk, without reading pixels."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import pydicom
+import tifffile
+from pydicom.errors import InvalidDicomError
+from pydicom.uid import VLWholeSlideMicroscopyImageStorage
+
+from mmrnet.errors import ImageError
+from wsi_bridge.barcodes import Barcode, barcode_in
+from wsi_bridge.pyramids import DAMAGE
+
+__all__ = ["MAX_TILE_PX", "Source", "find_sources", "looks_like_slides"]
+
+MAX_TILE_PX = 2048
+GLANCED_FILES = 50
+
+_TIFFS = {".tif", ".tiff"}
+_SLIDES = {".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".svslide", ".btf", ".tf8", *_TIFFS}
+_PICTURES = {".png", ".jpg", ".jpeg"}
+_UNSUPPORTED = {".czi", ".isyntax", ".vsi", ".kfb", ".sdpc"}
+_DICOM = {".dcm", ".dicom"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """A slide and every file that it is stored in, or one patient's ready-cut tiles."""
+
+    path: Path
+    files: tuple[Path, ...]
+    barcode: Barcode
+    is_tiles: bool = False
+
+    @property
+    def outlines(self) -> Path | None:
+        """The GeoJSON file of the same stem beside a slide, if there is one."""
+        if self.is_tiles:
+            return None
+        stems = (self.path.stem, self.path.stem.removesuffix(".ome"), self.path.name)
+        beside = (self.path.with_name(f"{stem}.geojson") for stem in stems)
+        return next(filter(Path.is_file, beside), None)
+
+
+def find_sources(path: Path) -> list[Source]:
+    """Return what a file is, or all that lies under a folder; raise `ImageError` if nothing."""
+    if path.is_file():
+        if _is_tile(path):
+            return [Source(path=path, files=(path,), barcode=barcode_in(path.name), is_tiles=True)]
+        if series := _slide_series(path):
+            files = _by_series([path, *_files_in(path.parent)])[series]
+            return [Source(path=path, files=tuple(sorted({*files})), barcode=barcode_in(path.name))]
+        return [_slide(path)]
+    if not path.is_dir():
+        raise ImageError(f"{path} does not exist. Give a slide, or a folder of slides or tiles.")
+    sources = [one for folder in _folders(path) for one in _sources_in(folder)]
+    if not sources:
+        raise ImageError(
+            f"{path} holds no slide (SVS, NDPI, MRXS, TIFF, OME-TIFF, DICOM) and no tiles "
+            "(PNG, JPEG, TIFF). Give a folder that does."
+        )
+    return sources
+
+
+def looks_like_slides(path: Path) -> bool:
+    """Tell whether the first few files are slides or tiles, with no other scan among them."""
+    under = (file for folder in _folders(path) for file in _files_in(folder))
+    files = [path] if path.is_file() else list(islice(under, GLANCED_FILES))
+    named = [file for file in files if file.suffix.lower() in _SLIDES | _PICTURES]
+    others = [file for file in files if file not in named and _may_be_dicom(file)]
+    return all(map(_slide_series, others)) if others else bool(named)
+
+
+def _folders(root: Path) -> Iterator[Path]:
+    seen = set()
+    for folder, children, _ in os.walk(root, followlinks=True):
+        place = Path(folder)
+        if (real := place.resolve()) in seen:
+            children.clear()
+            continue
+        seen.add(real)
+        children[:] = sorted(
+            name
+            for name in children
+            if not name.startswith((".", "__MACOSX")) and not (place / f"{name}.mrxs").exists()
+        )
+        yield place
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.glob("[!.]*") if not file.is_dir())
+
+
+def _sources_in(folder: Path) -> list[Source]:
+    files = _files_in(folder)
+    tiles = set(filter(_is_tile, files))
+    rest = [file for file in files if file not in tiles]
+    slides = [_slide(file) for file in rest if file.suffix.lower() in _SLIDES | _UNSUPPORTED]
+    slides += [
+        Source(path=own[0], files=tuple(own), barcode=barcode_in(f"{own[0].name} {folder.name}"))
+        for own in _by_series(rest).values()
+    ]
+    if slides:
+        return slides  # Pictures beside them are thumbnails and labels.
+    groups = defaultdict(list)
+    for file in sorted(tiles):
+        groups[barcode_in(f"{file.name} {folder.name}")].append(file)
+    return [
+        Source(path=folder, files=tuple(own), barcode=barcode, is_tiles=True)
+        for barcode, own in groups.items()
+    ]
+
+
+def _slide(path: Path) -> Source:
+    parts = _files_in(path.with_suffix("")) if path.suffix.lower() == ".mrxs" else []
+    return Source(path=path, files=(path, *parts), barcode=barcode_in(path.name))
+
+
+def _is_tile(file: Path) -> bool:
+    if file.suffix.lower() in _TIFFS:
+        with suppress(*DAMAGE), tifffile.TiffFile(file) as tiff:
+            page = tiff.pages.first
+            is_small = page.imagewidth == page.imagelength <= MAX_TILE_PX // 2
+            return is_small and not page.is_tiled and not tiff.is_ome
+    return file.suffix.lower() in _PICTURES
+
+
+def _may_be_dicom(file: Path) -> bool:
+    with suppress(OSError):
+        return file.suffix.lower() in _DICOM or pydicom.misc.is_dicom(file)
+    return False
+
+
+def _slide_series(file: Path) -> str:
+    """Return the series of a DICOM slide's file, and "" for any other file."""
+    with suppress(InvalidDicomError, EOFError, *DAMAGE):
+        tags = ["SOPClassUID", "SeriesInstanceUID"]
+        header = pydicom.dcmread(file, stop_before_pixels=True, specific_tags=tags)
+        if header.get("SOPClassUID") == VLWholeSlideMicroscopyImageStorage:
+            return str(header.get("SeriesInstanceUID") or file)
+    return ""
+
+
+def _by_series(files: Sequence[Path]) -> dict[str, list[Path]]:
+    groups = defaultdict(list)
+    for file in files:
+        if series := _slide_series(file):
+            groups[series].append(file)
+    return groups

@@ -1,0 +1,58 @@
+"""The slide section of a recipe."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from mmrnet.core.recipe import Recipe, Section
+
+__all__ = ["ReadyCutConfig", "SlideConfig", "SlideRecipe", "Stain", "TumourConfig"]
+
+Stain = Literal["macenko", "none"]
+
+
+class TumourConfig(Section):
+    """Which tiles count as tumour. A slide's own outlines take precedence over the finder."""
+
+    required: bool = False
+    finder: Path | None = None
+    min_score: float = Field(default=0.5, ge=0, lt=1)
+    mask: bool = False
+
+
+class ReadyCutConfig(Section):
+    """How ready-cut tiles were made; None is unknown. Training fills in `used`."""
+
+    mpp: PositiveFloat | None = None
+    stain: Stain | None = None
+    used: bool | None = None
+
+
+class SlideConfig(Section):
+    """How a slide becomes tiles: `tile_px` pixels of `mpp` microns, resized to `image_px`."""
+
+    mpp: float = Field(default=0.5, ge=0.05, le=20)
+    tile_px: int = Field(default=448, ge=32, le=4096)
+    image_px: int = Field(default=224, ge=32, le=1024)
+    foreground: Literal["colour", "eosin"] = "colour"
+    min_tissue_fraction: float = Field(default=0.5, ge=0, le=1)
+    min_edge_fraction: float = Field(default=0.04, ge=0, le=1)
+    stain: Stain = "macenko"
+    max_tiles: PositiveInt = 256
+    sampling: Literal["spread", "iterative"] = "spread"
+    min_distance: PositiveFloat = 3
+    tumour: TumourConfig = TumourConfig()
+    ready_cut: ReadyCutConfig = ReadyCutConfig()
+
+    @property
+    def tile_um(self) -> float:
+        """The side of a tile in microns."""
+        return self.mpp * self.tile_px
+
+
+class SlideRecipe(Recipe):
+    """A recipe for H&E slides."""
+
+    modality: str = "slide"
+    slide: SlideConfig = SlideConfig()
