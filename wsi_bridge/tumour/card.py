@@ -1,5 +1,6 @@
 """What a finder's file says about itself."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -7,12 +8,15 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_v
 from safetensors import SafetensorError, safe_open
 
 from mmrnet.core.recipe import Section
-from mmrnet.errors import ModelError
-from wsi_bridge.tumour.choices import Kind, StainName
+from mmrnet.errors import ModelError, RecipeError
+from wsi_bridge.recipe import Stain
+from wsi_bridge.tumour.outlines import names_tumour
 
-__all__ = ["METADATA_KEY", "Card", "read_card"]
+__all__ = ["METADATA_KEY", "Card", "Kind", "read_card", "tumour_classes"]
 
 METADATA_KEY = "tumour_finder"
+
+Kind = Literal["classifier", "fcn", "deeplabv3"]
 
 
 class Card(Section):
@@ -39,9 +43,9 @@ class Card(Section):
     tumour: tuple[str, ...] = Field(min_length=1)
     mpp: PositiveFloat
     tile_px: PositiveInt
-    stain: StainName
+    stain: Stain
     phantom: bool = False
-    held_out: dict[str, float | int | str] = {}
+    held_out: dict[str, float | int | str] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _tumour_is_some_of_the_classes(self) -> Self:
@@ -67,3 +71,14 @@ def read_card(path: Path) -> Card:
         raise ModelError(f"{path} is damaged, or is not a tumour finder. {remedy}") from error
     except ValidationError as error:
         raise ModelError(f"{path} is a finder of an unknown version. Upgrade mmrnet.") from error
+
+
+def tumour_classes(classes: Sequence[str], named: Sequence[str]) -> tuple[str, ...]:
+    """Return the classes named as tumour, or else the only one whose name plainly says so."""
+    chosen = tuple(dict.fromkeys(named or filter(names_tumour, classes)))
+    if chosen and set(chosen) < set(classes) and (named or len(chosen) == 1):
+        return chosen
+    raise RecipeError(
+        f"Which of the classes {', '.join(classes[:20])} is tumour? Name one or more of them, "
+        "but not all, with --tumour."
+    )

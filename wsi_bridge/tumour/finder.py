@@ -6,15 +6,15 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 from scipy.special import softmax
 
 from mmrnet.core.runtime import Runtime, SavedEncoder, checksum, open_runtime
 from mmrnet.hardware import RuntimeName
+from wsi_bridge.slide import resized
 from wsi_bridge.tumour.card import read_card
 
-__all__ = ["Finder", "load_finder", "resized"]
+__all__ = ["Finder", "load_finder", "windows"]
 
 
 class Finder:
@@ -64,37 +64,28 @@ class Finder:
         if not count:
             return np.zeros((0, *(shape if self.segments else (1, 1))), np.float32)
         height, width = (max(1, round(side * mpp / self.mpp)) for side in shape)
-        scaled = np.stack([resized(tile, (height, width)) for tile in tiles])
+        scaled = np.stack([resized(tile, width, height) for tile in tiles])
         if min(height, width) < px:
             more = (0, 0), (0, max(0, px - height)), (0, max(0, px - width)), (0, 0)
             scaled = np.pad(scaled, more, "symmetric")
-        windows = [
-            np.s_[:, top : top + px, left : left + px]
-            for top, left in product(*map(self._starts, scaled.shape[1:3]))
-        ]
+        parts = windows(scaled.shape[1:3], px, cover=self.segments)
         if not self.segments:
-            logits = np.stack([self._run(scaled[window]) for window in windows])
+            logits = np.stack([self._run(scaled[:, y, x]) for y, x in parts])
             tumour = softmax(logits, axis=2)[..., self.card.is_tumour].sum(axis=2)
             return tumour.mean(axis=0).clip(0, 1).reshape(count, 1, 1)
         lead = np.zeros(scaled.shape[:3], np.float32)
-        for window in windows:
-            lead[window] += self._run(scaled[window]).reshape(count, px, px)
-        masks = [resized(each[:height, :width], shape) > 0 for each in lead]
+        for y, x in parts:
+            lead[:, y, x] += self._run(scaled[:, y, x]).reshape(count, px, px)
+        masks = [resized(each[:height, :width], shape[1], shape[0]) > 0 for each in lead]
         return np.array(masks, np.float32)
 
-    def _starts(self, length: int) -> list[int]:
-        """Place windows along an axis. A segmenter must see every pixel; a classifier most."""
-        count = (math.ceil if self.segments else round)(length / self.tile_px)
-        room = length - self.tile_px
-        return [room // 2] if count == 1 else [room * step // (count - 1) for step in range(count)]
-
-    def _run(self, windows: np.ndarray) -> np.ndarray:
+    def _run(self, images: np.ndarray) -> np.ndarray:
         with self._lock:  # A runtime uses every core, and holds one queue.
             if self._runtime is None:
                 shape = (self.tile_px, self.tile_px, 3)
                 saved = _Saved(weights=self.path, checksum=checksum(self.path), image_shape=shape)
                 self._runtime = open_runtime(saved, self._runtime_name)
-            return self._runtime(np.ascontiguousarray(windows))
+            return self._runtime(np.ascontiguousarray(images))
 
 
 class _Saved(SavedEncoder):
@@ -109,7 +100,18 @@ def load_finder(path: Path | str, *, runtime: RuntimeName = "auto") -> Finder:
     return Finder(Path(path), runtime)
 
 
-def resized(image: np.ndarray, shape_yx: tuple[int, ...]) -> np.ndarray:
-    """Resize one image, averaging where it shrinks."""
-    method = cv2.INTER_AREA if shape_yx[0] < len(image) else cv2.INTER_LINEAR
-    return cv2.resize(image, (shape_yx[1], shape_yx[0]), interpolation=method)
+def windows(shape_yx: tuple[int, ...], px: int, *, cover: bool) -> list[tuple[slice, slice]]:
+    """Spread square windows over an image: over all of it, or without `cover` over most.
+
+    Examples
+    --------
+    >>> [columns.start for _, columns in windows((10, 23), 10, cover=True)]
+    [0, 6, 13]
+    """
+
+    def along(length: int) -> list[slice]:
+        count, room = (math.ceil if cover else round)(length / px), length - px
+        starts = [room // 2] if count == 1 else [room * n // (count - 1) for n in range(count)]
+        return [slice(start, start + px) for start in starts]
+
+    return list(product(along(shape_yx[0]), along(shape_yx[1])))

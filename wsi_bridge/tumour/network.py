@@ -8,11 +8,11 @@ from torch import nn
 from torch.nn import functional
 
 from mmrnet.core.encoder import Encoder
-from mmrnet.errors import ModelError, RecipeError
+from mmrnet.errors import ModelError, RecipeError, RunError
 from mmrnet.storage import whole
 from wsi_bridge.tumour.card import METADATA_KEY, Card, read_card
 
-__all__ = ["TumourNetwork", "load_scorer", "save_finder"]
+__all__ = ["TumourNetwork", "check_target", "load_scorer", "save_finder"]
 
 # Those of "Rethinking Atrous Convolution for Semantic Image Segmentation".
 OUTPUT_STRIDE, ATROUS_RATES = 16, (6, 12, 18)
@@ -26,7 +26,7 @@ class TumourNetwork(nn.Module):
         self.head: nn.Module | None = None
         if card.kind == "classifier":
             self.encoder = Encoder(**card.blueprint)
-            self.encoder.backbone.reset_classifier(len(card.classes))  # type: ignore[operator]
+            self.encoder.backbone.reset_classifier(len(card.classes))
             return
         from torchvision.models.segmentation.deeplabv3 import DeepLabHead
         from torchvision.models.segmentation.fcn import FCNHead
@@ -74,6 +74,14 @@ def load_scorer(path: Path) -> nn.Module:
     except (RuntimeError, TypeError) as error:
         raise ModelError(f"{path} does not fit the installed timm. Upgrade timm.") from error
     return _Scorer(network, card).eval()
+
+
+def check_target(target: Path, *, overwrite: bool) -> None:
+    """Raise `RunError` if a finder may not be written there."""
+    if target.suffix != ".safetensors" or target.is_dir():
+        raise RunError(f"A finder is one file, such as finder.safetensors; {target} cannot be one.")
+    if target.exists() and not overwrite:
+        raise RunError(f"{target} exists. Choose another name, or add --overwrite.")
 
 
 def save_finder(network: TumourNetwork, card: Card, target: Path) -> None:
