@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import mmrnet
-from mmrnet.cli.modelling import Positive
+from mmrnet.cli.options import Overwrite, Positive
 from mmrnet.cli.terminal import printable, progress_display
 
 __all__ = ["cohort"]
@@ -42,7 +42,8 @@ def cohort(
     external: Annotated[
         list[str] | None, typer.Option(metavar="SITE", help="Test on this site. May be repeated.")
     ] = None,
-    recipe: Annotated[str, typer.Option(help="Says which images to look for.")] = "mmrnet",
+    recipe: Annotated[str | None, typer.Option(help="Says which images to look for.")] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Match exported images to a spreadsheet, and write the table that train takes."""
     from mmrnet.tables.criteria import Condition
@@ -68,6 +69,7 @@ def cohort(
             test_from=test_from.date() if test_from else None,
             external=external or (),
             recipe=recipe,
+            overwrite=overwrite,
             progress=progress,
         )
     lines = [

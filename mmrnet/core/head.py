@@ -16,6 +16,7 @@ from mmrnet.core.recipe import HeadConfig
 __all__ = ["Head", "load_head"]
 
 ATTENTION_WIDTH = 64
+USUAL_WIDTH = 1000
 # The bag sizes at which pooling's dependence on size is measured, and the draws at each.
 _COUNTS = np.unique(np.geomspace(1, 4096, 25).round().astype(int))
 _DRAWS = 64
@@ -52,9 +53,9 @@ class Head(nn.Module):
         spread = features.std(axis=0)
         self.centre.copy_(torch.from_numpy(features.mean(axis=0)))
         # The floor keeps a feature that is almost never active from being blown up.
-        self.spread.copy_(
-            torch.from_numpy(spread + 0.1 * np.median(spread) + 1e-6 * spread.max() + 1e-12)
-        )
+        spread += 0.1 * np.median(spread) + 1e-6 * spread.max() + 1e-12
+        # With this, one learning rate suits encoders of any width.
+        self.spread.copy_(torch.from_numpy(spread * math.sqrt(len(spread) / USUAL_WIDTH)))
         nn.init.zeros_(self.score.weight)
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:

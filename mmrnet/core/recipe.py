@@ -150,6 +150,7 @@ class Recipe(Section):
 
     modality: str = DEFAULT_MODALITY
     seed: int = Field(default=0, ge=0, lt=2**32)
+    exclude_labels: tuple[str, ...] = ()
     network: NetworkConfig = NetworkConfig()
     head: HeadConfig = HeadConfig()
     training: TrainingConfig = TrainingConfig()

@@ -1,7 +1,9 @@
 """Computing a report and writing its files."""
 
 import base64
+import json
 from collections import Counter
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -19,17 +21,6 @@ from mmrnet.storage import whole, write_json
 from mmrnet.tables import Predictions
 
 REPORT_FILES = ("metrics.json", "report.html", "tables.xlsx")
-_FIGURES = (
-    "roc",
-    "scores",
-    "calibration",
-    "forest-[0-9]*",
-    "views",
-    "comparison",
-    "matrix",
-    "flow",
-    "training",
-)
 
 
 def render(
@@ -46,6 +37,7 @@ def render(
         "notes": [*facts.notes, *predictions.notes],
     }
     metrics["summary"] = prose.summary(metrics)
+    earlier = _earlier_figures(folder)
     with house_style():
         content = sections(predictions, metrics, facts)
         parts = [part for section in content.values() for part in section]
@@ -54,10 +46,10 @@ def render(
             for part in parts
             if isinstance(part, Picture) and part.figure
         }
-    for pattern in _FIGURES:
-        for file in (folder / "figures").glob(f"{pattern}.[sp][vn]g"):
-            if file.stem not in drawings:  # An earlier report's, which would pass for this one's.
-                file.unlink()
+    metrics["figures"] = list(drawings)
+    for file in (folder / "figures").iterdir():
+        if file.stem in earlier - drawings.keys():  # It would pass for one of this report's.
+            file.unlink()
     sheets = [part for part in parts if isinstance(part, Table)]
     write_workbook([*sheets, tables.flow(metrics)], facts.warnings, folder / "tables.xlsx")
 
@@ -74,3 +66,9 @@ def render(
         draft.write_text(page, encoding="utf-8")
     write_json(metrics, folder / "metrics.json")
     return metrics
+
+
+def _earlier_figures(folder: Path) -> set[str]:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return set(json.loads((folder / "metrics.json").read_bytes())["figures"])
+    return set()

@@ -4,7 +4,7 @@ from mmrnet.stats.calibration import Calibration, fit_calibration
 from mmrnet.stats.cut_offs import Band, Targets, bands_by_level, double_threshold, youden_threshold
 from mmrnet.stats.proportions import Confusion, Estimate, confusion, predictive_values, wilson
 from mmrnet.stats.roc import Auc, Difference, auc, average_precision, paired_delong, roc_counts
-from mmrnet.stats.subgroups import levels_of
+from mmrnet.stats.subgroups import levels_of, require_categories
 from mmrnet.stats.summary import Analysis, summarise
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "levels_of",
     "paired_delong",
     "predictive_values",
+    "require_categories",
     "roc_counts",
     "summarise",
     "wilson",

@@ -67,7 +67,7 @@ def _levels(labels: pd.Series, levels: pd.Series) -> dict[str, Any]:
             sampling = stats.MonteCarloMethod(rng=np.random.default_rng(0))
             test, p = (
                 "Fisher, Monte Carlo",
-                float(stats.fisher_exact(table, method=sampling).pvalue),
+                np.asarray(stats.fisher_exact(table, method=sampling).pvalue).item(),
             )
     rows = {str(level): row.tolist() for level, row in counts.iterrows()}
     return {"levels": rows, "test": test, "p": p}

@@ -31,6 +31,12 @@ def measurements(column: pd.Series) -> pd.Series | None:
     return _numbers(column) if share == 1 or (share > 0.8 and len(distinct) > 20) else None
 
 
+def require_categories(column: pd.Series) -> None:
+    """Raise `TableError` if a column holds measurements, which cannot each have cut-offs."""
+    if measurements(column) is not None:
+        raise TableError(f"{column.name!r} holds measurements. Group them in a new column.")
+
+
 def levels_of(column: pd.Series, cuts: Sequence[float] = ()) -> pd.Series:
     """Return each patient's level, as an ordered categorical. Blanks form a level of their own.
 

@@ -14,7 +14,14 @@ from mmrnet.stats.cut_offs import Band, Targets, bands_by_level, double_threshol
 from mmrnet.stats.proportions import Confusion, predictive_values
 from mmrnet.stats.reliability import reliability
 from mmrnet.stats.roc import average_precision
-from mmrnet.stats.subgroups import add_holm, by_level, heterogeneity, levels_of, measurements
+from mmrnet.stats.subgroups import (
+    add_holm,
+    by_level,
+    heterogeneity,
+    levels_of,
+    measurements,
+    require_categories,
+)
 from mmrnet.tables import TRAIN, Predictions, level_key
 
 WORST_ERRORS = 5
@@ -34,6 +41,12 @@ class Analysis:
     targets: Targets = field(default_factory=Targets)
     prevalences: Sequence[float] = (0.05, 0.15, 0.3)
 
+    def __post_init__(self) -> None:
+        if not np.isfinite(self.threshold or 0):
+            raise ValueError(f"the threshold must be finite, got {self.threshold}")
+        if not all(0 < prevalence < 1 for prevalence in self.prevalences):
+            raise ValueError(f"a prevalence must lie between 0 and 1, got {self.prevalences}")
+
 
 def summarise(predictions: Predictions, analysis: Analysis | None = None) -> dict[str, Any]:
     """Return JSON values, with None for what is undefined. The manual describes each key."""
@@ -41,6 +54,8 @@ def summarise(predictions: Predictions, analysis: Analysis | None = None) -> dic
     facts, scores = predictions.facts, predictions.scores
     patients = predictions.patients.assign(score=scores.iloc[:, 0])
     by = facts[analysis.targets.by] if analysis.targets.by else None
+    if by is not None:
+        require_categories(by)
     patients, sources = _with_cut_offs(patients, by, analysis)
     levels = {name: levels_of(facts[name], cuts) for name, cuts in analysis.subgroups.items()}
     numbers = {name: measurements(facts[name]) for name in facts}

@@ -3,7 +3,13 @@
 from mmrnet.tables.cohort import TRAIN, Cohort, CohortRow, Exclusion, Patient, read_cohort
 from mmrnet.tables.columns import default_subgroups, find_column, level_key, optional_column
 from mmrnet.tables.labels import Classes, MappedLabels, map_labels
-from mmrnet.tables.predictions import Predictions, as_predictions, default_facts, id_column
+from mmrnet.tables.predictions import (
+    Predictions,
+    as_predictions,
+    default_facts,
+    id_column,
+    refuse_identifiers,
+)
 from mmrnet.tables.reading import read_table
 from mmrnet.tables.splits import Fit, Fold, SplitConfig, SplitPlan, plan_splits
 from mmrnet.tables.subtypes import read_subtypes
@@ -38,5 +44,6 @@ __all__ = [
     "read_cohort",
     "read_subtypes",
     "read_table",
+    "refuse_identifiers",
     "write_table",
 ]

@@ -23,6 +23,11 @@ _SEXES = {
 }
 
 
+def usual_sex(text: str) -> str:
+    """Return M or F for a word that means one of them, and other text as it is."""
+    return _SEXES.get(text.strip().casefold(), text)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ClinicalColumns:
     """`names` maps each header that is kept to its name in the cohort table.
@@ -38,7 +43,7 @@ class ClinicalColumns:
         """Join a row's cells to what the images say. The table knows the patient best."""
         own = {name: cells[header] for header, name in self.names.items()}
         if "sex" in own:
-            own["sex"] = _SEXES.get(own["sex"].casefold(), own["sex"])
+            own["sex"] = usual_sex(own["sex"])
         joined = {**facts, **own}
         for name in facts.keys() & own.keys() - self.coded:
             first, second = (own, facts) if name in ("sex", "age") else (facts, own)

@@ -3,7 +3,7 @@
 import datetime
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +11,8 @@ import pandas as pd
 
 from mmrnet.errors import TableError
 from mmrnet.tables.columns import find_column, key, optional_column, words
-from mmrnet.tables.labels import Classes, map_labels
+from mmrnet.tables.headers import holds_places
+from mmrnet.tables.labels import Classes, is_msi_low, map_labels, value_key
 from mmrnet.tables.messages import cell_error, listed
 from mmrnet.tables.reading import read_table
 from mmrnet.tables.values import parse_dates, parse_ids
@@ -21,7 +22,7 @@ TRAIN = "train"
 _REQUIRED = ("patient_id", "path", "label")
 _OPTIONAL = ("site", "split", "date")
 _SELECTORS = ("study", "series")
-_IMAGE_COLUMNS = (*_SELECTORS, "mpp", "mask")
+_IMAGE_COLUMNS = (*_SELECTORS, "mpp", "mask", "outlines")
 RESERVED = (*_REQUIRED, *_OPTIONAL, *_IMAGE_COLUMNS)
 """The columns that mean something to the reader of a cohort table."""
 _TRAIN_SPELLINGS = {
@@ -99,11 +100,16 @@ class _Entry:
 
 
 def read_cohort(
-    path: Path | str, *, positive: str | None = None, classes: Classes | None = None
+    path: Path | str,
+    *,
+    positive: str | None = None,
+    classes: Classes | None = None,
+    exclude: Sequence[str] = (),
 ) -> Cohort:
     """Read a table with `patient_id`, `path`, `label` and optionally `split`, `date` and `site`.
 
-    `positive` and `classes` are those of `map_labels`. The paths are not opened.
+    `positive` and `classes` are those of `map_labels`. Patients with a label in `exclude` are
+    left out. The paths are not opened.
 
     Raises
     ------
@@ -120,7 +126,15 @@ def read_cohort(
     ids = parse_ids(table[headers["patient_id"]])
     # A footnote or a total under the table has no id, and what stands in its cells is no label.
     labels = table[headers["label"]].where(ids != "", "")
-    mapped = map_labels(labels, header=headers["label"], positive=positive, classes=classes)
+    unwanted = {*map(value_key, exclude)}
+    is_unwanted = labels.map(
+        lambda text: (
+            value_key(text) in unwanted or (is_msi_low(text) and any(map(is_msi_low, exclude)))
+        )
+    ).astype(bool)
+    mapped = map_labels(
+        labels.mask(is_unwanted, ""), header=headers["label"], positive=positive, classes=classes
+    )
     parsed = zip(
         table.to_dict("index").items(),
         ids.tolist(),
@@ -154,6 +168,9 @@ def read_cohort(
     patients, excluded = [], []
     for entries in by_patient.values():
         left_out = _exclusions(entries)
+        if any(is_unwanted[entry.number] for entry in entries):
+            why = "the recipe leaves this label out"
+            left_out = [entry.excluded(why, "label not in the task") for entry in entries]
         excluded += left_out
         if len(left_out) < len(entries):
             patients.append(_patient(entries, others, path))
@@ -164,6 +181,11 @@ def read_cohort(
         )
     notes = (*mapped.notes, *_check_splits(patients, "split" in headers, path))
     if repeated := _ids_at_several_sites(patients):
+        if not holds_places(column["site"].tolist()):
+            raise TableError(
+                f"{path.name}: 'site' seems to hold organs, which would make two patients of one. "
+                "Keep 'site' for hospitals, and rename this column to 'location'."
+            )
         notes += (f"{repeated} id(s) occur at several sites and count as separate patients.",)
     return Cohort(
         patients=tuple(patients), classes=mapped.classes, notes=notes, excluded=tuple(excluded)
@@ -242,6 +264,8 @@ def _patient(entries: list[_Entry], others: Mapping[str, str], table: Path) -> P
     for entry in entries:
         if entry.path:
             cells = {name: entry.cells[header] for header, name in others.items()}
+            if outlines := _image_path(cells.get("outlines", ""), table.parent):
+                cells["outlines"] = str(outlines)
             row = CohortRow(path=entry.path, cells=cells)
             rows.setdefault(_images_of(row), row)
     facts = {

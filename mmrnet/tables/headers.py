@@ -10,7 +10,8 @@ _NUMBER = r"(id|ids|identifier|no|nr|num|number|nummer|code)"
 _PATIENT = r"(patient(en|s)?|pat|pt|subject|participant)"
 _RECORD = r"(mrn|pid|nhs|medical record|hospital (id|no|number))"
 
-PATIENT = re.compile(rf"(\w+ )?{_PATIENT} ?{_NUMBER}|{_PATIENT}|{_RECORD}( {_NUMBER})?")
+# On its own, "pT" is a tumour's stage.
+PATIENT = re.compile(rf"(\w+ )?{_PATIENT} ?{_NUMBER}|(?!pt$){_PATIENT}|{_RECORD}( {_NUMBER})?")
 ACCESSION = re.compile(rf"(ct )?(accession|acc) ?{_NUMBER}?")
 FILE = re.compile(r"(\w+ )?(folder|file|directory|path) ?(name)?")
 ID = re.compile(
@@ -52,6 +53,18 @@ LABELS = (
 )
 """Headers of a label. A later pattern counts only where no header fits an earlier one."""
 
+_ORGAN = re.compile(
+    r"\b(colon|rectum|rectal|(recto)?sigmoid|ca?ecum|left|right|ascending|descending|transverse"
+    r"|flexure|proximal|distal|stomach|antrum|lobe|liver|lung|node|metastasis)\b",
+    re.IGNORECASE,
+)
+
+
+def holds_places(cells: Iterable[str]) -> bool:
+    """Tell whether a column names hospitals. Under "site", many tables give the tumour's."""
+    filled = list(filter(None, cells))
+    return 2 * sum(bool(_ORGAN.search(cell)) for cell in filled) < len(filled)
+
 
 @lru_cache(maxsize=2**14)
 def says(header: str, meaning: re.Pattern[str]) -> bool:
@@ -59,7 +72,7 @@ def says(header: str, meaning: re.Pattern[str]) -> bool:
 
     Examples
     --------
-    >>> says("PatientBirthDate", PRIVATE), says("Pat.-Nr.", PATIENT), says("Lipid", ID)
+    >>> says("PatientBirthDate", PRIVATE), says("Pat.-Nr.", PATIENT), says("pT", ID)
     (True, True, False)
     """
     header = plain_header(header).replace("#", " no")

@@ -81,6 +81,8 @@ _VOCABULARIES = (_MMR, _MSI, _MUTATION, _STAIN, _PLAIN)
 # Headers that name the test but not a result: a "positive" stain for MLH1 means proficient.
 _TWO_WAY_HEADER = re.compile("mmr|mismatch|mlh1|msh2|msh6|pms2|ihc|microsatellite|^ms(status)?$")
 
+_AGAINST_REST = " vs rest"
+
 _Groups = dict[_Meaning, list[str]]
 
 
@@ -116,6 +118,8 @@ def map_labels(
     ([0, 1, None], Classes(negative='MSS', positive='MSI-H'))
     """
     column = text_column(values).rename(header)
+    if positive and positive.endswith(_AGAINST_REST):
+        column, positive = _against_rest(column, positive.removesuffix(_AGAINST_REST))
     groups = _group(column, explained=positive is not None or classes is not None)
     if classes is None:
         chosen = _named(column, groups, positive) if positive else _usual(column, groups)
@@ -134,6 +138,26 @@ def value_key(text: str) -> str:
         return f"{float(text.replace(',', '.')):g}"
     signs = "".join(re.findall(r"^[+<>≤≥-]=?|[+?-]+(?=\)?$)", text))
     return "".join(words(text)) + signs or text
+
+
+def is_msi_low(text: str) -> bool:
+    """Tell whether a label is MSI-L, in any spelling."""
+    return bool(re.fullmatch(_MSI_LOW, key(text)))
+
+
+def _against_rest(column: pd.Series, named: str) -> tuple[pd.Series, str]:
+    """Make two classes of many: the values that `named` lists, and all the others."""
+    wanted = {value_key(text) for text in named.split("|")}
+    present = {text: value_key(text) in wanted for text in column.unique() if text}
+    if wanted - set(map(value_key, present)):
+        raise TableError(
+            f"{_where(column)} lacks a value of {named!r}; it holds {listed(present)}."
+        )
+    positive = " or ".join(named.split("|"))
+    rest = f"other ({', '.join(sorted(text for text in present if not present[text]))})"
+    return column.replace(
+        {text: positive if own else rest for text, own in present.items()}
+    ), positive
 
 
 def _look_up(word: str) -> tuple[_Vocabulary, bool] | None:
@@ -182,7 +206,8 @@ def _group(column: pd.Series, *, explained: bool) -> _Groups:
             column.index[column == rarest][0],
             f"is not a known label (the column holds {_spellings(groups)}). "
             + (
-                "Keep two classes: correct the other cells, or leave them blank to exclude them."
+                "Keep two classes: correct the other cells, or leave them blank to exclude them. "
+                "Or set some against all others, as in --positive 'MSI|EBV vs rest'."
                 if len(groups) > 2
                 else "Correct it, or name the positive class with --positive VALUE."
             ),

@@ -1,8 +1,10 @@
 """Anyone's table of predictions, reduced to one row for each patient of each cohort."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -10,11 +12,13 @@ import pandas as pd
 from mmrnet.errors import TableError
 from mmrnet.tables.cohort import TRAIN, split_name
 from mmrnet.tables.columns import default_subgroups, find_column, key, level_key, optional_column
-from mmrnet.tables.headers import AGE, ID, PATIENT, saying
+from mmrnet.tables.headers import AGE, ID, PATIENT, PRIVATE, SITE, holds_places, saying
+from mmrnet.tables.identifiers import id_key
 from mmrnet.tables.labels import Classes, map_labels
 from mmrnet.tables.messages import cell_error, listed, source_of
 from mmrnet.tables.values import parse_ids, parse_numbers
 
+_CASE = re.compile(r"case( ?id)?")
 _LABELS = ("label", "y_true", "true_label", "truth", "ground_truth", "target", "outcome")
 _SCORES = ("probability", "score", "prob", "y_score", "y_prob", "prediction", "pred", "y_pred")
 _CUT_OFFS = ("threshold", "band_low", "band_high")
@@ -62,14 +66,33 @@ class Predictions:
 
 
 def id_column(table: pd.DataFrame) -> str | None:
-    """Return the header that looks most like that of the patient ids."""
-    return next(iter(saying(table.columns, PATIENT) or saying(table.columns, ID)), None)
+    """Return the header that looks most like that of the patient ids.
+
+    Of several, such as a slide's and a case's, it is the one with the fewest values. One that
+    repeats more than a patient's id could, such as a fold's, is passed over.
+    """
+    sizes = {header: table[header].nunique() for header in saying(table.columns, ID)}
+    named = saying(sizes, PATIENT) + saying(sizes, _CASE)
+    others = [header for header in sizes if sizes[header] > max(10, len(table) / 10)]
+    return (
+        named[0] if named else min(others, key=sizes.__getitem__, default=next(iter(sizes), None))
+    )
 
 
 def default_facts(columns: Iterable[str]) -> list[str]:
     """Pick the columns that a report describes unasked: the default subgroups, and age."""
     headers = list(columns)
     return [*saying(headers, AGE), *default_subgroups(headers)]
+
+
+def refuse_identifiers(columns: Sequence[str], id_header: str | None = None) -> None:
+    """Raise `TableError` if a column that would be shown in a report identifies people."""
+    for header in columns:
+        if header == id_header or (saying([header], PRIVATE) and not saying([header], SITE)):
+            raise TableError(
+                f"{header!r} seems to hold ids or names, and a report must hold none. "
+                "If it does not, rename it."
+            )
 
 
 def as_predictions(
@@ -100,8 +123,7 @@ def as_predictions(
         chosen = _likely_scores(table, [label, id_header, *facts])
         if key(chosen[0]) not in map(key, _SCORES):
             notes.append(f"Taken as scores: {listed(chosen, limit=20)}. The first is the main one.")
-    if id_header in facts:
-        raise TableError(f"{id_header!r} holds the patients' ids, so it cannot be a subgroup.")
+    refuse_identifiers(facts, id_header)
 
     def text(name: str) -> pd.Series:
         header = optional_column(table, name)
@@ -115,8 +137,8 @@ def as_predictions(
     rows = pd.DataFrame(
         {
             "split": _each(text("split"), _cohort_name),
-            "site": _each(text("site"), level_key),
-            "id": parse_ids(table[id_header]) if id_header else "",
+            "site": _each(text("site"), level_key) if holds_places(text("site").unique()) else "",
+            "id": _each(parse_ids(table[id_header]), id_key) if id_header else "",
             "label": mapped.labels.astype(float),
             "fold": text("fold"),
             # A table's cut-offs and calls belong to its own score, and to no other column.
@@ -129,6 +151,10 @@ def as_predictions(
         raise cell_error(
             text("threshold"), lacking.idxmax(), "is blank. Give every row its cut-off."
         )
+    if rows["threshold"].isna().all():  # The calls were made at some cut-off other than ours.
+        rows["call"] = rows["call"].where(rows["call"] == "indeterminate", "")
+    if text("split").ne("").any():
+        rows["split"] = rows["split"].mask(text("split") == "", "unassigned")
     if rows["split"].nunique() > MAX_COHORTS:
         raise TableError(
             f"{source_of(table)}: 'split' names over {MAX_COHORTS} cohorts. Rename it."
@@ -144,7 +170,7 @@ def as_predictions(
     first = own.groupby([rows["split"], rows["site"], rows["id"]]).transform("first")
     first = first.mask(nameless, own)
     if repeats := len(rows) - first.nunique():
-        notes.append(f"{repeats} row(s) repeat a patient; each patient's score is their mean.")
+        notes.append(f"{repeats} row(s) repeat a {id_header!r}; a patient's score is their mean.")
     labels = rows["label"].groupby(first).nunique()
     excluded = Counter({"no label": (labels == 0).sum(), "conflicting labels": (labels > 1).sum()})
     kept = labels.index[labels == 1]
@@ -190,19 +216,24 @@ def _usual(table: pd.DataFrame, names: Sequence[str], option: str) -> str:
 def _likely_scores(table: pd.DataFrame, taken: Sequence[str | None]) -> list[str]:
     """Return the column with a score's usual name, or else all that hold fractions of 1."""
     others = table.drop(columns=[header for header in taken if header])
-    if any(optional_column(others, name) for name in _SCORES):
-        return [_usual(others, _SCORES, "--score")]
-    fractions = []
+    fractions = {}
     for header in others:
-        cells = others[header][others[header] != ""].head(1000).str.replace(",", ".")
+        cells = others[header].head(1000).str.replace(",", ".")
         values = pd.to_numeric(cells, errors="coerce")
-        if (
-            values.between(0, 1).all()
-            and values.nunique() > 2
-            and key(header) not in map(key, _CUT_OFFS)
-        ):
-            fractions.append(header)
-    return fractions or [_usual(others, _SCORES, "--score")]
+        is_fraction = values[cells != ""].between(0, 1).all() and values.nunique() > 2
+        if is_fraction and key(header) not in map(key, _CUT_OFFS):
+            fractions[header] = values
+    for header in filter(None, (optional_column(others, name) for name in _SCORES)):
+        # A column of two values beside a column of fractions is a call, and not a score.
+        if header == "probability" or others[header].nunique() > 2 or not fractions:
+            return [header]
+    for first, second in pairwise(fractions):
+        if ((fractions[first] + fractions[second]).dropna() - 1).abs().max() < 0.02:
+            raise TableError(
+                f"{source_of(table)}: {first!r} and {second!r} add up to 1. Name the one of the "
+                "positive class with --score COLUMN."
+            )
+    return list(fractions) or [_usual(others, _SCORES, "--score")]
 
 
 def _cohort_name(text: str) -> str:

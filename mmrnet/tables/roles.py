@@ -9,7 +9,7 @@ from mmrnet.errors import TableError
 from mmrnet.tables import headers
 from mmrnet.tables.cohort import site_key
 from mmrnet.tables.columns import words
-from mmrnet.tables.headers import saying, says
+from mmrnet.tables.headers import holds_places, saying, says
 from mmrnet.tables.identifiers import (
     Clues,
     IdIndex,
@@ -27,11 +27,6 @@ ZEROS_REMEDY = (
 )
 
 _MAX_LABEL_SPELLINGS = 20
-_ORGAN = re.compile(
-    r"\b(colon|rectum|rectal|(recto)?sigmoid|ca?ecum|left|right|ascending|descending|transverse"
-    r"|flexure|proximal|distal|stomach|antrum|lobe)\b",
-    re.IGNORECASE,
-)
 
 
 def label_column(table: pd.DataFrame) -> str:
@@ -65,12 +60,7 @@ def site_column(table: pd.DataFrame, names: Collection[str]) -> str | None:
     def known(header: str) -> int:
         return len(wanted.intersection(map(site_key, table[header].unique())))
 
-    def holds_places(header: str) -> bool:
-        """Under "site", many tables give the tumour's."""
-        filled = list(filter(None, table[header].tolist()))
-        return 2 * sum(bool(_ORGAN.search(cell)) for cell in filled) < len(filled)
-
-    named = list(filter(holds_places, saying(table.columns, headers.SITE)))
+    named = [one for one in saying(table.columns, headers.SITE) if holds_places(table[one])]
     if len(wanted) > 1 and not any(map(known, named)):
         repeating = [one for one in table.columns if table[one].nunique() < len(table)]
         named = [header for header in repeating if known(header) == len(wanted)] or named

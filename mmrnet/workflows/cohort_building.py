@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,13 +10,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from mmrnet.core.modality import Progress, modality_named, silent
-from mmrnet.core.recipe import DEFAULT_RECIPE, Recipe, load_recipe
+from mmrnet.core.modality import Progress, modality_named, modality_of, silent
+from mmrnet.core.recipe import Recipe, load_recipe
 from mmrnet.errors import TableError
 from mmrnet.tables import SplitConfig, find_column, optional_column, read_table, roles, write_table
 from mmrnet.tables.clinical import clinical_columns
 from mmrnet.tables.cohort import one_spelling
 from mmrnet.tables.criteria import Condition
+from mmrnet.tables.labels import is_msi_low
 from mmrnet.tables.matching import Kind, Match, Matcher
 from mmrnet.tables.messages import listed
 from mmrnet.tables.spreadsheet import Spreadsheet, label_texts
@@ -77,7 +79,8 @@ def build_cohort(
     within_days: int | None = None,
     test_from: datetime.date | str | None = None,
     external: Sequence[str] = (),
-    recipe: Recipe | Path | str = DEFAULT_RECIPE,
+    recipe: Recipe | Path | str | None = None,
+    overwrite: bool = False,
     progress: Progress = silent,
 ) -> BuiltCohort:
     """Match images to a spreadsheet, and write the table that `train` takes.
@@ -100,7 +103,9 @@ def build_cohort(
     test_from, external
         Patients from this date on are the test cohort `internal`; those of these sites, `external`.
     recipe
-        Says which kind of image to look for.
+        Says which kind of image to look for, where the folders do not show it.
+    overwrite
+        Replace `out` even if this function did not write it, or it was edited since.
 
     Raises
     ------
@@ -112,10 +117,15 @@ def build_cohort(
     labels, out = Path(labels), Path(out)
     excluded_path = out.with_suffix(".excluded.csv")
     _check_outputs(labels, out, excluded_path)
+    # Both files get one time stamp, so an edited or a foreign table is known by another.
+    stamps = {file.stat().st_mtime_ns if file.exists() else 0 for file in (out, excluded_path)}
+    if out.exists() and len(stamps) > 1 and not overwrite:
+        raise TableError(f"{out} is not as this command left it. Add --overwrite to replace it.")
     if within_days is not None and (within_days < 0 or not before):
         raise ValueError("within_days must be 0 or more, and needs the column `before`")
     conditions = [Condition.parse(text) for text in _several(where)]
     exports = exports_of(folders)
+    recipe = recipe or modality_of(export.folder for export in exports).default_recipe
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
     modality = modality_named(recipe.modality)(recipe)
 
@@ -167,10 +177,13 @@ def build_cohort(
     members = sorted(enrolment.members, key=lambda one: (one.patient, one.listing.path))
     excluded = dict(Counter(str(one.objection.kind) for one in enrolment.left_out).most_common())
     if not members:
+        if out.exists() and len(stamps) == 1:
+            shutil.copystat(out, excluded_path)
         kinds = ", ".join(f"{count} {kind}" for kind, count in excluded.items())
         raise TableError(f"No patient is left ({kinds}). {excluded_path} gives each reason.")
     texts = label_texts(sheet.classes)
-    write_table(_cohort_table(members, texts, parts, folder), out)
+    write_table(_cohort_table(members, label, texts, parts, folder), out)
+    shutil.copystat(out, excluded_path)
 
     patients = {member.patient: member.record.label for member in members}
     counts = Counter(patients.values())
@@ -222,6 +235,7 @@ def _relative(path: Path | None, folder: Path) -> str:
 
 def _cohort_table(
     members: Sequence[Member],
+    label: str,
     texts: tuple[str, str],
     parts: Mapping[tuple[str, str], str],
     folder: Path,
@@ -231,7 +245,10 @@ def _cohort_table(
         {
             "patient_id": member.patient_id,
             "path": _relative(member.listing.path, folder),
-            "label": texts[member.record.label],
+            # MSI-L reads as MSS, and is kept apart for the recipes that leave it out.
+            "label": "MSI-L"
+            if texts[0] == "MSS" and is_msi_low(member.record.cells[label])
+            else texts[member.record.label],
             **({"split": parts[member.patient]} if parts else {}),
             **{name: member.listing.options.get(name, "") for name in options},
             **member.facts,

@@ -80,6 +80,8 @@ def convert(
             )
         return [write(first, out)]
 
+    if out.resolve() == Path(path).resolve():
+        raise RunError(f"{out} is the input. Choose another --out.")
     converted = []
     for one in studies:
         if one.path.resolve().parent == out.resolve() and one.path.is_file():

@@ -40,7 +40,12 @@ def evaluate(
     model = model if isinstance(model, Model) else load_model(model)
     if (folder / "model" / MANIFEST).exists():
         raise RunError(f"{folder} is the folder of a training run. Choose another --out.")
-    table = read_cohort(Path(cohort), positive=positive, classes=model.manifest.classes)
+    table = read_cohort(
+        Path(cohort),
+        positive=positive,
+        classes=model.manifest.classes,
+        exclude=model.recipe.exclude_labels,
+    )
     for note in table.notes:
         log.info("%s", note)
     outputs = Outputs(folder, Path(cohort), table, subgroups, model.recipe.decision.by)

@@ -10,7 +10,7 @@ import pandas as pd
 from mmrnet.core.result import Result
 from mmrnet.errors import TableError
 from mmrnet.report import REPORT_FILES, RunFacts
-from mmrnet.stats import levels_of
+from mmrnet.stats import levels_of, require_categories
 from mmrnet.tables import (
     Cohort,
     Exclusion,
@@ -18,7 +18,9 @@ from mmrnet.tables import (
     default_facts,
     find_column,
     level_key,
+    optional_column,
     read_table,
+    refuse_identifiers,
     write_table,
 )
 from mmrnet.workflows.reporting import parse_subgroups, report_run
@@ -55,13 +57,21 @@ class Outputs:
         clinical = pd.DataFrame([dict(patient.facts) for patient in cohort.patients], dtype=str)
         self._clinical = clinical
         clinical.attrs["source"] = source.name
+        if by and not optional_column(clinical, by):
+            raise TableError(
+                f"The recipe has cut-offs for each {by!r}, and {source.name} has no such column. "
+                "Add it, or train with --set decision.by=null for one pair of cut-offs."
+            )
         asked = ({by: ()} if by else {}) | parse_subgroups(subgroups)
         named = {find_column(clinical, name): cuts for name, cuts in asked.items()}
+        refuse_identifiers(list(named))
         for name, cuts in named.items():
             if name.casefold() in _OWN_COLUMNS or name.startswith("view_"):
                 raise TableError(f"{source.name}: results have their own {name!r}. Rename it.")
             levels_of(clinical[name], cuts)
         self._by = find_column(clinical, by) if by else None
+        if self._by:
+            require_categories(clinical[self._by])
         self._columns = list(dict.fromkeys([*named, *default_facts(clinical.columns)]))
 
     def column(self, name: str) -> str:

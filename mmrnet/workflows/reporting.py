@@ -59,8 +59,6 @@ def write_report(
         Allow `out` to be a run's folder, whose report is then replaced.
     """
     source, folder = Path(table), Path(out)
-    if not all(0 < prevalence < 1 for prevalence in prevalences):
-        raise ValueError(f"a prevalence must lie between 0 and 1, got {list(prevalences)}")
     if read_record(folder / RECORD) and not overwrite:
         raise RunError(f"{folder} holds a run's report. Choose another --out, or add --overwrite.")
     if source.resolve() in [(folder / name).resolve() for name in REPORT_FILES]:

@@ -84,6 +84,8 @@ def train(
     folder, table = Path(out), read_cohort(Path(cohort), positive=positive)
     paths = (row.path for patient in table.patients for row in patient.rows)
     config = load_recipe(recipe or modality_of(paths).default_recipe, settings)
+    if config.exclude_labels:
+        table = read_cohort(Path(cohort), positive=positive, exclude=config.exclude_labels)
     for note in table.notes:
         log.info("%s", note)
     # Planned before any image is read, so that a cohort that is too small is refused at once.

@@ -73,8 +73,31 @@ def test_users_text_stays_text_and_models_meet_cohorts_in_a_matrix(tmp_path, che
     book = openpyxl.load_workbook(tmp_path / "out/tables.xlsx")
     cells = [cell for sheet in book for row in sheet.rows for cell in row if cell.value == "=1+1"]
     assert {cell.data_type for cell in cells} == {"s"}
-    with pytest.raises(TableError, match="patients' ids"):
+    with pytest.raises(TableError, match="ids or names"):
         report(tmp_path, columns, subgroups=["patient"])
+
+
+def test_slides_of_one_case_are_one_patient_and_a_call_is_not_a_score(tmp_path):
+    columns = {
+        "slide_id": range(8),
+        "case_id": ["a1", "A1", "b2", "b2", "c3", "c3", "d4", "d4"],
+        "site": ["colon", "liver"] * 4,
+        "subtype": ["MSI"] * 2 + ["EBV"] * 2 + ["CIN"] * 2 + ["GS"] * 2,
+        "y_pred": [1, 1, 0, 0, 0, 0, 0, 0],
+        "y_pred_proba": [0.9, 0.8, 0.4, 0.45, 0.2, 0.3, 0.1, 0.2],
+        "location": list("abcdefgh"),
+    }
+    (tmp_path / "out/figures").mkdir(parents=True)
+    (tmp_path / "out/figures/training.png").write_text("the user's own")
+    metrics, _ = report(tmp_path, columns, label="subtype", positive="MSI|EBV vs rest")
+    assert (metrics["cohorts"]["all"]["n"], metrics["cohorts"]["all"]["auc"]["value"]) == (4, 1)
+    assert metrics["classes"] == {"negative": "other (CIN, GS)", "positive": "MSI or EBV"}
+    assert (tmp_path / "out/figures/training.png").exists()
+
+
+def test_the_probabilities_of_both_classes_are_not_guessed_between(tmp_path):
+    with pytest.raises(TableError, match="add up to 1"):
+        report(tmp_path, {"label": [0, 1, 1], "p_0": [0.9, 0.2, 0.4], "p_1": [0.1, 0.8, 0.6]})
 
 
 def test_reporting_loads_no_torch(tmp_path):

@@ -5,13 +5,13 @@ import sys
 import nibabel
 import openpyxl
 import pytest
+from dicom_writer import axial_affine, make_slices, noise_volume, save
 from pydicom.uid import generate_uid
 
 import mmrnet
 from mmrnet.core.modality import modality_named
 from mmrnet.errors import ImageError, TableError
 from mmrnet.tables import read_cohort, read_table
-from tests.dicom_writer import axial_affine, make_slices, noise_volume, save
 
 
 def study(folder, patient_id, *, name="IM{:04d}.dcm", **tags):
@@ -101,7 +101,7 @@ def test_dotted_ids_match_the_start_of_file_names(ct, build):
         volume(ct / f"{name}.nii.gz")
     built = build("id,,MSI", "1,TCGA.CA.6717,MSI_H", "2,TCGA.AA.A010,MSI_L")
     assert cells(built, "patient_id", "path", "label") == [
-        ["TCGA.AA.A010", "../ct/TCGA-AA-A010.nii.gz", "MSS"],
+        ["TCGA.AA.A010", "../ct/TCGA-AA-A010.nii.gz", "MSI-L"],
         ["TCGA.CA.6717", "../ct/TCGA-CA-6717-01Z.nii.gz", "MSI-H"],
     ]
     assert built.excluded == {"unreadable": 1, "no row": 1}
@@ -308,3 +308,29 @@ def test_the_real_clinical_table_gives_the_tile_patients_their_labels(real_data,
     found = dict(cells(mmrnet.build_cohort(ct, table, tmp_path / "c.csv"), "patient_id", "label"))
     assert len(found) >= len(tiles) - 3
     assert found.items() <= set(zip(tiles["patient_id"], tiles["label"], strict=True))
+
+
+def test_a_folder_of_several_people_gets_no_label(ct, build):
+    for folder, patient_id in (("P1/a", "X1"), ("P1/b", "X2"), ("P2", "X3"), ("P3", "X4")):
+        study(ct / folder, patient_id)
+    built = build("id,label", "P1,dMMR", "P2,pMMR", "P3,dMMR")
+    assert labels(built) == {(None, "P2"): 0, (None, "P3"): 1}
+
+
+def test_a_study_that_the_table_does_not_name_is_left_out(ct, build):
+    study(ct / "a", "P1", AccessionNumber="A101")
+    study(ct / "b", "P2", AccessionNumber="A102")
+    built = build("patient_id,accession,label", "P1,A999,dMMR", "P2,A102,pMMR")
+    assert left_out(built) == [("P1", "another study is named")]
+
+
+def test_sex_is_filtered_in_any_spelling_and_an_edited_table_is_kept(ct, build):
+    study(ct / "a", "P1")
+    study(ct / "b", "P2")
+    table = "patient_id,Gender,label", "P1,female,dMMR", "P2,male,pMMR"
+    build(*table)
+    built = build(*table, where=["sex!=male"])
+    assert labels(built) == {(None, "P1"): 1}
+    built.path.write_text("my own work")
+    with pytest.raises(TableError, match="--overwrite"):
+        build(*table)
