@@ -58,6 +58,27 @@ class Card(Section):
         """For each output, whether it counts as tumour."""
         return [name in self.tumour for name in self.classes]
 
+    def to_text(self) -> str:
+        """Describe the finder and its held-out measures in a few lines."""
+        lines = [
+            f"Tumour finder ({self.kind}, {self.blueprint['architecture']}): {self.tile_px} px at "
+            f"{self.mpp:.3g} µm/px, stain normalisation: {self.stain}. For research use.",
+            f"Tumour class: {', '.join(self.tumour)}.",
+        ]
+        if held := self.held_out:
+            first = "accuracy" if self.kind == "classifier" else "dice"
+            names = [name for name in (first, "sensitivity", "specificity") if name in held]
+            measures = ", ".join(
+                f"{name.replace('dice', 'Dice')} {held[name]:.3f}" for name in names
+            )
+            lines.append(
+                f"On {held['tiles']} tiles of {held['groups']} held-out {held['split_by']}(s): "
+                f"{measures}."
+            )
+        if self.phantom:
+            lines.append("It was trained on phantoms, and says nothing about real tissue.")
+        return "\n".join(lines)
+
 
 def read_card(path: Path) -> Card:
     """Read a finder's card without its weights, or raise `ModelError`."""
@@ -75,6 +96,7 @@ def read_card(path: Path) -> Card:
 
 def tumour_classes(classes: Sequence[str], named: Sequence[str]) -> tuple[str, ...]:
     """Return the classes named as tumour, or else the only one whose name plainly says so."""
+    named = [named] if isinstance(named, str) else named
     chosen = tuple(dict.fromkeys(named or filter(names_tumour, classes)))
     if chosen and set(chosen) < set(classes) and (named or len(chosen) == 1):
         return chosen

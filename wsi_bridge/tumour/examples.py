@@ -1,0 +1,149 @@
+"""A finder's tiles and targets, kept on disk, split by slide and served in batches."""
+
+import json
+import math
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from sklearn.model_selection import StratifiedGroupKFold
+
+from mmrnet.core.modality import Progress
+from mmrnet.errors import ImageError
+from mmrnet.storage import whole, write_json
+from wsi_bridge.tissue import map_tissue
+from wsi_bridge.tumour.sources import Cut, Source, cut
+
+__all__ = ["Examples", "TileBatches", "store_examples"]
+
+# Those of "Deep learning to assess microsatellite instability directly from histopathological
+# whole slide images in endometrial cancer".
+PIXEL_CLASSES = ("background", "tissue", "tumour")
+TILE_CLASSES = ("other", "tumour")
+PARTS = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Examples:
+    """Tiles (n, px, px, 3) and targets (n,) or (n, px, px), which are indices into `classes`.
+
+    `slides` has each tile's slide or, unless `slides_known`, for some tiles only their image.
+    `strata` has a class for each tile: for a segmenter, the highest that it shows.
+    """
+
+    folder: Path
+    px: int
+    segments: bool
+    classes: tuple[str, ...]
+    tumour: tuple[str, ...]
+    slides: list[str]
+    strata: list[int]
+    slides_known: bool
+    phantom: bool
+
+    def read(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the tiles and the targets of some rows."""
+        shape = (len(self.slides), self.px, self.px)
+        tiles = np.memmap(self.folder / "tiles", np.uint8, "r", shape=(*shape, 3))
+        targets = np.memmap(
+            self.folder / "targets", np.uint8, "r", shape=shape if self.segments else shape[:1]
+        )
+        return np.array(tiles[rows]), np.array(targets[rows])
+
+    def is_tumour(self, targets: np.ndarray) -> np.ndarray:
+        """Tell which targets count as tumour."""
+        return np.isin(self.classes, self.tumour)[targets]
+
+    def split(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rows to fit and to hold out: about a fifth, in whole slides."""
+        strata = np.array(self.strata)
+        parts = min(PARTS, len(set(self.slides)), np.bincount(strata).max())
+        needed = {True} if self.segments else {True, False}
+        if parts > 1:
+            folds = StratifiedGroupKFold(parts, shuffle=True, random_state=seed)
+            with warnings.catch_warnings(action="ignore"):  # That a class is small.
+                for sides in folds.split(strata, strata, self.slides):
+                    if all(needed <= set(self.is_tumour(strata[rows])) for rows in sides):
+                        return sides
+        raise ImageError(
+            "Nothing can be held out: tumour and other tissue must each come from at least two "
+            "slides. Add more."
+        )
+
+
+def store_examples(
+    source: Source,
+    folder: Path,
+    *,
+    px: int,
+    segments: bool,
+    normalise: bool,
+    seed: int,
+    progress: Progress,
+) -> Examples:
+    """Cut a source into `folder`, unless that has been done."""
+    classes, tumour = source.classes, source.tumour
+    if source.layout != "classes":
+        classes, tumour = PIXEL_CLASSES if segments else TILE_CLASSES, ("tumour",)
+    if not folder.exists():
+        slides, strata, phantom = [], [], False
+        cuts = cut(source, px, normalise=normalise, rng=np.random.default_rng(seed))
+        with whole(folder) as draft:
+            draft.mkdir()
+            with (draft / "tiles").open("wb") as tiles, (draft / "targets").open("wb") as targets:
+                for done, piece in enumerate(cuts, 1):
+                    wanted = _targets(piece, classes, segments=segments).astype(np.uint8)
+                    tiles.write(piece.tiles.tobytes())
+                    targets.write(wanted.tobytes())
+                    slides += [piece.item.slide or str(piece.item.image)] * len(wanted)
+                    strata += wanted.reshape(len(wanted), -1).max(axis=1).tolist()
+                    phantom |= piece.phantom
+                    progress("Cutting tiles", done, len(source.items))
+            write_json({"slides": slides, "strata": strata, "phantom": phantom}, draft / "index")
+    return Examples(
+        folder=folder,
+        px=px,
+        segments=segments,
+        classes=classes,
+        tumour=tumour,
+        slides_known=all(item.slide for item in source.items),
+        **json.loads((folder / "index").read_bytes()),
+    )
+
+
+def _targets(piece: Cut, classes: tuple[str, ...], *, segments: bool) -> np.ndarray:
+    if piece.masks is None:
+        return np.full(len(piece.tiles), classes.index(piece.item.labels.name))
+    if not segments:
+        return piece.masks.mean(axis=(1, 2)) >= 0.5
+    tissue = [map_tissue(tile).tissue for tile in piece.tiles]
+    return np.where(piece.masks, classes.index("tumour"), tissue)
+
+
+class TileBatches:
+    """Random batches in which each stratum is equally likely, each turned or mirrored whole.
+
+    A step's batch depends only on the seed and the step.
+    """
+
+    def __init__(self, examples: Examples, rows: np.ndarray, size: int, seed: int) -> None:
+        self.examples, self.size, self.seed = examples, size, seed
+        strata = np.array(examples.strata)[rows]
+        self.pools = [rows[strata == stratum] for stratum in np.unique(strata)]
+        self.steps = math.ceil(len(rows) / size)
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def __getitem__(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
+        rng = np.random.default_rng([self.seed, step])
+        pools = rng.integers(len(self.pools), size=self.size)
+        tiles, targets = self.examples.read(np.array([rng.choice(self.pools[p]) for p in pools]))
+        turns, mirror = rng.integers(4), rng.choice([1, -1])
+        tiles, targets = (
+            np.rot90(part, turns, (1, 2))[:, ::mirror].copy() if part.ndim > 1 else part
+            for part in (tiles, targets)
+        )
+        return torch.from_numpy(tiles), torch.from_numpy(targets).long()

@@ -1,0 +1,249 @@
+"""The three layouts of labelled data that a finder learns from, each cut into tiles."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+
+from mmrnet.errors import ImageError, RecipeError
+from wsi_bridge.barcodes import barcode_in
+from wsi_bridge.finding import find_sources
+from wsi_bridge.phantom import DESCRIPTION
+from wsi_bridge.recipe import SlideConfig
+from wsi_bridge.slide import MAX_SCAN_MPP, MIN_SCAN_MPP, open_slide, resized
+from wsi_bridge.stain import Macenko, fit_macenko
+from wsi_bridge.tiling import lay_grid
+from wsi_bridge.tumour.card import tumour_classes
+from wsi_bridge.tumour.finder import windows
+from wsi_bridge.tumour.outlines import read_outlines
+
+__all__ = ["Cut", "Item", "Source", "cut", "find_source"]
+
+log = logging.getLogger(__name__)
+
+IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp"}
+USUAL_TILE_UM = 256.0
+MIN_TISSUE = 0.05
+TILES_PER_SLIDE = 400
+STAIN_SAMPLE = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Item:
+    """An image or a slide, its labels (a class folder, a mask or outlines) and whose it is.
+
+    `slide` is empty where nothing tells.
+    """
+
+    image: Path
+    labels: Path
+    slide: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """A folder of labelled data. `classes` are the class folders, or the values in the masks."""
+
+    layout: Literal["classes", "masks", "slides"]
+    items: tuple[Item, ...]
+    mpp: float | None
+    tile_um: float
+    classes: tuple[str, ...] = ()
+    tumour: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cut:
+    """The tiles (n, px, px, 3) of one item and, except for class folders, their tumour masks."""
+
+    item: Item
+    tiles: np.ndarray
+    masks: np.ndarray | None
+    phantom: bool = False
+
+
+def find_source(
+    folder: Path, *, mpp: float | None, tile_um: float | None, tumour: Sequence[str]
+) -> Source:
+    """Tell which layout a folder has, and list it."""
+    if not folder.is_dir():
+        raise ImageError(f"There is no folder {folder}.")
+    if mpp is not None and not MIN_SCAN_MPP <= mpp <= MAX_SCAN_MPP:
+        raise ImageError(f"--mpp is {mpp:g}; expected {MIN_SCAN_MPP} to {MAX_SCAN_MPP} µm/px.")
+    if _files(folder, {".geojson"}):
+        if tumour:
+            raise RecipeError("Outlines name their own tumour class. Leave --tumour out.")
+        items = _outlined(folder)
+        return Source(layout="slides", items=items, mpp=mpp, tile_um=tile_um or USUAL_TILE_UM)
+
+    masked = (folder / "images").is_dir() and (folder / "masks").is_dir()
+    items = _masked(folder) if masked else _classified(folder)
+    if mpp is None:
+        raise ImageError(
+            f"Images do not record their scale. Give the µm/px of those in {folder} with --mpp."
+        )
+    smallest_um = mpp * min(min(_opened(item.image).size) for item in items)
+    if tile_um and tile_um > smallest_um + 1e-6:
+        raise ImageError(f"The smallest image spans {smallest_um:g} µm. Lower --tile-um to that.")
+    if masked:
+        values = set[int]().union(*(np.unique(_mask(item)).tolist() for item in items))
+        classes = tuple(map(str, sorted(values)))
+        if not tumour and values in ({0, 1}, {0, 255}):
+            tumour = classes[1:]
+    else:
+        classes = tuple(sorted({item.labels.name for item in items}))
+    return Source(
+        layout="masks" if masked else "classes",
+        items=tuple(sorted(items, key=lambda item: item.slide)),
+        mpp=mpp,
+        tile_um=tile_um or (min(smallest_um, USUAL_TILE_UM) if masked else smallest_um),
+        classes=classes,
+        tumour=tumour_classes(classes, tumour),
+    )
+
+
+def cut(source: Source, px: int, *, normalise: bool, rng: np.random.Generator) -> Iterator[Cut]:
+    """Yield each item's tiles. Stains are fitted once for a slide, as they are at prediction."""
+    if source.layout == "slides":
+        for item in source.items:
+            yield _cut_slide(source, item, px, normalise=normalise, rng=rng)
+        return
+    for _, group in groupby(source.items, lambda item: item.slide or item.image):
+        items, stains = list(group), None
+        if normalise:
+            sample = items[:: 1 + len(items) // STAIN_SAMPLE]
+            stains = fit_macenko(np.concatenate([_cut_image(source, i, px).tiles for i in sample]))
+        for item in items:
+            yield _cut_image(source, item, px, stains)
+
+
+def _cut_image(source: Source, item: Item, px: int, stains: Macenko | None = None) -> Cut:
+    pixels = _pixels(item.image)
+    scale = (source.mpp or 0) * px / source.tile_um
+    height, width = (max(px, round(side * scale)) for side in pixels.shape[:2])
+    scaled, parts = resized(pixels, width, height), windows((height, width), px, cover=False)
+    tiles, masks = np.stack([scaled[part] for part in parts]), None
+    if source.layout == "masks":
+        tumour = np.isin(_mask(item), [int(value) for value in source.tumour])
+        if tumour.shape != pixels.shape[:2]:
+            raise ImageError(f"{item.labels} is not the size of its image. Export it at that size.")
+        tumour = resized(tumour.astype(np.float32), width, height) > 0.5
+        masks = np.stack([tumour[part] for part in parts])
+    return Cut(item=item, tiles=stains(tiles) if stains else tiles, masks=masks)
+
+
+def _cut_slide(
+    source: Source, item: Item, px: int, *, normalise: bool, rng: np.random.Generator
+) -> Cut:
+    outlines = read_outlines(item.labels)
+    with open_slide(item.image, source.mpp) as slide:
+        config = SlideConfig(mpp=source.tile_um / px, tile_px=px, min_tissue_fraction=MIN_TISSUE)
+        grid = lay_grid(slide, config)
+        origins, side = rng.permutation(grid.origins(grid.cells)), grid.side
+        # A small tumour in a large section would otherwise be all but missed.
+        touched = np.array([outlines.mask(origin, side, 8).any() for origin in origins])
+        if not touched.any():
+            raise ImageError(
+                f"{item.labels.name} outlines none of the tissue of {item.image.name}. Check that "
+                "it was drawn on this slide, at full resolution."
+            )
+        half = TILES_PER_SLIDE // 2
+        chosen = np.concatenate([origins[touched][:half], origins[~touched][:half]])
+        tiles = slide.read_tiles(chosen, side, px)
+        if normalise:
+            sample = slide.read_tiles(origins[:STAIN_SAMPLE], side, px)
+            tiles = fit_macenko(sample, grid.glass)(tiles)
+        masks = np.stack([outlines.mask(origin, side, px) for origin in chosen])
+        return Cut(item=item, tiles=tiles, masks=masks, phantom=DESCRIPTION in slide.description)
+
+
+def _files(folder: Path, suffixes: set[str]) -> list[Path]:
+    return sorted(
+        file
+        for file in folder.rglob("*")
+        if file.suffix.lower() in suffixes
+        and not any(part.startswith((".", "__")) for part in file.relative_to(folder).parts)
+    )
+
+
+def _slide_of(relative: Path) -> str:
+    """Return the TCGA patient, the subfolder or the slide of a QuPath tile, if there is one."""
+    if patient := barcode_in(str(relative)).patient_id:
+        return patient
+    if len(relative.parts) > 1:
+        return relative.parts[0]
+    exported = re.match(r"(.+) \[.*x=\d+,y=\d+", relative.name)
+    return exported[1] if exported else ""
+
+
+def _classified(folder: Path) -> tuple[Item, ...]:
+    items = tuple(
+        Item(image=file, labels=named, slide=_slide_of(file.relative_to(named)))
+        for file in _files(folder, IMAGE_SUFFIXES)
+        if (named := folder / file.relative_to(folder).parts[0]) != file
+    )
+    if len({item.labels for item in items}) < 2:
+        raise ImageError(
+            f"{folder} must hold a folder of tiles for each class, or the folders 'images' and "
+            "'masks', or slides that each have a .geojson file of the same name."
+        )
+    return items
+
+
+def _masked(folder: Path) -> tuple[Item, ...]:
+    images, masks = (
+        {file.relative_to(part).with_suffix(""): file for file in _files(part, IMAGE_SUFFIXES)}
+        for part in (folder / "images", folder / "masks")
+    )
+    if not images:
+        raise ImageError(f"{folder / 'images'} holds no PNG, JPEG, TIFF or BMP file.")
+    if lone := sorted(images.keys() - masks.keys()):
+        raise ImageError(
+            f"{len(lone)} of the images have no mask of the same name, such as {images[lone[0]]}."
+        )
+    return tuple(Item(image=images[key], labels=masks[key], slide=_slide_of(key)) for key in images)
+
+
+def _outlined(folder: Path) -> tuple[Item, ...]:
+    slides = [found for found in find_sources(folder) if not found.is_tiles]
+    items = [
+        Item(image=one.path, labels=outlines, slide=one.barcode.patient_id or str(one.path))
+        for one in slides
+        if (outlines := one.outlines)
+    ]
+    if not items:
+        raise ImageError(f"No slide in {folder} has a .geojson file of the same name beside it.")
+    if len(items) < len(slides):
+        log.warning("Slides left out for lack of outlines: %d.", len(slides) - len(items))
+    return tuple(items)
+
+
+def _opened(file: Path, *, load: bool = False) -> Image.Image:
+    try:
+        with Image.open(file) as image:
+            if load:
+                image.load()
+            return image
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ImageError(f"{file} cannot be read as an image. Replace or remove it.") from error
+
+
+def _pixels(file: Path) -> np.ndarray:
+    image = _opened(file, load=True).convert("RGBA")
+    return np.asarray(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image))[..., :3]
+
+
+def _mask(item: Item) -> np.ndarray:
+    """Return a mask's whole numbers: for one with a palette, the indices."""
+    values = np.atleast_3d(_opened(item.labels, load=True))[..., :3].astype(np.int32)
+    if (values != values[..., :1]).any() or item.labels.suffix.lower() in (".jpg", ".jpeg"):
+        raise ImageError(
+            f"{item.labels} must hold one number for each class: a grey or indexed PNG."
+        )
+    return values[..., 0]
