@@ -33,7 +33,7 @@ class SlideConfig(Section):
     """How a slide becomes tiles: `tile_px` pixels of `mpp` microns, resized to `image_px`."""
 
     mpp: float = Field(default=0.5, ge=0.05, le=20)
-    tile_px: int = Field(default=448, ge=32, le=4096)
+    tile_px: int = Field(default=448, ge=16, le=4096)
     image_px: int = Field(default=224, ge=32, le=1024)
     foreground: Literal["colour", "eosin"] = "colour"
     min_tissue_fraction: float = Field(default=0.5, ge=0, le=1)

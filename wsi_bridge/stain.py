@@ -16,7 +16,7 @@ REFERENCE_STAINS = np.array([[0.5626, 0.2159], [0.7201, 0.8012], [0.4062, 0.5581
 REFERENCE_AMOUNTS = np.array([1.9705, 1.0308])
 REFERENCE_LIGHT = 240.0
 
-MIN_DENSITY = 0.15
+MIN_DENSITY = 0.25
 EXTREME_PERCENT = 1
 FITTED_PIXELS = 100_000
 MIN_STAINED_PIXELS = 100
@@ -65,17 +65,16 @@ def fit_macenko(tiles: np.ndarray, light: ArrayLike = REFERENCE_LIGHT) -> Macenk
     pixels = tiles.reshape(-1, 3)
     pixels = pixels[:: (len(pixels) // FITTED_PIXELS) | 1]  # An odd step visits every column.
     density = optical_density(np.ascontiguousarray(pixels)[None], light)[0].astype(float)
+    # In any one channel: asking it of all three would lose pure eosin, which lets red through.
     density = density[density.max(axis=1) > MIN_DENSITY]
     if len(density) < MIN_STAINED_PIXELS:
         return Macenko(stains=REFERENCE_STAINS, amounts=REFERENCE_AMOUNTS, light=light)
-    stains = _extreme_colours(density[density.min(axis=1) > MIN_DENSITY])
+    stains = _extreme_colours(density)
     amounts = np.percentile(density @ np.linalg.pinv(stains).T, 100 - EXTREME_PERCENT, axis=0)
     return Macenko(stains=stains, amounts=np.maximum(amounts, 1e-3), light=light)
 
 
 def _extreme_colours(density: np.ndarray) -> np.ndarray:
-    if len(density) < MIN_STAINED_PIXELS:
-        return REFERENCE_STAINS
     # About the origin, so that the first axis lies among the pixels and no angle wraps round.
     plane = np.linalg.eigh(density.T @ density)[1][:, [2, 1]]
     plane *= np.sign(plane[:, 0].sum())

@@ -16,13 +16,13 @@ __all__ = ["TissueMap", "edge_fraction", "eosin_amount", "map_tissue"]
 
 # Equation 6 of the endometrial paper. Its third row is zero; the cross product completes it.
 _HAEMATOXYLIN, _EOSIN = (0.6442, 0.7166, 0.2668), (0.0928, 0.9541, 0.2831)
-_UNMIXING = np.linalg.inv([_HAEMATOXYLIN, _EOSIN, np.cross(_HAEMATOXYLIN, _EOSIN)])
+_UNMIXING = np.linalg.inv(np.array([_HAEMATOXYLIN, _EOSIN, np.cross(_HAEMATOXYLIN, _EOSIN)]))
 EOSIN_RANGE = (0.05, 2.0)
 CANNY_THRESHOLDS = (40, 100)
 
 USUAL_GLASS = (240.0, 240.0, 240.0)
 MIN_INK_PX = 8
-INK_FRINGE_PX = 8
+INK_FRINGE_PX = 12
 INK_MARGIN_PX = 2
 
 
@@ -85,35 +85,35 @@ def _glass(rgb: np.ndarray, darkest: np.ndarray, brightest: np.ndarray) -> np.nd
 
 def _ink(red: np.ndarray, green: np.ndarray, blue: np.ndarray, stained: np.ndarray) -> np.ndarray:
     """Find what is surely ink, and follow it out through the colours where it thins."""
-    sample = (stained & (green > 0.2))[::3, ::3]
-    # Some laboratories' eosin is nearly red, and some haematoxylin is nearly blue.
-    redness, blueness = (
-        float(np.median(channel[::3, ::3][sample] / green[::3, ::3][sample]))
-        if sample.any()
-        else 0.0
-        for channel in (blue, red)
-    )
+    # Some laboratories' eosin is nearly red, some haematoxylin nearly blue, some sections dark.
+    sample = np.flatnonzero(stained & (green > 0.2))[::11]
+    r, g, b = (channel.ravel()[sample] for channel in (red, green, blue))
+    redness, blueness, depth = np.median([b / g, r / g, g], axis=1).tolist() if len(g) else [0] * 3
     least, most = np.minimum(np.minimum(red, green), blue), np.maximum(np.maximum(red, green), blue)
     warmth, coolness, spread = green - red, red - blue, most - least
     red_bar = float(np.clip(redness + 0.2, 0.85, 0.97))
     blue_bar = float(np.clip(blueness + 0.2, 0.95, 1.15))
+    # In order: green, blue, red on glass, red on tissue, dark red, vivid red, black, any dark.
     sure = (
         (red > 1.2 * green + 0.1)
         | ((red > blue_bar * green) & (coolness > 0.7))
         | ((blue > red_bar * green) & (warmth > 0.5))
+        | ((blue > (red_bar - 0.12) * green) & (warmth > 0.9))
+        | ((blue > 0.73 * green) & (green > 1.5))
         | ((blue > 0.55 * green) & (warmth > 1.7))
         | ((least > 0.6) & (spread < 0.2 * most))
+        | (green > max(2.0, 2 * depth))
     )
     likely = (
         (red > blue_bar * green + 0.02)
-        | ((blue > (red_bar - 0.1) * green) & (warmth > 0.15))
+        | ((blue > min(red_bar - 0.17, 0.73) * green) & (green > 0.15))
         | ((least > 0.3) & (spread < 0.3 * most))
     )
     ink = _without_specks(sure)
     if not ink.any():
         return ink
     for _ in range(INK_FRINGE_PX):
-        ink |= _grown(ink, 1) & likely
+        ink |= cv2.dilate(ink.view(np.uint8), np.ones((3, 3), np.uint8)).view(bool) & likely
     return _grown(ink, INK_MARGIN_PX)
 
 
@@ -121,7 +121,7 @@ def _without_specks(mask: np.ndarray) -> np.ndarray:
     if not mask.any():
         return mask
     _, labels, stats, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8))
-    return mask & (stats[:, cv2.CC_STAT_AREA] >= MIN_INK_PX)[labels]
+    return mask & (stats[:, cv2.CC_STAT_AREA] >= MIN_INK_PX)[np.asarray(labels, np.int32)]
 
 
 def _grown(mask: np.ndarray, radius_px: int) -> np.ndarray:

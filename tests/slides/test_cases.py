@@ -1,0 +1,150 @@
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+from slide_writer import modality, prepare, section, write_outline, write_tiff, write_tiles
+
+from mmrnet.core.modality import silent
+from mmrnet.errors import ImageError, RecipeError
+from mmrnet.tables import read_cohort
+from mmrnet.workflows.cohort_building import build_cohort
+from mmrnet.workflows.intake import take_in
+from wsi_bridge.modality import SlideModality
+
+DOWNLOAD = {
+    "TCGA-A6-0001-01Z-00-DX1": 512,
+    "TCGA-A6-0001-01Z-00-DX2": 256,
+    "TCGA-A6-0001-01A-01-TS1": 256,
+    "TCGA-A6-0001-11Z-00-DX1": 256,
+    "TCGA-3L-0002-01Z-00-DX1": 256,
+    "TCGA-3L-0003-01A-01-BS1": 256,
+    "TCGA-3L-0004-01Z-00-DX1": 256,
+}
+
+
+@pytest.fixture
+def download(tmp_path):
+    for index, (name, side_px) in enumerate(DOWNLOAD.items()):
+        write_tiff(tmp_path / f"gdc/uuid{index}/{name}.ab12.svs", section(side_px, index))
+    return tmp_path / "gdc"
+
+
+def test_a_patients_diagnostic_slides_are_one_case_sampled_by_area(download):
+    reader = modality(max_tiles=10)
+    cases = {case.identifiers["patient_id"]: case for case in reader.find(download, {})}
+    prepared = reader.prepare(cases["TCGA-A6-0001"])
+    assert prepared.layout[:, 0].tolist() == [0] * 8 + [1] * 2
+    assert sum("is left out" in warning for warning in prepared.warnings) == 2
+    with pytest.raises(ImageError, match="frozen section"):
+        reader.prepare(cases["TCGA-3L-0003"])
+    named = prepare(next(download.glob("*/*BS1*")))
+    assert len(named.pixels) == 4
+    assert "frozen section" in named.warnings[0]
+
+
+def test_one_damaged_slide_of_a_patient_is_a_warning(download):
+    next(download.glob("uuid0/*")).write_text("not a slide")
+    reader = modality()
+    prepared = reader.prepare(reader.find(download, {})[0])
+    assert prepared.layout[:, 0].tolist() == [1] * 4
+    assert any("cannot be read" in warning for warning in prepared.warnings)
+
+
+def test_a_tcga_download_becomes_a_cohort_with_sites(download, tmp_path):
+    rows = ["A6-0001,MSI-H", "3L-0002,MSS", "3L-0003,MSS", "3L-0004,MSS", "3L-0004,MSI-H"]
+    (tmp_path / "labels.csv").write_text("patient,msi\n" + "".join(f"TCGA-{r}\n" for r in rows))
+    out = tmp_path / "cohort.csv"
+    built = build_cohort(download, tmp_path / "labels.csv", out, recipe=modality().recipe)
+    assert built.excluded == {"not a diagnostic tumour slide": 3, "conflicting labels": 1}
+    assert pd.read_csv(out).site.tolist() == ["3L", "A6", "A6"]
+    intake = take_in(read_cohort(out).patients, modality(), progress=silent)
+    assert [len(cases) for cases in intake.images] == [1, 2]
+
+
+def test_a_cohort_gives_each_slide_its_scale_and_outlines_and_outlasts_a_bad_one(tmp_path):
+    rows = ["patient_id,path,label,mpp,outlines"]
+    for index in range(30):
+        write_tiff(tmp_path / f"{index}.svs", section(256, index), mpp=None)
+        rows.append(f"P{index},{index}.svs,{'MSS' if index % 2 else 'MSI-H'},0.5,left.geojson")
+    write_outline(tmp_path / "left.geojson", 0, 0, 128, 256)
+    (tmp_path / "7.svs").write_bytes(b"")
+    (tmp_path / "cohort.csv").write_text("\n".join(rows))
+    intake = take_in(read_cohort(tmp_path / "cohort.csv").patients, modality(), progress=silent)
+    assert [patient.id for patient, _ in intake.refused] == ["P7"]
+    assert [len(cases[0].about["layout"]) for cases in intake.images] == [2] * 29
+    assert not [file for file in psutil.Process().open_files() if file.path.endswith(".svs")]
+
+
+def test_a_mirax_slide_owns_its_folder(tmp_path):
+    (tmp_path / "a.mrxs").touch()
+    write_tiles(tmp_path / "a", count=1)
+    (tmp_path / "a" / "Slidedat.ini").touch()
+    (case,) = modality().find(tmp_path, {})
+    assert {file.name for file in case.files} == {"a.mrxs", "Slidedat.ini", "0.png"}
+
+
+def test_slides_and_tiles_are_recognised_and_ct_with_a_screenshot_is_not(download, tmp_path):
+    tiles = write_tiles(tmp_path / "tiles")
+    assert all(map(SlideModality.recognises, (download, tiles)))
+    (tiles / "IM1").write_bytes(bytes(128) + b"DICM")
+    assert not SlideModality.recognises(tiles)
+
+
+@pytest.mark.parametrize("name", ["{}.png", "{}.tif"])
+def test_ready_cut_tiles_are_used_as_they_are(tmp_path, name):
+    (write_tiles(tmp_path, name=name) / "broken.jpg").touch()
+    prepared = prepare(tmp_path, stain="macenko", tumour={"required": True})
+    np.testing.assert_array_equal(prepared.pixels, [section(64, seed) for seed in range(3)])
+    assert "Skipped 1" in prepared.warnings[0]
+    assert len(prepare(tmp_path, max_tiles=2).pixels) == 2
+
+
+def test_real_ready_cut_tiles_are_one_case_for_each_patient(real_data):
+    folder = real_data / "tiles" / "msi-colorectal"
+    cases = modality().find(folder, {})
+    assert (len(cases), sum(len(case.files) for case in cases)) == (230, 2340)
+    assert prepare(folder / "TCGA-3L-AA1B", image_px=224).pixels.shape == (7, 224, 224, 3)
+
+
+def trained_on(paths, **settings):
+    facts = [prepare(path, **settings).facts for path in paths]
+    return SlideModality(modality(**settings).settled(facts))
+
+
+def prepared_by(model, path, **options):
+    return model.prepare(model.find(path, options)[0])
+
+
+@pytest.fixture
+def inputs(tmp_path):
+    return write_tiles(tmp_path / "tiles"), write_tiff(tmp_path / "a.svs", section(512))
+
+
+def test_a_model_of_ready_cut_tiles_takes_slides_only_once_it_knows_how_they_were_cut(inputs):
+    tiles, slide = inputs
+    model = trained_on([tiles])
+    assert len(prepared_by(model, tiles).pixels) == 3
+    with pytest.raises(ImageError, match=r"slide.ready_cut.mpp.*slide.ready_cut.stain"):
+        prepared_by(model, slide)
+    with pytest.raises(ImageError, match="cannot be cut to match"):
+        model.bags(prepare(slide))
+    told = prepared_by(trained_on([tiles], ready_cut={"mpp": 2, "stain": "macenko"}), slide)
+    assert told.layout[:, 3].tolist() == [256] * 4  # 64 px of 2 µm, on a scan at 0.5.
+    assert told.facts["stain"] == "macenko"
+
+
+def test_a_model_of_slides_takes_only_tiles_of_its_own_size(inputs):
+    tiles, slide = inputs
+    model = trained_on([slide])
+    assert len(prepared_by(model, tiles, mpp="1").pixels) == 3
+    with pytest.raises(ImageError, match="--mpp"):
+        prepared_by(model, tiles)
+    with pytest.raises(ImageError, match=r"Tiles of 32 µm.*64 µm"):
+        prepared_by(model, tiles, mpp="0.5")
+
+
+def test_a_cohort_may_mix_slides_and_tiles_only_if_they_are_alike(inputs):
+    for stated in ({}, {"mpp": 2, "stain": "none"}, {"mpp": 1, "stain": "macenko"}):
+        with pytest.raises(RecipeError, match="mixes unlike tiles"):
+            trained_on(inputs, ready_cut=stated)
+    assert trained_on(inputs, ready_cut={"mpp": 1, "stain": "none"}).config.ready_cut.used
