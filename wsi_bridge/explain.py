@@ -1,0 +1,151 @@
+"""Pictures of a prediction, and its tiles as objects that QuPath opens."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
+
+from mmrnet.core.modality import Case, Prepared
+from mmrnet.report.canvas import COLOURS, house_style, shortened
+from mmrnet.storage import whole, write_json
+from wsi_bridge.cases import Trace, traces
+from wsi_bridge.recipe import SlideConfig
+
+__all__ = ["explain"]
+
+SCORE = "mmrnet score"
+SCORE_COLOURS = "viridis"  # It has no pink or white, so no score is mistaken for tissue or glass.
+TOP_TILES = 12
+DPI = 150
+
+
+def explain(
+    case: Case,
+    prepared: Prepared,
+    scores: Mapping[str, np.ndarray],
+    stem: Path,
+    config: SlideConfig,
+) -> None:
+    """Write `STEM-top-tiles.png`, and for each whole slide its pictures and its tiles.
+
+    These are `STEM-heatmap.png`, `STEM-filters.png` and `STEM.geojson`. Where a case has several
+    slides, `-slide1`, `-slide2` and so on follow the stem.
+
+    Parameters
+    ----------
+    scores
+        For the one view, a score from 0 to 1 for each tile of `prepared`.
+    """
+    (values,) = scores.values()
+    notice = "For research use."
+    if prepared.phantom:
+        notice += (
+            " The slide or the model's training data is a phantom: not a finding in a patient."
+        )
+
+    def save(figure: Figure, ending: str) -> None:
+        figure.supxlabel(notice, fontsize="medium")
+        with whole(Path(f"{stem}{ending}.png")) as draft:
+            figure.savefig(draft, dpi=DPI, bbox_inches="tight", metadata={"Disclaimer": notice})
+
+    with house_style():
+        save(_top_tiles(case, prepared, values), "-top-tiles")
+        for trace in traces(case, config) if case.handle.slides else ():
+            number = f"-slide{trace.index + 1}" if len(case.handle.slides) > 1 else ""
+            own = prepared.layout[:, 0] == trace.index
+            squares = _squares(prepared.layout[own, 1:3], trace.side)
+            save(_heatmap(trace, squares, values[own]), f"{number}-heatmap")
+            save(_filters(trace), f"{number}-filters")
+            objects = _objects(squares, values[own], prepared.layout[own, 4], notice)
+            write_json(objects, Path(f"{stem}{number}.geojson"))
+
+
+def _squares(origins_xy: np.ndarray, side: float) -> np.ndarray:
+    """Return closed rings (n, 5, 2) in level-0 pixels."""
+    ring = np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]])
+    return np.rint(origins_xy[:, None] + side * ring).astype(int)
+
+
+def _panels(count: int, columns: int, width_in: float, trace: Trace | None = None) -> Figure:
+    """Return a figure of bare panels, each showing the slide if there is one."""
+    columns, rows = min(columns, count), math.ceil(count / columns)
+    aspect = np.clip(trace.size_xy[1] / trace.size_xy[0], 0.3, 1.5) if trace else 1
+    size_in = max(7, columns * width_in), rows * (width_in * aspect + 0.4) + 0.5
+    figure = Figure(figsize=size_in, layout="compressed")
+    for index in range(count):
+        panel = figure.add_subplot(rows, columns, index + 1)
+        panel.set_axis_off()
+        if trace:
+            step = max(1, int(trace.thumbnail.shape[1] / (width_in * DPI)))
+            extent = (0, trace.size_xy[0], trace.size_xy[1], 0)
+            panel.imshow(trace.thumbnail[::step, ::step], extent=extent)
+    return figure
+
+
+def _paint(panel: Axes, squares: np.ndarray, **style: object) -> PolyCollection:
+    # The edge keeps a tile visible on a slide so large that it covers less than a pixel.
+    tiles = PolyCollection(list(squares), edgecolors="face", linewidths=0.6, **style)  # type: ignore[arg-type]
+    panel.add_collection(tiles, autolim=False)
+    return tiles
+
+
+def _heatmap(trace: Trace, squares: np.ndarray, scores: np.ndarray) -> Figure:
+    figure = _panels(1, 1, 8, trace)
+    (panel,) = figure.axes
+    panel.images[0].set_alpha(0.6)
+    tiles = _paint(panel, squares, array=scores, cmap=SCORE_COLOURS, clim=(0, 1), alpha=0.8)
+    figure.colorbar(tiles, shrink=0.6, label="Tile score (1 favours the positive class)")
+    panel.set_title(f"{shortened(trace.path.name, 70)}: the {len(scores)} tiles that were scored")
+    return figure
+
+
+def _filters(trace: Trace) -> Figure:
+    names = list(trace.stages)[1:]  # The first is the bare grid.
+    figure = _panels(len(names), 3, 3.4, trace)
+    before = next(iter(trace.stages.values()))
+    for panel, name in zip(figure.axes, names, strict=True):
+        kept = trace.stages[name]
+        _paint(panel, _squares(kept, trace.side), facecolors=COLOURS[0], alpha=0.45)
+        panel.set_title(f"{name.capitalize()}: {len(kept):,} of {len(before):,}")
+        before = kept
+    figure.suptitle(f"{shortened(trace.path.name, 70)}: in blue, the tiles that each step kept")
+    return figure
+
+
+def _top_tiles(case: Case, prepared: Prepared, scores: np.ndarray) -> Figure:
+    best = np.argsort(-scores, kind="stable")[:TOP_TILES]
+    figure = _panels(len(best), 4, 2)
+    for panel, index in zip(figure.axes, best, strict=True):
+        file, x, y = (round(value) for value in prepared.layout[index, :3])
+        if case.handle.tiles:
+            place = case.handle.tiles[file].name
+            place = shortened(place if len(place) <= 26 else f"…{place[-25:]}")
+        else:
+            place = f"slide {file + 1}, " * (len(case.handle.slides) > 1) + f"x {x}, y {y}"
+        panel.imshow(prepared.pixels[index])
+        panel.set_title(f"{scores[index]:.2f}\n{place}", fontsize="small")
+    figure.suptitle(f"The {len(best)} highest scores of {len(scores)} tiles, as the model saw them")
+    return figure
+
+
+def _objects(squares: np.ndarray, scores: np.ndarray, weights: np.ndarray, notice: str) -> dict:
+    colours = matplotlib.colormaps[SCORE_COLOURS](scores.astype(float), bytes=True)[:, :3]
+    features = [
+        {
+            "type": "Feature",
+            "geometry": {"type": "Polygon", "coordinates": [square.tolist()]},
+            "properties": {
+                "objectType": "tile",
+                "color": colour.tolist(),
+                "measurements": {SCORE: float(score), "mmrnet weight": float(weight)},
+                "metadata": {"mmrnet": notice},
+            },
+        }
+        for square, score, weight, colour in zip(squares, scores, weights, colours, strict=True)
+    ]
+    return {"type": "FeatureCollection", "features": features}
