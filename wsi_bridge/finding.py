@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pydicom
 import tifffile
-from pydicom.errors import InvalidDicomError
+from pydicom.errors import BytesLengthException, InvalidDicomError
 from pydicom.uid import VLWholeSlideMicroscopyImageStorage
 
 from mmrnet.errors import ImageError
@@ -100,6 +100,9 @@ def _files_in(folder: Path) -> list[Path]:
 def _sources_in(folder: Path) -> list[Source]:
     files = _files_in(folder)
     tiles = set(filter(_is_tile, files))
+    tiffs = {file for file in files if file.suffix.lower() in _TIFFS}
+    if len(tiffs & tiles) > 4 * len(tiffs - tiles):  # The odd one out is a damaged tile.
+        tiles |= tiffs
     rest = [file for file in files if file not in tiles]
     slides = [_slide(file) for file in rest if file.suffix.lower() in _SLIDES | _UNSUPPORTED]
     slides += [
@@ -126,7 +129,7 @@ def _is_tile(file: Path) -> bool:
     if file.suffix.lower() in _TIFFS:
         with suppress(*DAMAGE), tifffile.TiffFile(file) as tiff:
             page = tiff.pages.first
-            is_small = page.imagewidth == page.imagelength <= MAX_TILE_PX // 2
+            is_small = max(page.imagewidth, page.imagelength) <= MAX_TILE_PX // 2
             return is_small and not page.is_tiled and not tiff.is_ome
     return file.suffix.lower() in _PICTURES
 
@@ -139,7 +142,7 @@ def _may_be_dicom(file: Path) -> bool:
 
 def _slide_series(file: Path) -> str:
     """Return the series of a DICOM slide's file, and "" for any other file."""
-    with suppress(InvalidDicomError, EOFError, *DAMAGE):
+    with suppress(InvalidDicomError, BytesLengthException, EOFError, *DAMAGE):
         tags = ["SOPClassUID", "SeriesInstanceUID"]
         header = pydicom.dcmread(file, stop_before_pixels=True, specific_tags=tags)
         if header.get("SOPClassUID") == VLWholeSlideMicroscopyImageStorage:

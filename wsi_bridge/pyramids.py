@@ -5,6 +5,7 @@ Direct decoding skips OpenSlide's compositing, and reads the OME-TIFFs that it c
 
 import logging
 import math
+import struct
 import threading
 from collections.abc import Sequence
 from functools import lru_cache
@@ -31,7 +32,10 @@ DAMAGE = (
     OSError,
     ValueError,
     RuntimeError,
-    IndexError,
+    LookupError,
+    TypeError,
+    ArithmeticError,
+    struct.error,
 )
 
 _MICRONS_IN = {"nm": 1e-3, "µm": 1.0, "μm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}

@@ -92,9 +92,9 @@ def test_slides_and_tiles_are_recognised_and_ct_with_a_screenshot_is_not(downloa
 
 @pytest.mark.parametrize("name", ["{}.png", "{}.tif"])
 def test_ready_cut_tiles_are_used_as_they_are(tmp_path, name):
-    (write_tiles(tmp_path, name=name) / "broken.jpg").touch()
+    (write_tiles(tmp_path, 5, name) / name.format("broken")).touch()
     prepared = prepare(tmp_path, stain="macenko", tumour={"required": True})
-    np.testing.assert_array_equal(prepared.pixels, [section(64, seed) for seed in range(3)])
+    np.testing.assert_array_equal(prepared.pixels, [section(64, seed) for seed in range(5)])
     assert "Skipped 1" in prepared.warnings[0]
     assert len(prepare(tmp_path, max_tiles=2).pixels) == 2
 
@@ -148,3 +148,15 @@ def test_a_cohort_may_mix_slides_and_tiles_only_if_they_are_alike(inputs):
         with pytest.raises(RecipeError, match="mixes unlike tiles"):
             trained_on(inputs, ready_cut=stated)
     assert trained_on(inputs, ready_cut={"mpp": 1, "stain": "none"}).config.ready_cut.used
+
+
+def test_a_model_carries_its_finder_and_the_cache_key_follows_its_bytes(tmp_path):
+    finder, carried = tmp_path / "mine.safetensors", tmp_path / "tumour-finder.safetensors"
+    finder.write_bytes(b"weights")
+    training = modality(tumour={"finder": finder})
+    assert training.assets == {carried.name: finder}
+    assert str(tmp_path) not in training.settled([]).model_dump_json()
+    finder.rename(carried)
+    assert SlideModality(training.recipe, tmp_path).settings == training.settings
+    carried.write_bytes(b"other weights")
+    assert SlideModality(training.recipe, tmp_path).settings != training.settings

@@ -17,7 +17,7 @@ WRITERS = {
     "svs jpeg 2000": lambda to: write_tiff(to / "a.svs", IMAGE, compression=33005),
     "tiff": lambda to: write_tiff(to / "a.tif", IMAGE, compression="zlib"),
     "tiff in strips": lambda to: write_tiff(
-        to / "a.tif", IMAGE[:, :500], factors=[1], tile=None, rowsperstrip=48
+        to / "a.tif", np.tile(IMAGE, (3, 1, 1))[:, :500], factors=[1], tile=None, rowsperstrip=48
     ),
     "ome": lambda to: write_ome(to / "a.ome.tif", IMAGE),
     "ome in planes": lambda to: write_ome(to / "a.ome.tif", IMAGE, planarconfig="separate"),
@@ -78,7 +78,7 @@ def test_what_was_not_scanned_is_white(tmp_path):
         np.testing.assert_array_equal(tile[:, :32], IMAGE[:64, x - 32 : x])
 
 
-@pytest.mark.parametrize("kept_share", [0, 0.0001, 0.001, 0.5])
+@pytest.mark.parametrize("kept_share", [0, 0.00001, 0.0001, 0.001, 0.5])
 def test_a_damaged_file_is_refused_by_name_and_closed(tmp_path, kept_share):
     path = write_tiff(tmp_path / "cut.svs", IMAGE)
     path.write_bytes(path.read_bytes()[: int(kept_share * path.stat().st_size)])
