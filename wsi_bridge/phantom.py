@@ -10,10 +10,10 @@ import tifffile
 from mmrnet.core.modality import Progress, silent
 from mmrnet.storage import whole, write_json
 from mmrnet.tables import write_table
+from wsi_bridge.cases import PHANTOM_MARK
 
-__all__ = ["DESCRIPTION", "STAINS", "write_demo", "write_slide"]
+__all__ = ["STAINS", "write_demo", "write_slide"]
 
-DESCRIPTION = "mmrnet phantom"
 PREVALENCE = 0.4
 STAINS = {
     "North": ((0.65, 0.70, 0.29), (0.12, 0.80, 0.34)),
@@ -176,7 +176,7 @@ def _write_pyramid(pixels: np.ndarray, path: Path, mpp: float) -> None:
                 resolution=(per_cm, per_cm),
                 resolutionunit="CENTIMETER",
                 subfiletype=int(len(pixels) < side),
-                description=DESCRIPTION,
+                description=PHANTOM_MARK,
                 metadata=None,
             )
             if len(pixels) < 4 * STORED_TILE_PX:

@@ -171,6 +171,10 @@ def test_deeplab_learns_from_masks_and_asks_which_value_is_tumour(unseen, tmp_pa
     assert finder.card.held_out["split_by"] == "image"
     assert finder.card.held_out["dice"] > 0.8
 
+    with pytest.raises(RecipeError, match="nat_test gives no map"):
+        wsi_bridge.train_tumour(
+            tmp_path, out, tumour=["2"], overwrite=True, **options | {"network": "nat_test"}
+        )
     (tmp_path / "masks" / "1.png").unlink()
     with pytest.raises(ImageError, match=r"no mask.*1\.png"):
         wsi_bridge.train_tumour(tmp_path, out, overwrite=True, **options)

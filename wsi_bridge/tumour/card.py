@@ -75,6 +75,8 @@ class Card(Section):
                 f"On {held['tiles']} tiles of {held['groups']} held-out {held['split_by']}(s): "
                 f"{measures}."
             )
+            if any(float(held[name]) < 0.5 for name in names):
+                lines.append("That is too poor to use. Add examples, or train for more epochs.")
         if self.phantom:
             lines.append("It was trained on phantoms, and says nothing about real tissue.")
         return "\n".join(lines)

@@ -123,7 +123,7 @@ def _targets(piece: Cut, classes: tuple[str, ...], *, segments: bool) -> np.ndar
 
 
 class TileBatches:
-    """Random batches in which each stratum is equally likely, each turned or mirrored whole.
+    """Random batches in which each stratum is equally likely, with tiles turned and mirrored.
 
     A step's batch depends only on the seed and the step.
     """
@@ -141,9 +141,7 @@ class TileBatches:
         rng = np.random.default_rng([self.seed, step])
         pools = rng.integers(len(self.pools), size=self.size)
         tiles, targets = self.examples.read(np.array([rng.choice(self.pools[p]) for p in pools]))
-        turns, mirror = rng.integers(4), rng.choice([1, -1])
-        tiles, targets = (
-            np.rot90(part, turns, (1, 2))[:, ::mirror].copy() if part.ndim > 1 else part
-            for part in (tiles, targets)
-        )
+        for row, way in enumerate(rng.integers(8, size=self.size).tolist()):
+            for part in (tiles, targets) if self.examples.segments else (tiles,):
+                part[row] = np.rot90(part[row] if way < 4 else part[row, ::-1], way)
         return torch.from_numpy(tiles), torch.from_numpy(targets).long()

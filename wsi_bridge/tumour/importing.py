@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import timm
 
@@ -54,7 +55,7 @@ def import_tumour(
                 f"{weights or network} could not be loaded ({type(error).__name__}). Give a timm "
                 "name with a file in --weights, hf-hub:OWNER/NAME or local-dir:FOLDER."
             ) from error
-        known = published.pretrained_cfg
+        known: Any = published.pretrained_cfg
         misfit = RecipeError(
             f"{weights or 'That'} is not a whole timm {network} with its classifier."
         )
@@ -65,7 +66,7 @@ def import_tumour(
         if isinstance(names, dict):
             names = [names[number] for number in sorted(names, key=int)]
         classes = tuple(map(str, names if len(names) == count else range(count)))
-        tile_px = tile_px or known["input_size"][-1]
+        tile_px = tile_px or int(known["input_size"][-1])
         encoder = new_encoder(NetworkConfig(name=network, pretrained=False), (tile_px, tile_px, 3))
         card = Card(
             kind="classifier",

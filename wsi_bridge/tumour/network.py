@@ -94,7 +94,7 @@ def save_finder(network: TumourNetwork, card: Card, target: Path) -> None:
 def _map_encoder(card: Card) -> tuple[Encoder, int]:
     """Return the backbone without its pooling, and the number of channels in its feature map."""
     name, arguments = card.blueprint["architecture"], card.blueprint["arguments"]
-    # Not every backbone can be dilated. VGG cannot, and then gives the original FCN-32s.
+    # Not every backbone can be dilated.
     for dilation in ({"output_stride": OUTPUT_STRIDE}, {}):
         try:
             encoder = Encoder(name, {**arguments, **dilation, "global_pool": ""})
@@ -102,9 +102,10 @@ def _map_encoder(card: Card) -> tuple[Encoder, int]:
                 shape = encoder.eval()(torch.zeros(1, card.tile_px, card.tile_px, 3)).shape
         except (AssertionError, TypeError, ValueError, RuntimeError):
             continue
-        if len(shape) == 4 and shape[2] == shape[3] < card.tile_px:
+        # VGG and Inception trim their maps, which then no longer lie over the tile.
+        if len(shape) == 4 and card.tile_px // 32 <= shape[2] == shape[3]:
             return encoder, shape[1]
     raise RecipeError(
-        f"{name} gives no map of features from tiles of {card.tile_px} px. A segmenter needs a "
-        "convolutional network, such as resnet50."
+        f"{name} gives no map of features that covers a tile of {card.tile_px} px. For a "
+        "segmenter, choose a ResNet, an EfficientNet or a ConvNeXt."
     )

@@ -127,10 +127,10 @@ def _is_annotation(properties: dict[str, Any]) -> bool:
 
 def _polygons(geometry: dict[str, Any] | None) -> Iterator[list]:
     match geometry:
-        case {"type": "Polygon"}:
-            yield geometry["coordinates"]
-        case {"type": "MultiPolygon"}:
-            yield from geometry["coordinates"]
-        case {"type": "GeometryCollection"}:
-            for part in geometry["geometries"]:
+        case {"type": "Polygon", "coordinates": rings}:
+            yield rings
+        case {"type": "MultiPolygon", "coordinates": polygons}:
+            yield from polygons
+        case {"type": "GeometryCollection", "geometries": parts}:
+            for part in parts:
                 yield from _polygons(part)

@@ -13,8 +13,8 @@ from PIL import Image
 
 from mmrnet.errors import ImageError, RecipeError
 from wsi_bridge.barcodes import barcode_in
+from wsi_bridge.cases import PHANTOM_MARK
 from wsi_bridge.finding import find_sources
-from wsi_bridge.phantom import DESCRIPTION
 from wsi_bridge.recipe import SlideConfig
 from wsi_bridge.slide import MAX_SCAN_MPP, MIN_SCAN_MPP, open_slide, resized
 from wsi_bridge.stain import Macenko, fit_macenko
@@ -160,7 +160,7 @@ def _cut_slide(
             sample = slide.read_tiles(origins[:STAIN_SAMPLE], side, px)
             tiles = fit_macenko(sample, grid.glass)(tiles)
         masks = np.stack([outlines.mask(origin, side, px) for origin in chosen])
-        return Cut(item=item, tiles=tiles, masks=masks, phantom=DESCRIPTION in slide.description)
+        return Cut(item=item, tiles=tiles, masks=masks, phantom=PHANTOM_MARK in slide.description)
 
 
 def _files(folder: Path, suffixes: set[str]) -> list[Path]:
@@ -241,7 +241,7 @@ def _pixels(file: Path) -> np.ndarray:
 
 def _mask(item: Item) -> np.ndarray:
     """Return a mask's whole numbers: for one with a palette, the indices."""
-    values = np.atleast_3d(_opened(item.labels, load=True))[..., :3].astype(np.int32)
+    values = np.atleast_3d(np.asarray(_opened(item.labels, load=True), np.int32))[..., :3]
     if (values != values[..., :1]).any() or item.labels.suffix.lower() in (".jpg", ".jpeg"):
         raise ImageError(
             f"{item.labels} must hold one number for each class: a grey or indexed PNG."

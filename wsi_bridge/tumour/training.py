@@ -171,7 +171,7 @@ def train_tumour(
 class _Augmenting(nn.Module):
     def __init__(self, network: TumourNetwork, augment: AugmentConfig) -> None:
         super().__init__()
-        self.network, self.augment = network.to(memory_format=torch.channels_last), augment  # type: ignore[call-overload]
+        self.network, self.augment = network.to(memory_format=torch.channels_last), augment
 
     def forward(self, tiles: torch.Tensor) -> torch.Tensor:
         return self.network(augmented(tiles, self.augment) if self.training else tiles).float()
