@@ -68,9 +68,9 @@ def open_pyramid(path: Path) -> Pyramid:
     file = tifffile.TiffFile(path)
     try:
         levels = _tiff_levels(file)
-        if levels and _is_plain_rgb(levels[0]):
+        if _is_plain_rgb(levels[0]):
             return _TiffPyramid(file, levels)
-        is_colour = bool(levels) and levels[0][0].keyframe.samplesperpixel >= 3
+        is_colour = levels[0][0].keyframe.samplesperpixel >= 3
     except BaseException:
         file.close()
         raise
@@ -185,7 +185,7 @@ def _tiff_levels(file: tifffile.TiffFile) -> list[list[Any]]:
         return series.keyframe.imagewidth, series.keyframe.imagelength
 
     if not file.series:
-        return []
+        raise OSError("it holds no image")
     main = max(file.series, key=lambda series: math.prod(size(series)))
     levels = {size(level): level for level in main.levels}
     width, height = size(main)
