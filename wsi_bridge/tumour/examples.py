@@ -123,15 +123,19 @@ def _targets(piece: Cut, classes: tuple[str, ...], *, segments: bool) -> np.ndar
 
 
 class TileBatches:
-    """Random batches in which each stratum is equally likely, with tiles turned and mirrored.
+    """Random batches of tiles, each turned and mirrored.
 
-    A step's batch depends only on the seed and the step.
+    Tumour is drawn as often as all other strata together, so that a probability of 0.5 means the
+    same whatever their number. A step's batch depends only on the seed and the step.
     """
 
     def __init__(self, examples: Examples, rows: np.ndarray, size: int, seed: int) -> None:
         self.examples, self.size, self.seed = examples, size, seed
         strata = np.array(examples.strata)[rows]
         self.pools = [rows[strata == stratum] for stratum in np.unique(strata)]
+        tumour = examples.is_tumour(np.unique(strata))
+        weights = 1 / np.bincount(tumour)[tumour.astype(int)]
+        self.shares = weights / weights.sum()
         self.steps = math.ceil(len(rows) / size)
 
     def __len__(self) -> int:
@@ -139,7 +143,7 @@ class TileBatches:
 
     def __getitem__(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
         rng = np.random.default_rng([self.seed, step])
-        pools = rng.integers(len(self.pools), size=self.size)
+        pools = rng.choice(len(self.pools), self.size, p=self.shares)
         tiles, targets = self.examples.read(np.array([rng.choice(self.pools[p]) for p in pools]))
         for row, way in enumerate(rng.integers(8, size=self.size).tolist()):
             for part in (tiles, targets) if self.examples.segments else (tiles,):
