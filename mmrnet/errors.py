@@ -1,6 +1,14 @@
 """The errors that bad data raises. A bad argument raises `ValueError` or `TypeError` instead."""
 
-__all__ = ["ImageError", "MmrnetError", "ModelError", "RecipeError", "RunError", "TableError"]
+__all__ = [
+    "ImageError",
+    "MmrnetError",
+    "ModelError",
+    "PeerError",
+    "RecipeError",
+    "RunError",
+    "TableError",
+]
 
 
 class MmrnetError(Exception):
@@ -25,3 +33,7 @@ class ModelError(MmrnetError):
 
 class RunError(MmrnetError):
     """A run cannot start or go on, for instance because its folder holds other work."""
+
+
+class PeerError(MmrnetError):
+    """A PACS is badly named, cannot be reached, or did not do all that it was asked."""

@@ -1,0 +1,122 @@
+"""What a result says to a clinician, in the words that its report and its capture share."""
+
+import datetime
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from mmrnet.dicom.studies import Study
+
+RESEARCH_NOTICE = "For research use only. Not for diagnosis. A prediction, not a tissue test."
+INDETERMINATE = "indeterminate"
+
+_NO_RESULT = {
+    "out-of-domain": "No result: the scan is outside the model's domain",
+    "refused": "No result: the study could not be scored",
+}
+# Whatever follows, up to a space or the punctuation before one.
+_REST_OF_PATH = r"\S*?(?=[.,:;)'\"]*(?:\s|$))"
+
+
+class Answer(Protocol):
+    """The part of a `Result` that is written as DICOM."""
+
+    @property
+    def path(self) -> str: ...
+    @property
+    def status(self) -> str: ...
+    @property
+    def probability(self) -> float | None: ...
+    @property
+    def call(self) -> str: ...
+    @property
+    def threshold(self) -> float | None: ...
+    @property
+    def band_low(self) -> float | None: ...
+    @property
+    def band_high(self) -> float | None: ...
+    @property
+    def rule(self) -> str: ...
+    @property
+    def reason(self) -> str | None: ...
+    @property
+    def warnings(self) -> tuple[str, ...]: ...
+    @property
+    def source(self) -> str | None: ...
+    @property
+    def identifiers(self) -> Mapping[str, str]: ...
+    @property
+    def model(self) -> str: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Statement:
+    """A result without what a clinician must not see: paths, and figures that mean nothing.
+
+    `cut_offs` holds the one cut-off, the two ends of the uncertain band, or nothing.
+    """
+
+    status: str
+    positive: str
+    call: str
+    probability: float | None
+    cut_offs: tuple[float, ...]
+    reason: str
+    warnings: tuple[str, ...]
+    source: str
+    model: str
+    time: datetime.datetime
+    replaces: datetime.datetime | None
+
+    @property
+    def is_mmr(self) -> bool:
+        return "mmr" in self.positive.lower()
+
+    @property
+    def title(self) -> str:
+        return f"CT-predicted {'MMR status' if self.is_mmr else 'status'}"
+
+    @property
+    def headline(self) -> str:
+        if self.status in _NO_RESULT:
+            return _NO_RESULT[self.status]
+        return "Indeterminate" if self.call == INDETERMINATE else f"Predicted {self.call}"
+
+
+def statement_of(
+    result: Answer, study: Study, *, positive: str, replaces: datetime.datetime | None
+) -> Statement:
+    scored = result.status == "ok"
+    bounds = (result.band_low, result.band_high) if result.rule == "double" else (result.threshold,)
+    reason, source, *warnings = (
+        _without_paths(text or "", study, result.path)
+        for text in (result.reason, result.source, *result.warnings)
+    )
+    return Statement(
+        status=result.status,
+        positive=positive,
+        call=result.call if scored else INDETERMINATE,
+        probability=result.probability if scored else None,
+        cut_offs=tuple(bound for bound in bounds if scored and bound is not None),
+        reason=reason,
+        warnings=tuple(filter(None, warnings)),
+        source=source,
+        model=result.model,
+        time=datetime.datetime.now().astimezone(),
+        replaces=replaces,
+    )
+
+
+def _without_paths(text: str, study: Study, root: str) -> str:
+    """Known paths go first, the longest before its folders, since they may hold spaces."""
+    text = text.replace(str(study), "the study")
+    files = {str(frame.source) for series in study.series for frame in series.frames}
+    folders = {file.rpartition("/")[0] for file in files}
+    known = {*files, *folders, *map(str, study.files), str(study.path), root}
+    for path in sorted((path for path in known if path and path in text), key=len, reverse=True):
+        pattern = rf"(?<![^\s('\"]){re.escape(path)}(?![\w-]){_REST_OF_PATH}"
+        text = re.sub(pattern, "a file" if path in files else "the study", text)
+    text = re.sub(rf"(?<![^\s('\"])(?:/|[A-Z]:\\)\S{_REST_OF_PATH}", "a file", text)
+    text = re.sub(r"^(a file|the study)", lambda match: match[0].capitalize(), text)
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
