@@ -17,6 +17,7 @@ from pydicom.datadict import keyword_dict
 from pydicom.dataset import Dataset
 
 from mmrnet.dicom import limits
+from mmrnet.dicom.authorship import marks_own_result
 from mmrnet.dicom.elements import UNDEFINED_LENGTH, Elements, Parsed, looks_like_dicom, parse, skim
 from mmrnet.dicom.files import Skipped, Source, brief
 
@@ -158,6 +159,8 @@ def _read(source: Source, parsed: Parsed) -> Header | Skipped:
     tags = Elements(parsed.dataset, little_endian=parsed.little_endian)
     sop_class = parsed.meta.text("MediaStorageSOPClassUID") or tags.text("SOPClassUID")
     if sop_class == uid.MediaStorageDirectoryStorage:
+        return Skipped(source)
+    if marks_own_result(sop_class, tags.text("Manufacturer")):
         return Skipped(source)
     modality = tags.text("Modality").upper() or ("CT" if sop_class in _CT_CLASSES else "")
     has_image_tags = "Rows" in tags or "ImagePositionPatient" in tags

@@ -1,6 +1,6 @@
 """Write a result as a structured report and a secondary capture that join the source study."""
 
-import datetime
+import copy
 import logging
 import os
 import secrets
@@ -22,25 +22,25 @@ from pydicom.uid import (
 )
 from pydicom.valuerep import DT
 
+from mmrnet.dicom.authorship import PRODUCT, marks_own_result
 from mmrnet.dicom.capture import draw_capture
 from mmrnet.dicom.origin import read_origin
 from mmrnet.dicom.series import Series
 from mmrnet.dicom.statement import RESEARCH_NOTICE, Answer, Statement, statement_of
-from mmrnet.dicom.structured_report import PRODUCT, coding_scheme, measurement_report
+from mmrnet.dicom.structured_report import coding_scheme, measurement_report
 from mmrnet.dicom.studies import Study
 from mmrnet.storage import safe_name, whole
 
-__all__ = ["RESULT_CLASSES", "is_own_result", "write_results"]
+__all__ = ["is_own_result", "write_results"]
 
 logger = logging.getLogger(__name__)
 
-RESULT_CLASSES = (ComprehensiveSRStorage, SecondaryCaptureImageStorage)
 _REPORT_SERIES, _CAPTURE_SERIES = 9901, 9902
 
 
 def is_own_result(dataset: Dataset) -> bool:
-    """Tell whether `write_results` made this. The demo's phantom images are not results."""
-    return dataset.get("SOPClassUID") in RESULT_CLASSES and dataset.get("Manufacturer") == PRODUCT
+    """Tell whether `write_results` made this."""
+    return marks_own_result(dataset.get("SOPClassUID", ""), dataset.get("Manufacturer", ""))
 
 
 def write_results(
@@ -111,7 +111,7 @@ def _earlier_reports(files: Sequence[Path]) -> list[Dataset]:
 
 
 def _identity(statement: Statement, series_number: int, kind: str) -> dict[str, Any]:
-    time: datetime.datetime = statement.time
+    time = statement.time
     return {
         "series_instance_uid": UID(),
         "series_number": series_number,
@@ -136,8 +136,7 @@ def _report(
 ) -> Dataset:
     used = _images_used(origin, series)
     # highdicom takes the patient from the first evidence, and logs a name that it finds odd.
-    subject = Dataset(dict(origin.items()))
-    del subject.PatientName
+    subject = copy.deepcopy(origin)
     subject.PatientName = None
     subject.SOPClassUID = used[0].SOPClassUID if used else SecondaryCaptureImageStorage
     report = sr.ComprehensiveSR(

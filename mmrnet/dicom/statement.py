@@ -12,8 +12,8 @@ RESEARCH_NOTICE = "For research use only. Not for diagnosis. A prediction, not a
 INDETERMINATE = "indeterminate"
 
 _NO_RESULT = {
-    "out-of-domain": "No result: the scan is outside the model's domain",
-    "refused": "No result: the study could not be scored",
+    "out-of-domain": "No result: outside the model's domain",
+    "refused": "No result: could not be scored",
 }
 # Whatever follows, up to a space or the punctuation before one.
 _REST_OF_PATH = r"\S*?(?=[.,:;)'\"]*(?:\s|$))"
@@ -110,13 +110,21 @@ def statement_of(
 
 def _without_paths(text: str, study: Study, root: str) -> str:
     """Known paths go first, the longest before its folders, since they may hold spaces."""
-    text = text.replace(str(study), "the study")
     files = {str(frame.source) for series in study.series for frame in series.frames}
     folders = {file.rpartition("/")[0] for file in files}
-    known = {*files, *folders, *map(str, study.files), str(study.path), root}
-    for path in sorted((path for path in known if path and path in text), key=len, reverse=True):
-        pattern = rf"(?<![^\s('\"]){re.escape(path)}(?![\w-]){_REST_OF_PATH}"
-        text = re.sub(pattern, "a file" if path in files else "the study", text)
-    text = re.sub(rf"(?<![^\s('\"])(?:/|[A-Z]:\\)\S{_REST_OF_PATH}", "a file", text)
+    known = {*files, *folders, *map(str, study.files), str(study.path), str(study), root}
+    quoted = sorted((path for path in known if path and path in text), key=len, reverse=True)
+    # A bare name, such as "CT" or "4", is a path only where it opens the text or goes on as one.
+    patterns = [
+        name if "/" in path or path == str(study) else rf"^{name}(?=:)|{name}/"
+        for path, name in ((path, re.escape(path)) for path in quoted)
+    ]
+    any_path = "|".join([*patterns, r"(?:/|[A-Z]:\\)\S"])
+    whole_study = {str(study), str(study.path), root}
+    text = re.sub(
+        rf"(?<![^\s('\"])(?:{any_path}){_REST_OF_PATH}",
+        lambda match: "the study" if match[0] in whole_study else "a file",
+        text,
+    )
     text = re.sub(r"^(a file|the study)", lambda match: match[0].capitalize(), text)
     return " ".join("".join(c if c.isprintable() else " " for c in text).split())

@@ -9,10 +9,10 @@ from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 from pydicom.uid import generate_uid
 
+from mmrnet.dicom.authorship import PRODUCT
 from mmrnet.dicom.statement import INDETERMINATE, RESEARCH_NOTICE, Statement
 from mmrnet.storage import digest
 
-PRODUCT = "mmrnet"
 SCHEME = "99MMRNET"
 
 _CT_PROCEDURE = Code("25045-6", "LN", "CT unspecified body region")

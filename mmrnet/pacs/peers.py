@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import socket
 import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from xml.etree.ElementTree import ParseError
 
 import requests
 from dicomweb_client import DICOMwebClient
-from pynetdicom import AE, Association, _config
+from pynetdicom import AE, Association, _config, evt
 from pynetdicom.presentation import PresentationContext
 
 from mmrnet.errors import PeerError
@@ -95,7 +96,7 @@ class DimsePeer:
 
     @contextmanager
     def connect(
-        self, contexts: Sequence[PresentationContext], **options: Any
+        self, contexts: Sequence[PresentationContext], handlers: Sequence[Any] = (), **options: Any
     ) -> Iterator[Association]:
         """Yield an association, or raise `PeerError`. `options` go to `AE.associate`."""
         keep_identifiers_out_of_logs()
@@ -109,6 +110,7 @@ class DimsePeer:
                 list(contexts),
                 ae_title=self.ae_title,
                 tls_args=(self.tls.client_context(), self.host) if self.tls else None,
+                evt_handlers=[(evt.EVT_CONN_OPEN, self.tune_socket), *handlers],
                 **options,
             )
         except OSError as error:
@@ -128,6 +130,12 @@ class DimsePeer:
             association.abort()
             raise
         association.release()
+
+    def tune_socket(self, event: Any) -> None:
+        """Handle `EVT_CONN_OPEN`: pynetdicom would wait for ever on half a message."""
+        connection = event.assoc.dul.socket.socket
+        connection.settimeout(self.timeout_s)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 @dataclass(frozen=True, kw_only=True)

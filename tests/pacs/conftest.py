@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 import requests
+from cohorts import CHEAP, write_cohort
 
 import mmrnet
-from cohorts import CHEAP, write_cohort
 
 DICOMWEB_PLUGIN = Path("/usr/share/orthanc/plugins/libOrthancDicomWeb.so")
 
@@ -23,7 +23,7 @@ def _free_ports(count):
 
 
 class Orthanc:
-    """A PACS of our own. It knows one node, MMRNET at `node_port`, and keeps its data when stopped."""
+    """A PACS that knows one node, MMRNET at `node_port`, and keeps its data when stopped."""
 
     def __init__(self, executable, folder):
         self.executable, self.folder, self.process = executable, folder, None

@@ -1,0 +1,10 @@
+"""Tell the results that we wrote from the files of a scanner."""
+
+from pydicom.uid import ComprehensiveSRStorage, SecondaryCaptureImageStorage
+
+PRODUCT = "mmrnet"
+RESULT_CLASSES = (ComprehensiveSRStorage, SecondaryCaptureImageStorage)
+
+
+def marks_own_result(sop_class: str, manufacturer: str) -> bool:
+    return sop_class in RESULT_CLASSES and manufacturer == PRODUCT
