@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from mmrnet.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from mmrnet.core.fused import load_fused
     from mmrnet.core.model import Model, load_model
     from mmrnet.core.recipe import load_recipe
     from mmrnet.core.result import Result
@@ -13,7 +14,9 @@ if TYPE_CHECKING:
     from mmrnet.workflows.conversion import convert
     from mmrnet.workflows.demonstration import demo
     from mmrnet.workflows.evaluation import evaluate
+    from mmrnet.workflows.fusing import fuse
     from mmrnet.workflows.inspection import inspect
+    from mmrnet.workflows.recalibration import calibrate
     from mmrnet.workflows.reporting import write_report
     from mmrnet.workflows.training import train
 
@@ -22,10 +25,13 @@ __all__ = [
     "Model",
     "Result",
     "build_cohort",
+    "calibrate",
     "convert",
     "demo",
     "evaluate",
+    "fuse",
     "inspect",
+    "load_fused",
     "load_model",
     "load_recipe",
     "train",
@@ -35,6 +41,8 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     {
+        "core.fused": ["load_fused"],
+        "workflows.fusing": ["fuse"],
         "core.model": ["Model", "load_model"],
         "core.recipe": ["load_recipe"],
         "core.result": ["Result"],
@@ -44,6 +52,7 @@ __getattr__ = lazy_exports(
         "workflows.inspection": ["inspect"],
         "workflows.demonstration": ["demo"],
         "workflows.evaluation": ["evaluate"],
+        "workflows.recalibration": ["calibrate"],
         "workflows.reporting": ["write_report"],
         "workflows.training": ["train"],
     },

@@ -7,18 +7,18 @@ model. `OUT/report.html` holds the matrix. The same command resumes.
 """
 
 import argparse
-import logging
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
+from options import run_script, side_by_side
 
 import mmrnet
-from mmrnet.core.recipe import parse_yaml
-from mmrnet.tables import SplitConfig, plan_splits, read_cohort, read_table, write_table
+from mmrnet.tables import SplitConfig, plan_splits, read_cohort, write_table
 
 
-def cross_tissue(cohort: Path, out: Path, recipe: str, settings: dict[str, object]) -> Path:
+def cross_tissue(options: argparse.Namespace, settings: dict[str, object]) -> Path:
+    cohort, out, recipe = options.cohort, options.out, options.recipe
     config = mmrnet.load_recipe(recipe, settings)
     table = read_cohort(cohort, exclude=config.exclude_labels)
     names = (table.classes.negative, table.classes.positive)
@@ -40,8 +40,8 @@ def cross_tissue(cohort: Path, out: Path, recipe: str, settings: dict[str, objec
         ]
     everyone = pd.DataFrame(rows)
 
-    matrix = None
-    for number, tissue in enumerate([*tissues, None], 1):
+    runs = {}
+    for number, tissue in enumerate([None, *tissues], 1):
         left_out = (everyone["split"] == "train") & (everyone["tissue"] != tissue) & bool(tissue)
         write_table(everyone[~left_out], out / f"cohort-{number}.csv")
         run = mmrnet.train(
@@ -50,26 +50,9 @@ def cross_tissue(cohort: Path, out: Path, recipe: str, settings: dict[str, objec
             recipe=recipe,
             settings={**settings, "training.balance_by": "tissue"},
         )
-        keys, name = ["patient_id", "site", "label", "split"], f"trained on {tissue or 'all'}"
-        scores = read_table(run.folder / "predictions.csv").rename(columns={"probability": name})
-        scores = scores[[*keys, name]]
-        matrix = scores if matrix is None else matrix.merge(scores, on=keys, how="outer")
-    write_table(matrix, out / "matrix.csv")
-    models = [name for name in reversed(matrix.columns) if name.startswith("trained on")]
-    return mmrnet.write_report(out / "matrix.csv", out, scores=models).folder / "report.html"
+        runs[f"trained on {tissue or 'all'}"] = run.folder
+    return side_by_side(runs, out)
 
 
 if __name__ == "__main__":
-    logging.basicConfig(level=logging.INFO, format="%(message)s")
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cohort", type=Path)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--recipe", default="slide-multi-cancer")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
-    options = parser.parse_args()
-    pairs = [change.partition("=") for change in options.set]
-    try:
-        changes = {key: parse_yaml(value, name=key) for key, _, value in pairs}
-        print(cross_tissue(options.cohort, options.out, options.recipe, changes))
-    except mmrnet.MmrnetError as error:
-        raise SystemExit(f"Error: {error}") from None
+    run_script(argparse.ArgumentParser(description=__doc__), "slide-multi-cancer", cross_tissue)

@@ -109,8 +109,13 @@ def read_slides(case: Case, config: SlideConfig, finder: "Finder | None") -> Pre
         layout=np.concatenate(layouts),
         source=" + ".join(names),
         warnings=(*faults, *(warning for piece in pieces for warning in piece.cut.warnings)),
-        facts={**slide_facts(config), "mpp": round(pieces[0].mpp, 4)},
-        phantom=any(piece.phantom for piece in pieces),
+        facts={
+            **slide_facts(config),
+            "mpp": round(pieces[0].mpp, 2),
+            "tiles": sum(map(len, layouts)),
+        },
+        measures=max(pieces, key=lambda piece: len(piece.cut.tiles)).cut.measures,
+        phantom=any(piece.phantom for piece in pieces) or bool(finder and finder.card.phantom),
     )
 
 

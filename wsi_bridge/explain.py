@@ -30,6 +30,7 @@ def explain(
     scores: Mapping[str, np.ndarray],
     stem: Path,
     config: SlideConfig,
+    notice: str = "For research use.",
 ) -> None:
     """Write `STEM-top-tiles.png`, and for each whole slide its pictures and its tiles.
 
@@ -42,11 +43,8 @@ def explain(
         For the one view, a score from 0 to 1 for each tile of `prepared`.
     """
     (values,) = scores.values()
-    notice = "For research use."
-    if prepared.phantom:
-        notice += (
-            " The slide or the model's training data is a phantom: not a finding in a patient."
-        )
+    if prepared.phantom and "phantom" not in notice:
+        notice += " The slide is a phantom."
 
     def save(figure: Figure, ending: str) -> None:
         figure.supxlabel(notice, fontsize="medium")

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mmrnet.core.modality import Bag, Case, Listing, Prepared, Progress
+from mmrnet.core.modality import Bag, Case, Evidence, Listing, Prepared, Progress
+from mmrnet.core.result import Result
 from mmrnet.core.runtime import checksum
 from mmrnet.errors import ImageError, RecipeError
 from mmrnet.tables.matching import Kind
@@ -25,6 +26,7 @@ from wsi_bridge.cases import Specimen, find_cases, given_mpp, read_slides
 from wsi_bridge.finding import find_sources, looks_like_slides
 from wsi_bridge.ready_cut import Facts, mismatch, read_ready_cut, settled_config, slide_facts
 from wsi_bridge.recipe import SlideConfig, SlideRecipe
+from wsi_bridge.stain import TOLERANCES
 
 if TYPE_CHECKING:
     from wsi_bridge.tumour import Finder
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
 __all__ = ["SlideModality"]
 
 # Part of every cache key. Raise it when a change to reading or to a filter alters the tiles.
-PREPARATION_VERSION = 1
+PREPARATION_VERSION = 2
 FINDER_FILE = "tumour-finder.safetensors"
 VIEW = "tiles"
 
@@ -43,6 +45,7 @@ class SlideModality:
     recipe_type = SlideRecipe
     options = frozenset({"mpp", "outlines"})
     views: tuple[str, ...] = (VIEW,)
+    tolerances = TOLERANCES
     default_recipe = "slide-msi"
     demo_recipe = "slide-demo"
 
@@ -126,11 +129,14 @@ class SlideModality:
         return prepared.pixels[np.resize(rng.permutation(len(prepared.pixels)), count)]
 
     def explain(
-        self, case: Case, prepared: Prepared, scores: Mapping[str, np.ndarray], stem: Path
+        self, case: Case, prepared: Prepared, result: Result, evidence: Evidence, stem: Path
     ) -> None:
         from wsi_bridge.explain import explain
 
-        explain(case, prepared, scores, stem, self.config)
+        explain(case, prepared, evidence.scores, stem, self.config, evidence.notice)
+
+    def picture(self, prepared: Prepared, evidence: Evidence) -> None:
+        return None
 
     @cached_property
     def _finder(self) -> "Finder | None":

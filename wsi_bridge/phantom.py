@@ -104,6 +104,8 @@ def write_demo(folder: Path, progress: Progress = silent, *, patients: int = 60)
             "label": "MSI-H" if positive else "MSS",
             "site": str(rng.choice(list(STAINS))),
             "sex": str(rng.choice(["F", "M"])),
+            "subtype": "adenocarcinoma",
+            "tissue": ("colon", "stomach")[index % 2],
         }
         path = folder / row["path"]
         if not (path.exists() and path.with_suffix(".geojson").exists()):

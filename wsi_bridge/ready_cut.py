@@ -18,6 +18,7 @@ from mmrnet.storage import digest
 from wsi_bridge.finding import MAX_TILE_PX
 from wsi_bridge.recipe import SlideConfig
 from wsi_bridge.slide import resized
+from wsi_bridge.stain import stain_measures
 
 __all__ = ["Facts", "mismatch", "read_ready_cut", "settled_config", "slide_facts"]
 
@@ -58,13 +59,16 @@ def read_ready_cut(
         )
     kept = sorted(tiles)
     known = {"tile_mpp": mpp or config.ready_cut.mpp, "stain": config.ready_cut.stain}
+    pixels = np.stack([tiles[index] for index in kept])
     return Prepared(
-        pixels=np.stack([tiles[index] for index in kept]),
+        pixels=pixels,
+        measures=stain_measures(pixels),
         layout=np.array([[index, 0, 0, sides[index], 1] for index in kept], float),
         source=f"{len(kept)} ready-cut tiles",
         warnings=(f"Skipped {skipped} unreadable, blank or oblong image(s).",) if skipped else (),
         facts={
             "input": "tiles",
+            "tiles": len(kept),
             "tile_px": Counter(sides.values()).most_common(1)[0][0],
             **{name: value for name, value in known.items() if value},
         },

@@ -9,7 +9,9 @@ import cv2
 import numpy as np
 from numpy.typing import ArrayLike
 
-__all__ = ["Macenko", "fit_macenko", "optical_density"]
+from mmrnet.core.modality import Tolerance
+
+__all__ = ["TOLERANCES", "Macenko", "fit_macenko", "optical_density", "stain_measures"]
 
 # The customary target: a column for each stain, the 99th percentile of its amount, and the light.
 REFERENCE_STAINS = np.array([[0.5626, 0.2159], [0.7201, 0.8012], [0.4062, 0.5581]])
@@ -23,6 +25,10 @@ MIN_STAINED_PIXELS = 100
 # Beyond these the fit would stretch noise into colour.
 MIN_ANGLE_DEG = 5
 MAX_GAIN = 4.0
+# H&E absorbs green most. Brown, blue and grey stains do not, and normalising would hide that.
+# Past this lead, H&E slides differ only as laboratories do.
+TOLERANCES = {"the lead of green in the light absorbed": Tolerance(8, "%")}
+FULL_LEAD_PERCENT = 15
 
 
 def optical_density(rgb: np.ndarray, light: ArrayLike = REFERENCE_LIGHT) -> np.ndarray:
@@ -72,6 +78,14 @@ def fit_macenko(tiles: np.ndarray, light: ArrayLike = REFERENCE_LIGHT) -> Macenk
     stains = _extreme_colours(density)
     amounts = np.percentile(density @ np.linalg.pinv(stains).T, 100 - EXTREME_PERCENT, axis=0)
     return Macenko(stains=stains, amounts=np.maximum(amounts, 1e-3), light=light)
+
+
+def stain_measures(tiles: np.ndarray, light: ArrayLike = REFERENCE_LIGHT) -> dict[str, float]:
+    """Return the figure of `TOLERANCES` for tiles that are not yet normalised."""
+    pixels = np.ascontiguousarray(tiles[:, ::8, ::8]).reshape(1, -1, 3)
+    absorbed = optical_density(pixels, light)[0].clip(0, 2).mean(axis=0, dtype=float) + 1e-9
+    red, green, blue = 100 * absorbed / absorbed.sum()
+    return dict.fromkeys(TOLERANCES, float(min(green - max(red, blue), FULL_LEAD_PERCENT)))
 
 
 def _extreme_colours(density: np.ndarray) -> np.ndarray:

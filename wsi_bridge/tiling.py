@@ -13,7 +13,7 @@ from mmrnet.errors import ImageError
 from wsi_bridge.recipe import SlideConfig
 from wsi_bridge.sampling import BATCH, sample_iteratively, sample_spread
 from wsi_bridge.slide import Slide
-from wsi_bridge.stain import Macenko, fit_macenko
+from wsi_bridge.stain import Macenko, fit_macenko, stain_measures
 from wsi_bridge.tissue import edge_fraction, map_tissue
 
 if TYPE_CHECKING:
@@ -67,6 +67,7 @@ class Cut:
     side: float
     stages: dict[str, np.ndarray]
     warnings: tuple[str, ...]
+    measures: dict[str, float]
 
 
 def lay_grid(slide: Slide, config: SlideConfig, outlines: "Outlines | None" = None) -> Grid:
@@ -129,8 +130,10 @@ def cut_tiles(
             min(config.image_px, config.tile_px) > 1.2 * grid.side
         ),
     }
+    tiles, measures = examiner.finished(chosen)
     return Cut(
-        tiles=examiner.finished(chosen),
+        tiles=tiles,
+        measures=measures,
         scores=examiner.scores[chosen] if grid.outlines or finder else None,
         side=grid.side,
         stages={name: grid.origins(cells) for name, cells in stages.items()},
@@ -180,8 +183,8 @@ class _Examiner:
         if self._sharp.sum() < MIN_SHARP_SHARE * self._read.sum():
             raise _refusal(self._slide, self.stages, "It is out of focus. Scan it again.")
 
-    def finished(self, chosen: np.ndarray) -> np.ndarray:
-        """Return the chosen tiles, normalised and masked as the recipe asks."""
+    def finished(self, chosen: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
+        """Return the chosen tiles, normalised and masked as the recipe asks, and their stain."""
         config, px = self._config, self._config.image_px
         self._held = {index: self._held[index] for index in chosen if index in self._held}
         missing = np.array([index for index in chosen if index not in self._held], int)
@@ -191,13 +194,14 @@ class _Examiner:
             self._held.update(zip(batch, zip(self._tiles(batch), found, strict=True), strict=True))
         masks = [self._held[index][1] for index in chosen]
         tiles = np.stack([self._held.pop(index)[0] for index in chosen])
+        measures = stain_measures(tiles, self._grid.glass)
         if config.stain == "macenko":
             tiles = (self._stain or fit_macenko(tiles, self._grid.glass))(tiles)
         if config.tumour.mask:  # Equation 9.
             for tile, mask in zip(tiles, masks, strict=True):
                 fitted = cv2.resize(mask.view(np.uint8), (px, px), interpolation=cv2.INTER_NEAREST)
                 tile[fitted == 0] = 255
-        return tiles
+        return tiles, measures
 
     def _tiles(self, indices: np.ndarray, px: int | None = None) -> np.ndarray:
         px = px or self._config.image_px

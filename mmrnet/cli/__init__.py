@@ -21,6 +21,8 @@ _COMMANDS = (
     modelling.train,
     modelling.predict,
     modelling.evaluate,
+    modelling.calibrate,
+    modelling.fuse,
     reports.report,
     studies.inspect,
     studies.convert,

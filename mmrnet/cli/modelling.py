@@ -1,17 +1,27 @@
 """The commands that make a model or use one."""
 
 import shlex
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import mmrnet
-from mmrnet.cli.options import ModelFolder, Out, Overwrite, Positive, RuntimeOption, Subgroups
+from mmrnet.cli.options import (
+    Clinical,
+    ModelFolder,
+    Out,
+    Overwrite,
+    Positive,
+    RuntimeOption,
+    Subgroups,
+)
 from mmrnet.cli.reports import show_run
 from mmrnet.cli.terminal import complain, printable, progress_display
 
-__all__ = ["demo", "evaluate", "predict", "train"]
+__all__ = ["calibrate", "demo", "evaluate", "fuse", "predict", "train"]
 
 Cohort = Annotated[Path, typer.Argument(help="A table with patient_id, path and label.")]
 
@@ -56,6 +66,7 @@ def train(
     ] = None,
     positive: Positive = None,
     subgroup: Subgroups = None,
+    clinical: Clinical = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Train a model and test it. The same command resumes a run that was stopped."""
@@ -75,6 +86,7 @@ def train(
             settings=settings,
             positive=positive,
             subgroups=subgroup or (),
+            clinical=clinical or (),
             overwrite=overwrite,
             progress=progress,
         )
@@ -87,6 +99,7 @@ def evaluate(
     model: ModelFolder = None,
     positive: Positive = None,
     subgroup: Subgroups = None,
+    clinical: Clinical = None,
     runtime: RuntimeOption = "auto",
     overwrite: Overwrite = False,
 ) -> None:
@@ -96,6 +109,59 @@ def evaluate(
         run = mmrnet.evaluate(
             cohort,
             loaded,
+            out,
+            positive=positive,
+            subgroups=subgroup or (),
+            clinical=clinical or (),
+            overwrite=overwrite,
+            progress=progress,
+        )
+    show_run(run)
+
+
+def calibrate(
+    cohort: Cohort,
+    out: Annotated[Path, typer.Option(help="A new folder for the new model.")],
+    model: ModelFolder = None,
+    sensitivity: Annotated[float, typer.Option(help="The share of positives to keep.")] = 0.95,
+    specificity: Annotated[float, typer.Option(help="The share of negatives to spare.")] = 0.9,
+    confidence: Annotated[float, typer.Option(help="How sure each share is to hold.")] = 0.95,
+    positive: Positive = None,
+) -> None:
+    """Refit a model's calibration, cut-offs and domain gate on new labelled cases."""
+    if not all(0 < share < 1 for share in (sensitivity, specificity, confidence)):
+        raise typer.BadParameter("give each share as a number between 0 and 1.")
+    with progress_display() as progress:
+        new = mmrnet.calibrate(
+            cohort,
+            model,
+            out,
+            sensitivity=sensitivity,
+            specificity=specificity,
+            confidence=confidence,
+            positive=positive,
+            progress=progress,
+        )
+    typer.echo(
+        f"{out}: model {new.model.id}, from {new.patients} patients; {new.excluded} left out."
+    )
+    for line in (*new.model.warnings, new.guarantee):
+        typer.echo(printable(line))
+
+
+def fuse(
+    cohorts: Annotated[list[Path], typer.Argument(help="A cohort table for each model.")],
+    models: Annotated[list[Path], typer.Option("--model", help="Twice, in the tables' order.")],
+    out: Out,
+    positive: Positive = None,
+    subgroup: Subgroups = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Join a CT model and a slide model, on patients who are new to both."""
+    with progress_display() as progress:
+        run = mmrnet.fuse(
+            cohorts,
+            models,
             out,
             positive=positive,
             subgroups=subgroup or (),
@@ -115,13 +181,21 @@ def predict(
     series: Annotated[str | None, typer.Option(help="Use this series, by number or UID.")] = None,
     mpp: Annotated[str | None, typer.Option(help="A slide's true microns per pixel.")] = None,
     outlines: Annotated[str | None, typer.Option(help="A slide's tumour, as GeoJSON.")] = None,
+    mask: Annotated[str | None, typer.Option(help="The tumour, for a model that needs it.")] = None,
     subtype: Annotated[str, typer.Option(help="For a model with cut-offs by subtype.")] = "",
     subtypes: Annotated[Path | None, typer.Option(help="A table of ids and subtypes.")] = None,
     runtime: RuntimeOption = "auto",
 ) -> None:
     """Give one result for each study. Exit status 1 means that one was refused."""
+    from mmrnet.core.fused import is_fused
+
+    options = {"series": series, "mpp": mpp, "outlines": outlines, "mask": mask}
+    if model and is_fused(model):
+        if any([*options.values(), subtype, subtypes]):
+            raise typer.BadParameter("a fused model takes no option about the images.")
+        fused = mmrnet.load_fused(model, runtime=runtime)
+        return _show([fused.predict(*paths, out=out)], fused.classes.positive, as_json)
     loaded = mmrnet.load_model(model, runtime=runtime)
-    options = {"series": series, "mpp": mpp, "outlines": outlines}
     if unknown := [name for name in options.keys() - loaded.modality.options if options[name]]:
         raise typer.BadParameter(f"a {loaded.recipe.modality} model takes no --{unknown[0]}.")
     by = loaded.recipe.decision.by
@@ -132,16 +206,19 @@ def predict(
     from mmrnet.tables import read_subtypes
 
     levels = read_subtypes(subtypes, by) if subtypes and by else subtype
+    each = (loaded.predict_each(path, subtype=levels, out=out, **options) for path in paths)
+    _show(chain.from_iterable(each), loaded.manifest.classes.positive, as_json)
+
+
+def _show(results: Iterable["mmrnet.Result"], positive: str, as_json: bool) -> None:
     refused = False
-    for path in paths:
-        for result in loaded.predict_each(path, subtype=levels, out=out, **options):
-            refused |= result.status == "refused"
-            if as_json:
-                typer.echo(result.to_json())
-            if result.status == "refused":
-                complain(str(result.reason))
-            elif not as_json:
-                for line in result.to_text(loaded.manifest.classes.positive).splitlines():
-                    typer.echo(printable(line))
+    for result in results:
+        refused |= result.status == "refused"
+        if as_json:
+            typer.echo(result.to_json())
+        if result.status == "refused":
+            complain(str(result.reason))
+        elif not as_json:
+            typer.echo("\n".join(map(printable, result.to_text(positive).splitlines())))
     if refused:
         raise typer.Exit(1)

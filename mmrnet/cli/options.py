@@ -7,6 +7,10 @@ import typer
 
 from mmrnet.hardware import RuntimeName
 
+Clinical = Annotated[
+    list[str] | None,
+    typer.Option(metavar="COL", help="Set the model against a baseline from these columns."),
+]
 ModelFolder = Annotated[
     Path | None, typer.Option("--model", envvar="MMRNET_MODEL", help="A folder that train made.")
 ]

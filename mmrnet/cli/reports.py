@@ -76,6 +76,7 @@ def report(
 def show_run(run: "Run") -> None:
     """Print the report's summary, and where the report is."""
     metrics = run.metrics
-    for line in (*metrics["warnings"], *metrics["summary"]):
+    alarms = [f"Audit: {one['message']}" for one in metrics["audit"] if one["flagged"]]
+    for line in (*metrics["warnings"], *metrics["summary"], *alarms):
         typer.echo(printable(line))
     typer.echo(f"Report: {run.folder / 'report.html'}")

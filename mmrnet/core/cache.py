@@ -60,6 +60,7 @@ def prepare_once(modality: Modality, case: Case) -> CachedCase:
         "source": prepared.source,
         "warnings": list(prepared.warnings),
         "facts": dict(prepared.facts),
+        "measures": dict(prepared.measures),
         "phantom": prepared.phantom,
     }
     cached = CachedCase(file=pixels, fingerprint=fingerprint(prepared), about=about)

@@ -10,13 +10,14 @@ from mmrnet.core.recipe import Recipe
 from mmrnet.stats import (
     Band,
     Calibration,
+    Targets,
     bands_by_level,
     double_threshold,
     fit_calibration,
     youden_threshold,
 )
 
-__all__ = ["Decision", "fit_decision"]
+__all__ = ["Decision", "decision_for", "fit_decision"]
 
 
 class Decision(BaseModel, frozen=True, extra="forbid"):
@@ -42,8 +43,15 @@ def fit_decision(
 ) -> Decision:
     """Fit on scores (patients, views) from networks that were not trained on those patients."""
     fusion, cross_fitted = fit_fusion(scores, labels, recipe.fusion, seed=recipe.seed)
-    calibration = fit_calibration(cross_fitted, labels)
-    probabilities, targets = calibration(cross_fitted), recipe.decision.targets
+    return decision_for(fusion, cross_fitted, labels, recipe.decision.targets, subtypes)
+
+
+def decision_for(
+    fusion: Fusion, fused: np.ndarray, labels: np.ndarray, targets: Targets, subtypes: Sequence[str]
+) -> Decision:
+    """Fit the calibration and the cut-offs on fused scores of patients new to the fusion."""
+    calibration = fit_calibration(fused, labels)
+    probabilities = calibration(fused)
     return Decision(
         fusion=fusion,
         calibration=calibration,

@@ -2,18 +2,21 @@
 
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 
 import numpy as np
 
 from mmrnet.core.decision import Decision, fit_decision
+from mmrnet.core.ensemble import Scores
+from mmrnet.core.gate import Gate, fit_gate
 from mmrnet.core.modality import Progress
 from mmrnet.core.networks import Networks
 from mmrnet.errors import RunError
-from mmrnet.storage import write_json
+from mmrnet.storage import whole, write_json
 from mmrnet.tables import Fit, Fold
 
 __all__ = ["Fitted", "fit_all"]
@@ -31,8 +34,9 @@ class Fitted:
     """
 
     decision: Decision
+    gate: Gate
     weights: tuple[Path, ...]
-    scores: dict[int, dict[str, float]]
+    scores: dict[int, Scores]
     losses: dict[str, list[list[dict[str, float]]]]
 
 
@@ -65,7 +69,7 @@ def fit_all(
     done, total = 0, sum(networks.steps(job[3]) for _, job in waiting)
     scored, to_score = count(1), sum(len(unseen(job[0], job[3])) for _, job in waiting)
     for index, (name, view, number, fold) in waiting:
-        scores, losses = networks.train(
+        scores, looks, losses = networks.train(
             view,
             number,
             fold,
@@ -76,37 +80,52 @@ def fit_all(
             on_step=lambda step, before=done: progress("Training", before + step, total),  # type: ignore[misc]
         )
         done += networks.steps(fold)
-        if not np.isfinite([*scores.values(), *(e["held_out"] for e in losses)]).all():
+        if not np.isfinite([*scores, *(e["held_out"] for e in losses)]).all():
             raise RunError(f"The {view} network diverged. Lower training.learning_rate.")
-        write_json({"scores": scores, "losses": losses}, record(name, view, number))
+        with whole(record(name, view, number).with_suffix(".npy")) as draft:
+            np.save(draft, looks)
+        write_json({"scores": scores.tolist(), "losses": losses}, record(name, view, number))
         for checkpoint in (work / name).glob("*.checkpoint"):
             checkpoint.unlink()
 
-    fitted = {}
-    for name, fit in fits.items():
-        records = {
-            view: [json.loads(record(name, view, n).read_bytes()) for n in range(len(fit.folds))]
-            for view in views
+    def gathered(name: str, fit: Fit) -> Fitted:
+        scores: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        looks: dict[int, dict[str, np.ndarray]] = defaultdict(dict)
+        losses = defaultdict(list)
+        for view, (number, fold) in product(views, enumerate(fit.folds)):
+            saved = json.loads(record(name, view, number).read_bytes())
+            own_looks = np.load(record(name, view, number).with_suffix(".npy"))
+            losses[view].append(saved["losses"])
+            for patient, score, look in zip(
+                unseen(name, fold), saved["scores"], own_looks, strict=True
+            ):
+                scores[patient][view].append(score)
+                # The gate sees through the first fold's encoder, which only frozen folds share.
+                if number == 0 or networks.frozen:
+                    looks[patient][view] = look
+        means = {
+            p: {view: float(np.mean(own[view])) for view in views} for p, own in scores.items()
         }
-        scored_by = {p: [n] for n, fold in enumerate(fit.folds) for p in fold.held_out.tolist()}
-        held_out = list(scored_by)
-        for patients in fit.test.values():
-            scored_by |= {p: list(range(len(fit.folds))) for p in patients.tolist()}
-        view_scores = {
-            p: {v: float(np.mean([records[v][n]["scores"][str(p)] for n in folds])) for v in views}
-            for p, folds in scored_by.items()
-        }
-        decision = fit_decision(
-            np.array([list(view_scores[patient].values()) for patient in held_out]),
-            networks.labels[held_out],
-            networks.recipe,
-            subtypes=[subtypes[patient] for patient in held_out],
-        )
+        held_out = np.concatenate([fold.held_out for fold in fit.folds]).tolist()
+        development = np.concatenate([fit.folds[0].fit, fit.folds[0].held_out])
         weights = [*(work / name).glob("*.safetensors"), *work.glob(networks.shared_encoder.name)]
-        fitted[name] = Fitted(
-            decision=decision,
+        return Fitted(
+            decision=fit_decision(
+                np.array([list(means[patient].values()) for patient in held_out]),
+                networks.labels[held_out],
+                networks.recipe,
+                subtypes=[subtypes[patient] for patient in held_out],
+            ),
+            gate=fit_gate(
+                [case.about["measures"] for p in development for case in networks.images[p]],
+                [networks.frozen_look(patient) for patient in development]
+                if networks.frozen
+                else [looks[patient] for patient in fit.folds[0].held_out],
+                networks.modality.tolerances,
+            ),
             weights=tuple(sorted(file for file in weights if not file.name.startswith("."))),
-            scores=view_scores,
-            losses={view: [r["losses"] for r in records[view]] for view in views},
+            scores={patient: Scores(means[patient], looks[patient], {}) for patient in means},
+            losses=dict(losses),
         )
-    return fitted
+
+    return {name: gathered(name, fit) for name, fit in fits.items()}

@@ -90,7 +90,7 @@ def fit_fusion(
 
     everyone = np.arange(len(labels))
     length_scale = None if config.length_scale == "learned" else config.length_scale
-    kernel = fit_kernel(*residuals(everyone)[:2], length_scale=length_scale)
+    kernel = fit_kernel(*residuals(everyone)[:2], length_scale=length_scale, name=config.kernel)
 
     def tabulated(patients: np.ndarray, *, variance: bool) -> Fusion:
         x, y, weights, bias = residuals(patients)
@@ -98,7 +98,7 @@ def fit_fusion(
         means = (low + queries * span) @ weights + bias + bends
         return Fusion(
             method="gp",
-            note=f"The views are fused by a Gaussian process (squared-exponential kernel, length "
+            note=f"The views are fused by a Gaussian process ({kernel.name} kernel, length "
             f"scale {kernel.length_scale:.3g}) fitted on {len(patients)} held-out patients.",
             low=low.tolist(),
             high=(low + span).tolist(),

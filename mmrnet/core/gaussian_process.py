@@ -1,8 +1,9 @@
-"""Exact Gaussian-process regression with a squared-exponential kernel, on GPyTorch."""
+"""Exact Gaussian-process regression, on GPyTorch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import gpytorch
 import numpy as np
@@ -13,12 +14,22 @@ __all__ = ["Kernel", "fit_kernel", "posterior"]
 # Shorter than this, on inputs from 0 to 1, a learned kernel follows single patients.
 MIN_LEARNED_LENGTH_SCALE = 0.25
 QUERIES_AT_ONCE = 512
+_SHAPES = {
+    "squared-exponential": gpytorch.kernels.RBFKernel,
+    "exponential": partial(gpytorch.kernels.MaternKernel, nu=0.5),
+    "matern-3/2": partial(gpytorch.kernels.MaternKernel, nu=1.5),
+    "matern-5/2": partial(gpytorch.kernels.MaternKernel, nu=2.5),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Kernel:
-    """k(a, b) = signal × exp(−|a − b|² / (2 length_scale²)), plus `noise` on each observation."""
+    """A covariance of height `signal`, plus `noise` on each observation.
 
+    The squared exponential is k(a, b) = signal × exp(−|a − b|² / (2 length_scale²)).
+    """
+
+    name: str
     length_scale: float
     signal: float
     noise: float
@@ -30,7 +41,7 @@ class _Process(gpytorch.models.ExactGP):
         likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=floor(1e-4))
         super().__init__(_tensor(x), _tensor(y), likelihood)
         self.covariance = gpytorch.kernels.ScaleKernel(
-            gpytorch.kernels.RBFKernel(lengthscale_constraint=floor(shortest)),
+            _SHAPES[kernel.name](lengthscale_constraint=floor(shortest)),
             outputscale_constraint=gpytorch.constraints.Interval(0, 16),
         )
         self.double()
@@ -43,12 +54,16 @@ class _Process(gpytorch.models.ExactGP):
         return gpytorch.distributions.MultivariateNormal(x.new_zeros(len(x)), self.covariance(x))
 
 
-def fit_kernel(x: np.ndarray, y: np.ndarray, *, length_scale: float | None) -> Kernel:
+def fit_kernel(
+    x: np.ndarray, y: np.ndarray, *, length_scale: float | None, name: str = "squared-exponential"
+) -> Kernel:
     """Maximise the marginal likelihood of zero-mean `y` at `x` (points, dimensions).
 
     With `length_scale=None`, that is learned too.
     """
-    start = Kernel(length_scale=length_scale or 1, signal=0.05, noise=float(y.var()) + 1e-3)
+    start = Kernel(
+        name=name, length_scale=length_scale or 1, signal=0.05, noise=float(y.var()) + 1e-3
+    )
     process = _Process(x, y, start, 0 if length_scale else MIN_LEARNED_LENGTH_SCALE)
     process.covariance.base_kernel.raw_lengthscale.requires_grad = length_scale is None
     evidence = gpytorch.mlls.ExactMarginalLogLikelihood(process.likelihood, process)
@@ -68,6 +83,7 @@ def fit_kernel(x: np.ndarray, y: np.ndarray, *, length_scale: float | None) -> K
     with _exact():
         optimizer.step(loss)
     return Kernel(
+        name=name,
         length_scale=process.covariance.base_kernel.lengthscale.item(),
         signal=process.covariance.outputscale.item(),
         noise=process.likelihood.noise.item(),

@@ -59,12 +59,12 @@ class Head(nn.Module):
         nn.init.zeros_(self.score.weight)
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
-        return self._pooled(self._marks(features))
+        return self._pooled(self.marks_of(features))
 
     def marks(self, features: np.ndarray) -> np.ndarray:
         """Return each image's logit and attention logit (images, 2), from its features."""
         with torch.inference_mode():
-            return self.eval()._marks(torch.tensor(features)).double().numpy()
+            return self.eval().marks_of(torch.tensor(features)).double().numpy()
 
     def view_score(self, marks: np.ndarray, weights: np.ndarray | None = None) -> float:
         """Pool one bag's marks into a score from 0 to 1."""
@@ -98,7 +98,8 @@ class Head(nn.Module):
         usual = np.interp(np.median([len(bag) for bag in bags]), _COUNTS, bias)
         self.count_bias.copy_(torch.from_numpy(bias - usual))
 
-    def _marks(self, features: torch.Tensor) -> torch.Tensor:
+    def marks_of(self, features: torch.Tensor) -> torch.Tensor:
+        """Return the marks of features with any leading axes, keeping their gradients."""
         features = (features - self.centre) / self.spread
         features = functional.dropout(features, self.config.dropout, self.training)
         for layer in self.hidden:

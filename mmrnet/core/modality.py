@@ -10,15 +10,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from mmrnet.core.result import Result
 from mmrnet.errors import RecipeError
 
 __all__ = [
     "Bag",
     "Case",
+    "Evidence",
     "Listing",
     "Modality",
     "Prepared",
     "Progress",
+    "Tolerance",
     "modality_named",
     "modality_of",
     "silent",
@@ -84,7 +87,7 @@ class Prepared:
 
     `pixels` is uint8 and `layout` is a small array that places them; their shapes are the
     modality's business. `source` names the series or slide used, and `facts` describe how it was
-    acquired.
+    acquired. `measures` are what the domain gate checks, and `identifiers` add to the case's.
     """
 
     pixels: np.ndarray
@@ -92,6 +95,8 @@ class Prepared:
     source: str
     warnings: tuple[str, ...] = ()
     facts: Mapping[str, str | float] = field(default_factory=dict)
+    measures: Mapping[str, float] = field(default_factory=dict)
+    identifiers: Mapping[str, str] = field(default_factory=dict)
     phantom: bool = False
 
 
@@ -105,6 +110,29 @@ class Bag:
     images: np.ndarray
     positions: np.ndarray
     weights: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """How far from the usual a measure may always lie: by `reach`, or by that factor."""
+
+    reach: float
+    unit: str = ""
+    is_ratio: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """What lies behind a result, for pictures of it.
+
+    `scores` holds, for each view, a score from 0 to 1 for each image of its bag. `maps` gives the
+    class activation maps of some of a view's images. `notice` must stand on every picture.
+    """
+
+    scores: Mapping[str, np.ndarray]
+    maps: Callable[[str, np.ndarray], np.ndarray]
+    positive: str
+    notice: str
 
 
 def weights_of(bags: Sequence[Bag]) -> np.ndarray | None:
@@ -132,6 +160,8 @@ class Modality(Protocol):
     """Height, width and channels of each image in a bag."""
     description: str
     """How a case becomes images, in sentences for a report's methods."""
+    tolerances: Mapping[str, Tolerance]
+    """One for each of the `measures`. It should cover other patients and other scanners."""
     settings: object
     """Everything that alters the result of `prepare` or `bags`, as JSON-like data."""
 
@@ -167,12 +197,12 @@ class Modality(Protocol):
         """Return exactly `count` random images of a view, for training."""
 
     def explain(
-        self, case: Case, prepared: Prepared, scores: Mapping[str, np.ndarray], stem: Path
+        self, case: Case, prepared: Prepared, result: Result, evidence: Evidence, stem: Path
     ) -> None:
-        """Write pictures of a prediction, under names that start with `stem`.
+        """Write the pictures and other files of a result, under names that start with `stem`."""
 
-        `scores` holds, for each view, a score from 0 to 1 for each image of its bag.
-        """
+    def picture(self, prepared: Prepared, evidence: Evidence) -> np.ndarray | None:
+        """Return a small RGB picture of the strongest evidence, if there is a quick one."""
 
 
 def modality_named(name: str) -> type[Modality]:

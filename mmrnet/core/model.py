@@ -2,26 +2,21 @@
 
 import math
 import os
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from mmrnet.core.modality import Case, Prepared, modality_named, weights_of
-from mmrnet.core.model_folder import MANIFEST, Manifest, read_manifest, weight_names
+from mmrnet.core.ensemble import Ensemble, Scores
+from mmrnet.core.modality import Case, Evidence, Prepared, modality_named
+from mmrnet.core.model_folder import MANIFEST, Manifest, read_manifest
 from mmrnet.core.recipe import parse_recipe
 from mmrnet.core.result import Result
-from mmrnet.core.runtime import Runtime, SavedEncoder, open_runtime
 from mmrnet.errors import ImageError, ModelError
 from mmrnet.hardware import RuntimeName
 from mmrnet.stats import Band
 from mmrnet.tables import level_key
-
-if TYPE_CHECKING:
-    from mmrnet.core.head import Head
 
 __all__ = ["Model", "load_model"]
 
@@ -33,13 +28,6 @@ NO_SIGNAL_WARNING = (
 )
 
 
-class Scores(NamedTuple):
-    """For each view: its score, and that of each of its images, all from 0 to 1."""
-
-    views: dict[str, float]
-    images: dict[str, np.ndarray]
-
-
 class Model:
     """Use `load_model` to get one. The networks are loaded when they are first needed."""
 
@@ -48,9 +36,9 @@ class Model:
         self.recipe = parse_recipe(manifest.recipe)
         self.modality = modality_named(self.recipe.modality)(self.recipe, folder)
         self.runtime = runtime
-        self._runtimes: dict[str, Runtime] = {}
-        self._heads: dict[str, Head] = {}
-        self._scoring = threading.Lock()
+        self._networks = Ensemble(
+            folder, self.recipe, manifest.checksums, self.modality.image_shape, runtime
+        )
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -114,45 +102,40 @@ class Model:
         try:
             prepared = self.modality.prepare(case)
         except ImageError as error:
-            result = self.refusal(str(case.path), str(error))
-        else:
-            level = subtype if isinstance(subtype, str) else _looked_up(case, subtype)
-            scores = self.score([prepared])
-            result = self.result(str(case.path), [prepared], scores.views, level)
-        result = replace(result, identifiers=dict(case.identifiers))
+            refusal = self.refusal(str(case.path), str(error))
+            refusal = replace(refusal, identifiers=dict(case.identifiers))
+            if out:
+                refusal.save(Path(out))
+            return refusal
+        result, scores = self.predict_prepared(case, prepared, subtype=subtype)
         if out:
             stem = result.save(Path(out)).with_suffix("")
-            if result.status == "ok":
-                marked = replace(prepared, phantom=prepared.phantom or self.manifest.phantom)
-                self.modality.explain(case, marked, scores.images, stem)
+            if result.status != "refused":
+                self.modality.explain(case, prepared, result, self._evidence(scores, result), stem)
         return result
 
+    def predict_prepared(
+        self, case: Case, prepared: Prepared, *, subtype: Subtype = ""
+    ) -> tuple[Result, Scores]:
+        """Return the result of a case that the modality has prepared, and the scores behind it."""
+        level = subtype if isinstance(subtype, str) else _looked_up(case, subtype)
+        scores = self.score([prepared])
+        result = self.result(str(case.path), [prepared], scores, level)
+        return replace(result, identifiers={**case.identifiers, **prepared.identifiers}), scores
+
+    def picture(self, prepared: Prepared, scores: Scores) -> np.ndarray | None:
+        """Return a small RGB heatmap of a case, if the modality draws one."""
+        return self.modality.picture(prepared, self._evidence(scores))
+
     def score(self, images: Sequence[Prepared]) -> Scores:
-        """Score one patient's prepared images, as the mean over each view's folds."""
-        bags = [self.modality.bags(prepared) for prepared in images]
-        scores = Scores({}, {})
-        with self._scoring:
-            for view in self.modality.views:
-                own = [bag[view] for bag in bags]
-                features: dict[str, np.ndarray] = {}
-                folds = []
-                for fold in range(self.recipe.split.folds):
-                    encoder, name = weight_names(view, fold, frozen=self.recipe.network.frozen)
-                    if encoder not in features:
-                        run = self._runtime(encoder)
-                        features[encoder] = np.concatenate([run(bag.images) for bag in own])
-                    marks = self._head(name).marks(features[encoder])
-                    pooled = self._head(name).view_score(marks, weights_of(own))
-                    folds.append([pooled, *(1 + np.tanh(marks[:, 0] / 2)) / 2])
-                means = np.mean(folds, axis=0)
-                scores.views[view], scores.images[view] = float(means[0]), means[1:]
-        return scores
+        """Run the networks on one patient's prepared images."""
+        return self._networks.score([self.modality.bags(prepared) for prepared in images])
 
     def result(
-        self, path: str, images: Sequence[Prepared], views: Mapping[str, float], subtype: str = ""
+        self, path: str, images: Sequence[Prepared], scored: Scores, subtype: str = ""
     ) -> Result:
-        """Turn a patient's view scores into the answer."""
-        scores = np.array([[views[view] for view in self.modality.views]])
+        """Turn a patient's scores into the answer."""
+        scores = np.array([[scored.views[view] for view in self.modality.views]])
         if not np.isfinite(scores).all():
             return self.refusal(path, f"The networks gave no finite score for {path}.")
         decision, classes = self.manifest.decision, self.manifest.classes
@@ -163,8 +146,14 @@ class Model:
         applied = (
             band if rule == "double" else Band(low=decision.threshold, high=decision.threshold)
         )
+        measures, tolerances = [one.measures for one in images], self.modality.tolerances
+        unlike = self.recipe.gate and self.manifest.gate.objection(
+            measures, scored.look, tolerances
+        )
         call, reason = "indeterminate", None
-        if applied is None:
+        if unlike:
+            reason = unlike
+        elif applied is None:
             known = ", ".join(decision.bands) or "none"
             given = f"{subtype!r} has no cut-offs" if subtype else "is not given (--subtype)"
             reason = f"The {by} {given}. This model has cut-offs for: {known}."
@@ -174,7 +163,7 @@ class Model:
             call = classes.positive if probability >= applied.high else classes.negative
         return Result(
             path=path,
-            status="ok",
+            status="out-of-domain" if unlike else "ok",
             probability=probability,
             call=call,
             reason=reason,
@@ -182,7 +171,7 @@ class Model:
             threshold=decision.threshold,
             band_low=band.low if band else None,
             band_high=band.high if band else None,
-            views=dict(views),
+            views=dict(scored.views),
             variance=None if math.isnan(variance) else variance,
             warnings=(*self.warnings, *dict.fromkeys(w for p in images for w in p.warnings)),
             source=" + ".join(prepared.source for prepared in images),
@@ -200,22 +189,14 @@ class Model:
             model=self.id,
         )
 
-    def _runtime(self, name: str) -> Runtime:
-        if name not in self._runtimes:
-            encoder = SavedEncoder(
-                weights=self.folder / name,
-                checksum=self.manifest.checksums[name],
-                image_shape=self.modality.image_shape,
-            )
-            self._runtimes[name] = open_runtime(encoder, self.runtime)
-        return self._runtimes[name]
-
-    def _head(self, name: str) -> "Head":
-        from mmrnet.core.head import load_head
-
-        if name not in self._heads:
-            self._heads[name] = load_head(self.recipe.head, self.folder / name)
-        return self._heads[name]
+    def _evidence(self, scores: Scores, result: Result | None = None) -> Evidence:
+        declined = ["Out of domain: no finding."] if result and result.status != "ok" else []
+        return Evidence(
+            scores=scores.images,
+            maps=self._networks.maps,
+            positive=self.manifest.classes.positive,
+            notice=" ".join(["For research use.", *declined, *self.warnings]),
+        )
 
 
 def _looked_up(case: Case, subtypes: Mapping[str, str]) -> str:

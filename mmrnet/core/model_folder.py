@@ -5,22 +5,33 @@ import shutil
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, StringConstraints, ValidationError
 
 from mmrnet.core.decision import Decision
+from mmrnet.core.gate import Gate
 from mmrnet.core.runtime import checksum
 from mmrnet.errors import ModelError
 from mmrnet.storage import digest, whole, write_json
 from mmrnet.tables import Classes
 
-__all__ = ["Manifest", "read_manifest", "weight_names", "write_model"]
+__all__ = [
+    "Manifest",
+    "read_manifest",
+    "read_sealed",
+    "seal_of",
+    "weight_names",
+    "write_model",
+    "write_sealed",
+]
 
 FORMAT_VERSION = 1
 MANIFEST = "model.json"
+FUSED = "fused.json"
 SHARED_ENCODER = "encoder.safetensors"
 
+_Content = TypeVar("_Content", bound=BaseModel)
 _WeightsName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*\.safetensors$")]
 
 
@@ -34,6 +45,8 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
     recipe: dict[str, Any]
     classes: Classes
     decision: Decision
+    gate: Gate
+    recalibration: str = ""
     phantom: bool
     fingerprints: tuple[str, ...]
     checksums: dict[_WeightsName, str]
@@ -41,7 +54,7 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
     @property
     def id(self) -> str:
         """A hash of the whole model, which is also the checksum of `model.json`."""
-        return _id(self.model_dump(mode="json"))
+        return seal_of(self)
 
 
 def weight_names(view: str, fold: int, *, frozen: bool) -> tuple[str, str]:
@@ -56,45 +69,67 @@ def write_model(manifest: Manifest, weights: Iterable[Path], folder: Path) -> No
         draft.mkdir()
         for file in weights:
             shutil.copyfile(file, draft / file.name)
-        header = {"format_version": FORMAT_VERSION, "id": manifest.id}
-        write_json({**header, **manifest.model_dump(mode="json")}, draft / MANIFEST)
+        write_sealed(manifest, draft / MANIFEST)
 
 
 def read_manifest(folder: Path) -> tuple[str, Manifest]:
     """Return a model's id and manifest, after checking every file of it."""
+    if (folder / FUSED).is_file() or (folder / "model" / FUSED).is_file():
+        raise ModelError(
+            f"{folder} is a fused model, which serves 'mmrnet predict' and load_fused. Here, give "
+            "one of the members inside it."
+        )
+    model_id, manifest = read_sealed(folder / MANIFEST, Manifest)
+    for name in manifest.checksums:
+        if not (folder / name).is_file():
+            raise _damaged(folder, f"{name} is missing")
+    with ThreadPoolExecutor() as pool:
+        found_sums = pool.map(checksum, [folder / name for name in manifest.checksums])
+        for (name, expected), actual in zip(manifest.checksums.items(), found_sums, strict=True):
+            if actual != expected:
+                raise _damaged(folder, f"{name} does not match its checksum")
+    return model_id, manifest
 
-    def damaged(fault: str) -> ModelError:
-        return ModelError(f"The model in {folder} is damaged: {fault}. Copy it again.")
 
-    if not (folder / MANIFEST).is_file():
-        found = f"{folder} has no {MANIFEST}" if folder.is_dir() else f"there is no folder {folder}"
+def seal_of(content: BaseModel) -> str:
+    """Return the hash that serves as the id and the checksum of some content."""
+    return _id(content.model_dump(mode="json"))
+
+
+def write_sealed(content: BaseModel, file: Path) -> None:
+    """Write content as JSON, with the format version and its seal."""
+    header = {"format_version": FORMAT_VERSION, "id": seal_of(content)}
+    write_json({**header, **content.model_dump(mode="json")}, file)
+
+
+def read_sealed(file: Path, kind: type[_Content]) -> tuple[str, _Content]:
+    """Return the id and the content of what `write_sealed` wrote, or raise `ModelError`."""
+    folder = file.parent
+    if not file.is_file():
+        found = (
+            f"{folder} has no {file.name}" if folder.is_dir() else f"there is no folder {folder}"
+        )
         raise ModelError(f"No model: {found}. Give a RUN/model folder that 'mmrnet train' made.")
     try:
-        stored = json.loads((folder / MANIFEST).read_bytes())
+        stored = json.loads(file.read_bytes())
         version, model_id = stored.pop("format_version"), stored.pop("id")
     except (ValueError, KeyError, AttributeError, TypeError):
-        raise damaged(f"{MANIFEST} cannot be read") from None
+        raise _damaged(folder, f"{file.name} cannot be read") from None
     if version != FORMAT_VERSION:
         raise ModelError(
             f"The model in {folder} has format version {version}, and this mmrnet reads version "
             f"{FORMAT_VERSION}. Upgrade mmrnet."
         )
     if _id(stored) != model_id:
-        raise damaged(f"{MANIFEST} does not match its checksum")
+        raise _damaged(folder, f"{file.name} does not match its checksum")
     try:
-        manifest = Manifest.model_validate(stored)
+        return model_id, kind.model_validate(stored)
     except ValidationError:
-        raise damaged(f"{MANIFEST} does not describe a model") from None
+        raise _damaged(folder, f"{file.name} does not describe a model") from None
 
-    for name in manifest.checksums:
-        if not (folder / name).is_file():
-            raise damaged(f"{name} is missing")
-    with ThreadPoolExecutor() as pool:
-        found_sums = pool.map(checksum, [folder / name for name in manifest.checksums])
-        for (name, expected), actual in zip(manifest.checksums.items(), found_sums, strict=True):
-            if actual != expected:
-                raise damaged(f"{name} does not match its checksum")
-    return model_id, manifest
+
+def _damaged(folder: Path, fault: str) -> ModelError:
+    return ModelError(f"The model in {folder} is damaged: {fault}. Copy it again.")
 
 
 def _id(content: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from mmrnet.core.augment import augmented
 from mmrnet.core.batches import BagBatches
 from mmrnet.core.cache import CachedCase
 from mmrnet.core.encoder import Encoder, new_encoder, save_weights
+from mmrnet.core.gate import look_of
 from mmrnet.core.head import Head
 from mmrnet.core.modality import Modality, Progress, weights_of
 from mmrnet.core.model_folder import SHARED_ENCODER, weight_names
@@ -24,6 +26,14 @@ from mmrnet.storage import cache_folder, digest, whole
 from mmrnet.tables import Fold
 
 __all__ = ["Networks"]
+
+
+class Trained(NamedTuple):
+    """A network's score and `look_of` each patient that it was run on, and its epochs' losses."""
+
+    scores: np.ndarray
+    looks: np.ndarray
+    losses: list[dict[str, float]]
 
 
 class Networks:
@@ -66,8 +76,8 @@ class Networks:
         seed: int,
         on_step: Callable[[int], None],
         on_score: Callable[[], None],
-    ) -> tuple[dict[int, float], list[dict[str, float]]]:
-        """Train a network and save it in `folder`. Return its scores of `patients`, and losses."""
+    ) -> Trained:
+        """Train a network and save it in `folder`. Then run it on `patients`."""
         recipe, shape = self.recipe, self.modality.image_shape
         encoder_name, head_name = weight_names(view, number, frozen=self.frozen)
         module: nn.Module
@@ -107,7 +117,7 @@ class Networks:
             run = self._open(
                 folder / encoder_name, "cuda" if torch.cuda.is_available() else "torch"
             )
-        marks, weights = {}, {}
+        marks, weights, looks = {}, {}, []
         for patient in patients:
             bags = []
             if not self.frozen or recipe.head.pooling == "weighted":
@@ -115,11 +125,18 @@ class Networks:
             parts = (
                 [self._features(view, patient)] if self.frozen else [run(b.images) for b in bags]
             )
-            marks[patient], weights[patient] = head.marks(np.concatenate(parts)), weights_of(bags)
+            features = np.concatenate(parts)
+            marks[patient], weights[patient] = head.marks(features), weights_of(bags)
+            looks.append(look_of(features))
             on_score()
         head.level_counts([marks[p] for p in fold.held_out.tolist()], np.random.default_rng(seed))
         save_weights(head, folder / head_name)
-        return {p: head.view_score(marks[p], weights[p]) for p in patients}, history
+        scores = [head.view_score(marks[patient], weights[patient]) for patient in patients]
+        return Trained(np.array(scores), np.array(looks), history)
+
+    def frozen_look(self, patient: int) -> dict[str, np.ndarray]:
+        """Return a patient's look through the frozen encoder, to which every patient is new."""
+        return {view: look_of(self._features(view, patient)) for view in self.modality.views}
 
     def _batches(self, view: str, patients: np.ndarray, seed: int) -> BagBatches:
         _, group, sizes = np.unique(self.groups[patients], return_inverse=True, return_counts=True)

@@ -34,6 +34,7 @@ __all__ = [
     "AugmentConfig",
     "FusionConfig",
     "HeadConfig",
+    "KernelName",
     "NetworkConfig",
     "Recipe",
     "Section",
@@ -44,6 +45,8 @@ __all__ = [
 ]
 
 DEFAULT_RECIPE = "mmrnet"
+
+KernelName = Literal["squared-exponential", "exponential", "matern-3/2", "matern-5/2"]
 
 
 class Section(BaseModel):
@@ -132,6 +135,7 @@ class FusionConfig(Section):
     """How the views' scores are joined."""
 
     method: Literal["gp", "mean"] = "gp"  # paper
+    kernel: KernelName = "squared-exponential"  # paper
     length_scale: PositiveFloat | Literal["learned"] = 1.0  # paper
 
 
@@ -157,6 +161,7 @@ class Recipe(Section):
     split: SplitConfig = SplitConfig()
     fusion: FusionConfig = FusionConfig()
     decision: DecisionConfig = DecisionConfig()
+    gate: bool = True
 
     @model_validator(mode="after")
     def _pooling_has_a_bag(self) -> Self:

@@ -9,6 +9,8 @@ from mmrnet.storage import digest, safe_name, write_json
 
 __all__ = ["Result"]
 
+_SHOWN = ("patient_id", "accession", "study")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
@@ -19,7 +21,8 @@ class Result:
     path
         Where the case's images are.
     status
-        `ok`, or `refused` with a `reason` and no figures.
+        `ok`; `out-of-domain`, whose probability is kept as data and must not be shown to a
+        clinician; or `refused`, with no figures. The last two have a `reason`.
     probability
         The calibrated probability of the model's positive class.
     call
@@ -64,8 +67,10 @@ class Result:
 
     def to_text(self, positive: str) -> str:
         """Return a few lines for a person to read, given the name of the positive class."""
-        whose = ", ".join(f"{n} {text}" for n, text in self.identifiers.items() if n != "study_uid")
+        whose = ", ".join(f"{n} {text}" for n, text in self.identifiers.items() if n in _SHOWN)
         lines = [f"{self.path} ({whose})" if whose else self.path, f"  Call: {self.call}"]
+        if self.status != "ok":
+            lines[-1] += f" ({self.status})"
         if self.status == "ok":
             rule = f" (cut-off {self.threshold:.3f})" if self.rule == "youden" else ""
             if self.rule == "double" and self.band_low is not None:

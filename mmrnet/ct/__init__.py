@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from mmrnet.ct.recipe import CtConfig
     from mmrnet.ct.transforms import (
         CropToBody,
+        CropToMask,
         LoadCT,
         LoadCTd,
         OrientLPS,
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CropToBody",
+    "CropToMask",
     "CtConfig",
     "LoadCT",
     "LoadCTd",

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import cv2
 import numpy as np
-from scipy import ndimage
 
-__all__ = ["body_mask"]
+from mmrnet.core.modality import Tolerance
+from mmrnet.ct.slices import even_indices
+
+__all__ = ["TOLERANCES", "body_mask", "body_measures"]
 
 TISSUE_HU = -500
 COARSE_MM = 3.0
@@ -16,12 +18,25 @@ MARGIN_MM = 3.0
 # Of the largest part. A second leg is kept; an arm that lies apart and a pillow are not.
 SMALLEST_PART = 0.25
 
+# Set to pass the abdomens of the public test data, whichever of them a model is made from.
+TOLERANCES = {
+    "the length scanned": Tolerance(2.2, " mm", is_ratio=True),
+    "the body's diameter": Tolerance(1.35, " mm", is_ratio=True),
+    "the share of the length that lies below the lungs": Tolerance(45, "%"),
+    "the share of bone": Tolerance(12, "%"),
+    "soft tissue": Tolerance(55, " HU"),
+}
+MEASURED_SLICES = 40
+LUNG_SHARE = 0.15  # Of a slice. Gas in the bowel is darker than lung, or covers less.
+
 
 def body_mask(hu_zyx: np.ndarray, spacing_zyx_mm: Sequence[float] | np.ndarray) -> np.ndarray:
     """Return a uint8 mask of the body with its lungs and gas: a coarse plane for each slice.
 
     The planes have pixels of about 3 mm, and cover the same field as the slices.
     """
+    from scipy import ndimage
+
     shape = np.array(hu_zyx.shape[1:])
     extent_mm = shape * np.asarray(spacing_zyx_mm)[1:]
     height, width = np.clip(np.rint(extent_mm / COARSE_MM), 1, shape).astype(int)
@@ -50,3 +65,27 @@ def body_mask(hu_zyx: np.ndarray, spacing_zyx_mm: Sequence[float] | np.ndarray) 
             cv2.fillConvexPoly(plane, cv2.convexHull(outline), 1)
         plane[:] = cv2.dilate(plane, margin)
     return mask
+
+
+def body_measures(
+    hu_zyx: np.ndarray, mask: np.ndarray, spacing_zyx_mm: np.ndarray
+) -> dict[str, float]:
+    """Return the figures of `TOLERANCES`, from a volume and its `body_mask`."""
+    filled = np.flatnonzero(mask.any(axis=(1, 2)))
+    inside, areas = [], []
+    for z in filled[even_indices(len(filled), MEASURED_SLICES)]:
+        plane = cv2.resize(hu_zyx[z], mask.shape[:0:-1], interpolation=cv2.INTER_AREA)
+        core = cv2.erode(mask[z], np.ones((5, 5), np.uint8)).view(bool)
+        inside.append(plane[core if core.any() else mask[z].view(bool)])
+        areas.append(mask[z].mean() * np.prod(spacing_zyx_mm[1:] * hu_zyx.shape[1:]))
+    hu = np.concatenate(inside)
+    lung = np.array([np.mean((own > -950) & (own < TISSUE_HU)) for own in inside])
+    soft = hu[(hu > -30) & (hu < 200)]
+    figures = (
+        len(filled) * spacing_zyx_mm[0],
+        2 * np.sqrt(np.median(areas) / np.pi),
+        100 * np.argmax([*(lung > LUNG_SHARE), True]) / len(lung),
+        100 * np.mean(hu > 250),
+        np.median(soft if len(soft) > len(hu) / 50 else hu),
+    )
+    return dict(zip(TOLERANCES, map(float, figures), strict=True))

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mmrnet.core.modality import Bag, Case, Listing, Prepared, Progress
+from mmrnet.core.modality import Bag, Case, Evidence, Listing, Prepared, Progress
+from mmrnet.core.result import Result
+from mmrnet.ct.body import TOLERANCES
 from mmrnet.ct.recipe import CtRecipe
 from mmrnet.ct.slices import AXES, take_slices
 from mmrnet.dicom import (
@@ -25,18 +27,22 @@ from mmrnet.errors import ImageError
 __all__ = ["CtModality"]
 
 # Part of every cache key. Raise it when a change to reading or to a transform alters pixels.
-PREPARATION_VERSION = 1
+PREPARATION_VERSION = 2
 DEMO_PATIENTS = 120
 
 _MASK_NAME = re.compile(r"(?<![a-z])(seg|segmentation|mask|label|roi|voi)s?(?![a-z])", re.I)
 
 
 class CtModality:
-    """A case is a study. Its pixels are the prepared volume [z, y, x], its layout the affine."""
+    """A case is a study, and its pixels are the prepared volume [z, y, x].
+
+    Its layout stacks that volume's affine, the affine of the series read, and that series' shape.
+    """
 
     recipe_type = CtRecipe
-    options = frozenset({"series", "study"})
+    options = frozenset({"series", "study", "mask"})
     views = tuple(AXES)
+    tolerances = TOLERANCES
     default_recipe = "mmrnet"
     demo_recipe = "ct-demo"
 
@@ -47,9 +53,10 @@ class CtModality:
         self.image_shape = (self.config.image_px, self.config.image_px, 1)
         self.settings = ["ct", PREPARATION_VERSION, self.config.model_dump(mode="json")]
         low, high = self.config.window_hu
+        region = "mask" if self.config.roi else "body"
         self.description = (
             f"One CT series of each study (preferred phase: {self.config.selection.phase}) was "
-            f"cropped to the body, windowed from {low:g} to {high:g} HU, and cut into "
+            f"cropped to the {region}, windowed from {low:g} to {high:g} HU, and cut into "
             f"{self.config.slices_per_axis} evenly spaced slices along each axis, at "
             f"{self.config.image_px} px."
         )
@@ -68,11 +75,29 @@ class CtModality:
         return self.recipe
 
     def explain(
-        self, case: Case, prepared: Prepared, scores: Mapping[str, np.ndarray], stem: Path
+        self, case: Case, prepared: Prepared, result: Result, evidence: Evidence, stem: Path
     ) -> None:
-        from mmrnet.ct.picture import save_views
+        from mmrnet.ct.heatmap import heat_of, heat_volume, write_heat_nifti
+        from mmrnet.ct.picture import save_heatmaps
 
-        save_views(self.bags(prepared), prepared.source, stem.with_name(f"{stem.name}-views.png"))
+        bags = self.bags(prepared)
+        heats = {
+            v: heat_of(evidence, v, bag, np.arange(len(bag.images))) for v, bag in bags.items()
+        }
+        save_heatmaps(bags, heats, evidence, Path(f"{stem}-heatmap.png"))
+        write_heat_nifti(
+            heat_volume(prepared, bags, heats), prepared, Path(f"{stem}-heatmap.nii.gz")
+        )
+        if "series" in result.identifiers:
+            from mmrnet.dicom.results import write_results
+
+            picture = self.picture(prepared, evidence) if result.status == "ok" else None
+            write_results(result, case.handle, stem, positive=evidence.positive, picture=picture)
+
+    def picture(self, prepared: Prepared, evidence: Evidence) -> np.ndarray:
+        from mmrnet.ct.heatmap import strongest
+
+        return strongest(evidence, self.bags(prepared))
 
     def find(self, path: Path, options: Mapping[str, str]) -> list[Case]:
         wanted = options.get("study")
@@ -100,11 +125,14 @@ class CtModality:
     def case(self, study: Study, options: Mapping[str, str]) -> Case:
         """Return the case of a study that has been found."""
         options = {**options, "study": study.key}
+        if not self.config.roi:
+            options.pop("mask", None)
+        files = (*study.files, *([Path(options["mask"])] if "mask" in options else []))
         known = {name: getattr(study, name) for name in ("patient_id", "accession", "study_uid")}
         identifiers = {name: text for name, text in known.items() if text} | {"study": study.key}
         return Case(
             path=study.path,
-            files=study.files,
+            files=files,
             options=options,
             handle=study,
             identifiers=identifiers,
@@ -113,8 +141,15 @@ class CtModality:
     def prepare(self, case: Case) -> Prepared:
         from mmrnet.ct.transforms import preparation
 
+        mask = case.options.get("mask")
+        if self.config.roi and not mask:
+            raise ImageError(
+                f"{case.path} has no mask. Give it in the 'mask' column, or by --mask."
+            )
         try:
-            volume = preparation(self.config, series=case.options.get("series"))(case.handle)
+            volume = preparation(self.config, series=case.options.get("series"), mask=mask)(
+                case.handle
+            )
         except RuntimeError as error:  # MONAI wraps whatever a transform raises.
             if isinstance(error.__cause__, ImageError):
                 raise error.__cause__ from None
@@ -127,7 +162,11 @@ class CtModality:
             )
         return Prepared(
             pixels=volume.as_tensor().numpy()[0].T,
-            layout=volume.affine.numpy(),
+            layout=np.vstack(
+                [volume.affine, volume.meta["original_affine"], [*volume.meta["spatial_shape"], 1]]
+            ),
+            measures=volume.meta.get("measures", {}),
+            identifiers=volume.meta["identifiers"],
             source=volume.meta["series"],
             warnings=tuple(volume.meta["warnings"].splitlines()),
             facts=volume.meta["facts"],
@@ -137,7 +176,7 @@ class CtModality:
     def bags(self, prepared: Prepared) -> dict[str, Bag]:
         from mmrnet.ct.transforms import SliceViews, as_meta_tensor
 
-        volume = as_meta_tensor(prepared.pixels, prepared.layout)
+        volume = as_meta_tensor(prepared.pixels, prepared.layout[:4])
         return SliceViews(self.config.slices_per_axis, self.config.image_px)(volume)
 
     def draw(

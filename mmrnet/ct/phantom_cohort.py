@@ -12,6 +12,7 @@ from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian
 
 from mmrnet.core.modality import Progress, silent
 from mmrnet.ct.phantom import Abdomen, random_abdomen
+from mmrnet.dicom import Volume, write_nifti
 from mmrnet.storage import whole
 from mmrnet.tables import write_table
 
@@ -54,7 +55,7 @@ SCANNERS = (
 def write_phantom_cohort(
     folder: Path, *, patients: int, seed: int = 0, progress: Progress = silent
 ) -> Path:
-    """Write `folder/studies/` and `folder/cohort.csv`, and return the table's path.
+    """Write `folder/studies/`, `folder/masks/` and `folder/cohort.csv`, and return the last.
 
     A blotchy lesion is labelled dMMR and an even one pMMR. Nothing else depends on the label.
     Studies that are already there are kept.
@@ -68,6 +69,7 @@ def write_phantom_cohort(
         row = {
             "patient_id": f"PH{index + 1:03}",
             "path": f"studies/PH{index + 1:03}",
+            "mask": f"masks/PH{index + 1:03}.nii.gz",
             "label": "dMMR" if positive else "pMMR",
             "date": date(2018, 1, 1) + timedelta(int(rng.integers(1500))),
             "site": rng.choice(["North", "South"], p=[0.7, 0.3]),
@@ -81,12 +83,24 @@ def write_phantom_cohort(
             "location": "left" if abdomen.lesion_xyz_mm[0] > 0 else "right",
         }
         if not (folder / row["path"]).exists():
+            _write_mask(abdomen, folder / row["mask"])
             with whole(folder / row["path"]) as draft:
                 write_phantom_study(draft, abdomen, scanner, row, rng)
         rows.append(row)
         progress("Writing phantom studies", len(rows), patients)
     write_table(pd.DataFrame(rows), folder / "cohort.csv")
     return folder / "cohort.csv"
+
+
+def _write_mask(abdomen: Abdomen, target: Path) -> None:
+    """Write the lesion's ball, on a small grid of its own."""
+    step_mm, radius_mm = 2.0, abdomen.lesion_diameter_mm / 2
+    steps_mm = np.arange(-radius_mm, radius_mm + step_mm, step_mm)
+    ball = np.linalg.norm(np.meshgrid(*[steps_mm] * 3), axis=0) < radius_mm
+    to_lps = np.diag([step_mm] * 3 + [1])
+    to_lps[:3, 3] = np.subtract(abdomen.lesion_xyz_mm, radius_mm)
+    to_ras = np.diag([-1, -1, 1, 1]) @ to_lps
+    write_nifti(Volume(hu=ball.view(np.uint8), affine=to_ras, phantom=True), target)
 
 
 def write_phantom_study(

@@ -1,15 +1,17 @@
-"""A labelled picture of what the networks see."""
+"""Labelled pictures of what the networks see."""
 
 from collections.abc import Mapping
 from pathlib import Path
+from warnings import catch_warnings
 
+import numpy as np
 from matplotlib.figure import Figure
 
-from mmrnet.core.modality import Bag
+from mmrnet.core.modality import Bag, Evidence
 from mmrnet.ct.slices import even_indices
 from mmrnet.storage import whole
 
-__all__ = ["save_views"]
+__all__ = ["save_heatmaps", "save_views"]
 
 COLUMNS = 6
 # The side of the patient at the left, right, top and bottom of each view.
@@ -19,17 +21,47 @@ _SIDE_PLACES = ((0.03, 0.5), (0.97, 0.5), (0.5, 0.96), (0.5, 0.04))
 
 def save_views(bags: Mapping[str, Bag], title: str, target: Path) -> None:
     """Write a PNG with a row of evenly chosen images for each view, pixel for pixel as scored."""
-    figure = Figure(figsize=(2.3 * COLUMNS, 2.45 * len(bags) + 0.5), layout="constrained")
-    figure.suptitle(title, parse_math=False, wrap=True)
-    for row, (view, bag) in zip(figure.subplots(len(bags), COLUMNS), bags.items(), strict=True):
+    rows = {
+        view: {
+            f"{view} {index + 1} of {len(bag.images)}": bag.images[index, ..., 0]
+            for index in even_indices(len(bag.images), COLUMNS)
+        }
+        for view, bag in bags.items()
+    }
+    _save(rows, title, target)
+
+
+def save_heatmaps(
+    bags: Mapping[str, Bag], heats: Mapping[str, np.ndarray], evidence: Evidence, target: Path
+) -> None:
+    """Write a PNG of each view's highest-scoring images under their heat, in the body's order."""
+    from mmrnet.ct.heatmap import overlay
+
+    rows = {
+        view: {
+            f"{view} {index + 1} of {len(bag.images)}": overlay(
+                bag.images[index], heats[view][index]
+            )
+            for index in sorted(evidence.scores[view].argsort()[-COLUMNS:])
+        }
+        for view, bag in bags.items()
+    }
+    scale = f"Evidence for {evidence.positive}, from none (clear) through blue to most (red)."
+    _save(rows, f"{scale}\n{evidence.notice}", target)
+
+
+def _save(rows: Mapping[str, Mapping[str, np.ndarray]], title: str, target: Path) -> None:
+    figure = Figure(figsize=(2.3 * COLUMNS, 2.45 * len(rows) + 0.5), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    for row, (view, images) in zip(figure.subplots(len(rows), COLUMNS), rows.items(), strict=True):
         for axes in row:
             axes.set_axis_off()
-        for axes, index in zip(row, even_indices(len(bag.images), COLUMNS), strict=False):
-            axes.imshow(bag.images[index, ..., 0], cmap="gray", vmin=0, vmax=255)
-            axes.set_title(f"{view} {index + 1} of {len(bag.images)}", fontsize=10)
+        for axes, (name, image) in zip(row, images.items(), strict=False):
+            axes.imshow(image, cmap="gray", vmin=0, vmax=255)
+            axes.set_title(name, fontsize=10)
             for side, place in zip(_SIDES[view], _SIDE_PLACES, strict=True):
                 axes.text(
                     *place, side, transform=axes.transAxes, color="gold", ha="center", va="center"
                 )
-    with whole(target) as draft:
+    with whole(target) as draft, catch_warnings(action="ignore"):  # Of glyphs that the font lacks.
         figure.savefig(draft, format="png", dpi=110)

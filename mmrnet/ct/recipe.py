@@ -14,6 +14,7 @@ class CtConfig(Section):
     """Which series is read, and how it becomes images. The paper states none of these."""
 
     selection: SelectionRules = SelectionRules()
+    roi: bool = False
     window_hu: tuple[float, float] = (-160, 240)
     image_px: int = Field(default=224, ge=32, le=1024)
     slices_per_axis: PositiveInt | Literal["all"] = 32

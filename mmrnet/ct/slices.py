@@ -10,7 +10,7 @@ from typing import Literal
 import cv2
 import numpy as np
 
-__all__ = ["AXES", "even_indices", "resized", "spacing_zyx_mm", "take_slices"]
+__all__ = ["AXES", "even_indices", "placement", "resized", "spacing_zyx_mm", "take_slices"]
 
 AXES = {"axial": 0, "coronal": 1, "sagittal": 2}
 
@@ -40,16 +40,22 @@ def take_slices(
     image_px: int,
 ) -> np.ndarray:
     """Return images (n, image_px, image_px, 1), in true proportions and centred on black."""
-    axis = AXES[view]
-    extent_mm = np.delete(spacing_zyx_mm(affine) * volume_zyx.shape, axis)
+    rows, columns = placement(volume_zyx.shape, affine, view, image_px)
+    planes = np.moveaxis(volume_zyx, AXES[view], 0)
+    images = np.zeros((len(indices), image_px, image_px, 1), np.uint8)
+    for image, index in zip(images[:, rows, columns, 0], indices, strict=True):
+        image[:] = resized(planes[index] if view == "axial" else planes[index, ::-1], *image.shape)
+    return images
+
+
+def placement(
+    shape_zyx: tuple[int, ...], affine: np.ndarray, view: str, image_px: int
+) -> tuple[slice, slice]:
+    """Return the rows and the columns of a view's images that the volume fills."""
+    extent_mm = np.delete(spacing_zyx_mm(affine) * shape_zyx, AXES[view])
     height, width = np.maximum(1, np.rint(extent_mm / extent_mm.max() * image_px)).astype(int)
     top, left = (image_px - height) // 2, (image_px - width) // 2
-    planes = np.moveaxis(volume_zyx, axis, 0)
-    images = np.zeros((len(indices), image_px, image_px, 1), np.uint8)
-    for image, index in zip(images, indices, strict=True):
-        plane = planes[index] if view == "axial" else planes[index, ::-1]
-        image[top : top + height, left : left + width, 0] = resized(plane, height, width)
-    return images
+    return slice(top, top + height), slice(left, left + width)
 
 
 def resized(image: np.ndarray, height: int, width: int) -> np.ndarray:

@@ -6,19 +6,23 @@ out, which spares the float32 copies of the whole volume that general transforms
 """
 
 import os
+import zlib
 from collections.abc import Hashable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import cv2
+import nibabel
 import numpy as np
 import torch
 from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.transforms import Compose, MapTransform, Transform
 from nibabel import orientations
+from nibabel.filebasedimages import ImageFileError
+from scipy import ndimage
 
 from mmrnet.core.modality import Bag
-from mmrnet.ct.body import body_mask
+from mmrnet.ct.body import body_mask, body_measures
 from mmrnet.ct.recipe import CtConfig
 from mmrnet.ct.slices import AXES, even_indices, resized, spacing_zyx_mm, take_slices
 from mmrnet.dicom import SelectionRules, Study, read_ct
@@ -26,6 +30,7 @@ from mmrnet.errors import ImageError
 
 __all__ = [
     "CropToBody",
+    "CropToMask",
     "LoadCT",
     "LoadCTd",
     "OrientLPS",
@@ -59,6 +64,7 @@ class LoadCT(Transform):
     def __call__(self, data: str | os.PathLike[str] | Study) -> MetaTensor:
         source = data if isinstance(data, Study) else os.fspath(data)
         volume = read_ct(source, rules=self.rules, series=self.series)
+        chosen = volume.choice and volume.choice.series
         meta = {
             "filename_or_obj": str(data.path) if isinstance(data, Study) else source,
             "original_channel_dim": 0,
@@ -67,6 +73,9 @@ class LoadCT(Transform):
             "facts": dict(volume.facts),
             "phantom": volume.phantom,
             "enhanced": volume.enhanced,
+            "identifiers": {"series": chosen.id, "series_uid": chosen.uid} if chosen else {},
+            "original_affine": volume.affine,
+            "spatial_shape": np.array(volume.hu.shape),
         }
         voxels = volume.hu
         if min(voxels.strides) < 0 or not voxels.flags.writeable:  # torch cannot wrap those.
@@ -107,7 +116,8 @@ class CropToBody(Transform):
         hu, name = _zyx(data), data.meta.get("filename_or_obj", "The volume")
         if min(hu.shape) < MIN_SLICES:
             raise ImageError(f"{name} has only {min(hu.shape)} slice(s). Give the whole series.")
-        mask = body_mask(hu, spacing_zyx_mm(data.affine.numpy()))
+        spacing = spacing_zyx_mm(data.affine.numpy())
+        mask = body_mask(hu, spacing)
         if not mask.any():
             raise ImageError(
                 f"{name} shows no body. Check that it is a CT of a patient, in Hounsfield units."
@@ -123,7 +133,43 @@ class CropToBody(Transform):
             np.copyto(target, plane[y, x], where=inside[y, x].view(bool))
         affine = data.affine.numpy().copy()
         affine[:, 3] = affine @ [*start[::-1], 1]
-        return as_meta_tensor(body, affine, data.meta)
+        measures = body_measures(hu, mask, spacing)
+        return as_meta_tensor(body, affine, {**data.meta, "measures": measures})
+
+
+class CropToMask(Transform):
+    """Crop a volume in HU to a NIfTI mask, and turn what lies outside the mask into air.
+
+    The mask may be on any grid: it is placed by its own affine.
+    """
+
+    def __init__(self, mask: str | os.PathLike[str]) -> None:
+        self.mask = mask
+
+    def __call__(self, data: MetaTensor) -> MetaTensor:
+        try:
+            image = cast(nibabel.Nifti1Image, nibabel.load(self.mask))
+            marked = (np.asanyarray(image.dataobj) > 0).reshape(image.shape[:3])
+        except (OSError, EOFError, ValueError, zlib.error, ImageFileError) as error:
+            raise ImageError(
+                f"{self.mask} cannot be read as a NIfTI mask of one volume."
+            ) from error
+        affine = data.affine.numpy().copy()
+        to_mask = np.linalg.inv(image.affine) @ affine
+        inside = ndimage.affine_transform(
+            marked.view(np.uint8),
+            to_mask,
+            output_shape=data.shape[1:],
+            order=0,
+            mode="grid-constant",
+        ).T
+        if not inside.any():
+            raise ImageError(
+                f"{self.mask} marks nothing within the series. Check that it is its own."
+            )
+        (box,) = ndimage.find_objects(inside)
+        affine[:, 3] = affine @ [*(side.start for side in reversed(box)), 1]
+        return as_meta_tensor(np.where(inside[box], _zyx(data)[box], AIR_HU), affine, data.meta)
 
 
 class Window(Transform):
@@ -183,13 +229,13 @@ class SliceViews(Transform):
         return bags
 
 
-def preparation(config: CtConfig, *, series: str | None = None) -> Compose:
+def preparation(config: CtConfig, *, series: str | None = None, mask: str | None = None) -> Compose:
     """Return the path from a study to the volume that training and prediction both slice."""
     return Compose(
         [
             LoadCT(config.selection, series=series, dtype=None),
             OrientLPS(),
-            CropToBody(),
+            CropToMask(mask) if mask else CropToBody(),
             Window(*config.window_hu),
             Shrink(config.image_px),
         ]

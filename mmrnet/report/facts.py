@@ -1,5 +1,7 @@
 """What a run knows and a table of predictions does not."""
 
+from typing import Any
+
 from pydantic import BaseModel
 
 from mmrnet.stats import Targets
@@ -25,6 +27,8 @@ class RunFacts(BaseModel, frozen=True, extra="forbid"):
         For each view and fold, each epoch's `training` and `held_out` loss.
     excluded
         How many patients never reached the table, by reason.
+    audit
+        Findings, each with its `check`, whether it is `flagged`, and a `message`.
     """
 
     classes: Classes | None = None
@@ -36,3 +40,4 @@ class RunFacts(BaseModel, frozen=True, extra="forbid"):
     cut_offs_from: str = ""
     losses: dict[str, list[list[dict[str, float]]]] = {}
     excluded: dict[str, int] = {}
+    audit: tuple[dict[str, Any], ...] = ()

@@ -86,6 +86,11 @@ def _cohort(name: str, cohort: Metrics, metrics: Metrics) -> Iterator[str]:
             yield "That cut-off was fitted on these same patients, which is optimistic."
     if undecided := sum(counts["indeterminate"] for counts in cohort["calls"].values()):
         yield f"The model makes no call for {undecided:,}." if figures else "There is no cut-off."
+    if inside := cohort["in_domain"]:
+        without = (
+            "" if inside["note"] else f"; without them the AUC is {leading_auc(inside['auc'])}"
+        )
+        yield f"These figures include {cohort['out_of_domain']:,} outside its domain{without}."
     for column, test in cohort["heterogeneity"].items():
         if test["p"] is not None and test["p_holm"] < SIGNIFICANT:
             yield f"The AUC differs by {column} (Holm's p: {p_value(test['p_holm'])})."
@@ -121,6 +126,29 @@ def band_origin(metrics: Metrics, facts: RunFacts) -> str:
         f"positives above the lower and {100 * targets['specificity']:g}% of negatives below the "
         f"upper{each}. Where they would cross, they are one."
     )
+
+
+def guarantees(metrics: Metrics) -> Iterator[str]:
+    """Say what rule-out cut-off each cohort could vouch for."""
+    for name, cohort in metrics["cohorts"].items():
+        if not (one := cohort["rule_out"]):
+            continue
+        promise = (
+            f"at most {100 * (1 - one['sensitivity']):.3g}% of positives, with "
+            f"{100 * one['confidence']:g}% confidence"
+        )
+        if one["cut_off"] is None:
+            yield (
+                f"Cohort {name} cannot vouch for a cut-off that misses {promise}: that takes "
+                f"{one['positives_needed']} positives, and it has {cohort['positives']}."
+            )
+        else:
+            yield (
+                f"For future patients like those of cohort {name}, ruling out scores below "
+                f"{cut_off([one['cut_off']])} misses {promise}, if the model is frozen and these "
+                f"patients did not influence it. Here it rules out "
+                f"{percent(one['negatives_ruled_out']).main} of the negatives."
+            )
 
 
 def statistical_methods(metrics: Metrics, facts: RunFacts) -> str:

@@ -37,6 +37,7 @@ def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dic
             ),
             tables.accuracy(metrics),
             prose.cut_off_origin(metrics, facts) if double.rows else "",
+            tables.in_domain(metrics),
             tables.calls(metrics),
             Picture(
                 "scores",
@@ -46,7 +47,9 @@ def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dic
             ),
             tables.prevalence(metrics),
         ],
-        "Double threshold": [prose.band_origin(metrics, facts), double] if double.rows else [],
+        "Double threshold": [prose.band_origin(metrics, facts), double, *prose.guarantees(metrics)]
+        if double.rows
+        else [],
         "Calibration and clinical use": [
             ""
             if metrics["scores_are_probabilities"]
@@ -72,6 +75,7 @@ def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dic
             Picture("flow", "The flow of patients.", diagrams.flow(metrics)),
             *tables.characteristics(metrics),
         ],
+        "Audit": [tables.audit(metrics)],
         "Errors": [tables.worst_errors(metrics)],
         "Model": [
             Table("Model card", "Model card", ["Item", "Description"], card),

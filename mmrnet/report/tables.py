@@ -80,6 +80,30 @@ def accuracy(metrics: Metrics) -> Table:
     return _by_column("Accuracy", "Accuracy, with 95% intervals", columns, note)
 
 
+def in_domain(metrics: Metrics) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            *(name, cohort["out_of_domain"], one["n"], leading_auc(one["auc"])),
+            *(percent(one[figure]) for figure in ("sensitivity", "specificity")),
+        ]
+        for name, cohort in _cohorts(metrics)
+        if (one := cohort["in_domain"])
+    ]
+    headers = ["Cohort", "Out of domain", "Others", "AUC", "Sensitivity", "Specificity"]
+    return Table("In domain", "Accuracy without the cases that the gate stops", headers, rows)
+
+
+def audit(metrics: Metrics) -> Table:
+    rows = [
+        [one["check"], "yes" if one["flagged"] else "no", one["message"]]
+        for one in metrics["audit"]
+    ]
+    note = "Facts are cross-validated over all patients, and numbers are split into thirds."
+    return Table(
+        "Audit", "Checks for shortcuts and leaks", ["Check", "Flagged", "Finding"], rows, note
+    )
+
+
 def calls(metrics: Metrics) -> Table:
     classes = metrics["classes"]
     rows = [

@@ -32,6 +32,7 @@ def render(
     """
     exclusions = Counter(facts.excluded) + predictions.excluded
     metrics = summarise(predictions, analysis) | {
+        "audit": list(facts.audit),
         "exclusions": dict(exclusions),
         "warnings": list(facts.warnings),
         "notes": [*facts.notes, *predictions.notes],

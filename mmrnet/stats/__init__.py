@@ -4,7 +4,7 @@ from mmrnet.stats.calibration import Calibration, fit_calibration
 from mmrnet.stats.cut_offs import Band, Targets, bands_by_level, double_threshold, youden_threshold
 from mmrnet.stats.proportions import Confusion, Estimate, confusion, predictive_values, wilson
 from mmrnet.stats.roc import Auc, Difference, auc, average_precision, paired_delong, roc_counts
-from mmrnet.stats.subgroups import levels_of, require_categories
+from mmrnet.stats.subgroups import levels_of, measurements, require_categories
 from mmrnet.stats.summary import Analysis, summarise
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "double_threshold",
     "fit_calibration",
     "levels_of",
+    "measurements",
     "paired_delong",
     "predictive_values",
     "require_categories",

@@ -11,7 +11,8 @@ from mmrnet.stats.accuracy import accuracy, calls, screening
 from mmrnet.stats.characteristics import characteristic
 from mmrnet.stats.comparisons import compare
 from mmrnet.stats.cut_offs import Band, Targets, bands_by_level, double_threshold, youden_threshold
-from mmrnet.stats.proportions import Confusion, predictive_values
+from mmrnet.stats.guarantee import CONFIDENCE, patients_needed, rule_out_cut_off
+from mmrnet.stats.proportions import Confusion, predictive_values, wilson
 from mmrnet.stats.reliability import reliability
 from mmrnet.stats.roc import average_precision
 from mmrnet.stats.subgroups import (
@@ -87,6 +88,9 @@ def summarise(predictions: Predictions, analysis: Analysis | None = None) -> dic
             "apparent": name == TRAIN,
             "cut_off": _origin(sources["threshold"], str(name)),
             "calls": calls(own),
+            "out_of_domain": int(own["gated"].sum()),
+            "in_domain": accuracy(own[~own["gated"]]) if own["gated"].any() else None,
+            "rule_out": _rule_out(scored, analysis.targets) if name != TRAIN else None,
             "average_precision": asdict(average_precision(labels, values)) if has_auc else None,
             "at_prevalence": [
                 {"prevalence": prevalence, "ppv": asdict(ppv), "npv": asdict(npv)}
@@ -110,7 +114,6 @@ def summarise(predictions: Predictions, analysis: Analysis | None = None) -> dic
         }
     return {
         "cohorts": cohorts,
-        "audit": [],
         "score": scores.columns[0],
         "classes": asdict(predictions.classes),
         "scores_are_probabilities": bool(are_probabilities),
@@ -162,6 +165,24 @@ def _with_cut_offs(
 def _origin(source: str, cohort: str) -> dict[str, Any]:
     same = source == "same patients" or (cohort == TRAIN and source != "given")
     return {"source": source, "optimistic": same}
+
+
+def _rule_out(scored: pd.DataFrame, targets: Targets) -> dict[str, Any] | None:
+    """Return the cut-off that a cohort guarantees, unless its scores come from several models."""
+    if scored["fold"].nunique() > 1:
+        return None
+    positives, negatives = (scored["score"][scored["label"] == label] for label in (1, 0))
+    # No number of patients can vouch for every positive.
+    sensitivity = min(targets.sensitivity, 0.99)
+    cut_off = rule_out_cut_off(positives, sensitivity)
+    spared = cut_off is not None and wilson(int((negatives < cut_off).sum()), len(negatives))
+    return {
+        "sensitivity": sensitivity,
+        "confidence": CONFIDENCE,
+        "positives_needed": patients_needed(sensitivity),
+        "cut_off": cut_off,
+        "negatives_ruled_out": asdict(spared) if spared else None,
+    }
 
 
 def _worst_errors(scored: pd.DataFrame) -> list[dict[str, Any]]:

@@ -264,8 +264,9 @@ def _patient(entries: list[_Entry], others: Mapping[str, str], table: Path) -> P
     for entry in entries:
         if entry.path:
             cells = {name: entry.cells[header] for header, name in others.items()}
-            if outlines := _image_path(cells.get("outlines", ""), table.parent):
-                cells["outlines"] = str(outlines)
+            for name in ("mask", "outlines"):
+                if file := _image_path(cells.get(name, ""), table.parent):
+                    cells[name] = str(file)
             row = CohortRow(path=entry.path, cells=cells)
             rows.setdefault(_images_of(row), row)
     facts = {

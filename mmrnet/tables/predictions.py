@@ -34,8 +34,8 @@ class Predictions:
     Attributes
     ----------
     patients
-        `split`, `label` (0 or 1), `fold` and `call` ("" if absent), and `threshold`, `band_low`
-        and `band_high` (NaN if absent). No identifier is kept.
+        `split`, `label` (0 or 1), `gated`, `fold` and `call` ("" if absent), and `threshold`,
+        `band_low` and `band_high` (NaN if absent). No identifier is kept.
     scores
         One column for each score, with NaN where there is none. The first is the main one.
     views
@@ -141,6 +141,7 @@ def as_predictions(
             "id": _each(parse_ids(table[id_header]), id_key) if id_header else "",
             "label": mapped.labels.astype(float),
             "fold": text("fold"),
+            "gated": text("status") == "out-of-domain",
             # A table's cut-offs and calls belong to its own score, and to no other column.
             "call": _calls(text("call"), classes) if has_own_score else "",
             **{n: parse_numbers(text(n)) if has_own_score else np.nan for n in _CUT_OFFS},

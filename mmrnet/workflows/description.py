@@ -53,6 +53,11 @@ def describe(model: Model, *, notes: tuple[str, ...], split: str = "") -> RunFac
         rule = "Indeterminate " + "; ".join(
             f"from {band.low:.4g} to {band.high:.4g} for {level}" for level, band in bands.items()
         )
+    limits = [
+        f"{name} from {low:.3g} to {high:.3g}{model.modality.tolerances[name].unit}"
+        for name, (low, high) in manifest.gate.ranges.items()
+    ]
+    gate = f"Declines unless {', '.join(limits)}, with usual features" if recipe.gate else "Off"
     subjects = "phantom" if manifest.phantom else "patient"
     libraries = ", ".join(
         f"{name} {version(name)}" for name in ("mmrnet", "torch", "timm", "gpytorch")
@@ -71,6 +76,7 @@ def describe(model: Model, *, notes: tuple[str, ...], split: str = "") -> RunFac
             f"A view's score was {_POOLINGS[recipe.head.pooling]}.",
             decision.fusion.note,
             calibration,
+            manifest.recalibration,
         ),
         card={
             "Model id": model.id,
@@ -81,6 +87,8 @@ def describe(model: Model, *, notes: tuple[str, ...], split: str = "") -> RunFac
             "Networks": networks,
             "Fusion": decision.fusion.note,
             "Decision": rule,
+            "Domain gate": gate,
+            **({"Recalibration": manifest.recalibration} if manifest.recalibration else {}),
             "Limits": "Accuracy is known only for patients and scanners like those tested.",
             "Software of this run": libraries,
         },

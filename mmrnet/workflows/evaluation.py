@@ -11,9 +11,10 @@ from mmrnet.core.model_folder import MANIFEST
 from mmrnet.errors import RunError, TableError
 from mmrnet.storage import digest
 from mmrnet.tables import read_cohort
+from mmrnet.workflows.auditing import audit
 from mmrnet.workflows.description import describe
 from mmrnet.workflows.intake import take_in
-from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of
+from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of, probabilities
 from mmrnet.workflows.run_folder import Run, claim, finish, locked
 
 __all__ = ["evaluate"]
@@ -28,6 +29,7 @@ def evaluate(
     *,
     positive: str | None = None,
     subgroups: Sequence[str] = (),
+    clinical: Sequence[str] = (),
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Run:
@@ -49,6 +51,7 @@ def evaluate(
     for note in table.notes:
         log.info("%s", note)
     outputs = Outputs(folder, Path(cohort), table, subgroups, model.recipe.decision.by)
+    baseline = [outputs.column(name) for name in clinical]
     with locked(folder):
         seen = set(model.manifest.fingerprints)
         intake = take_in(table.patients, model.modality, seen=seen, progress=progress)
@@ -59,20 +62,25 @@ def evaluate(
         key = digest([model.id, model.runtime, table.excluded, intake.key])
         if claim(folder, key, OUTPUTS, overwrite=overwrite):
             log.info("%s already holds this evaluation.", folder)
-            outputs.report_again()
+            outputs.report_again(intake, baseline)
             return Run(folder)
         results = []
         for patient, cases in zip(intake.patients, intake.images, strict=True):
             images = [case.open() for case in cases]
             result = model.result(
-                path_of(patient), images, model.score(images).views, outputs.subtype(patient)
+                path_of(patient), images, model.score(images), outputs.subtype(patient)
             )
             results.append((patient, result))
             progress("Scoring", len(results), len(intake.patients))
         results += [(p, model.refusal(path_of(p), reason)) for p, reason in intake.refused]
         tested = [Tested(patient, patient.split or "all", result) for patient, result in results]
         left_out = outputs.exclusions(excluded, (case.patient for case in tested))
-        facts = describe(model, notes=table.notes).model_copy(update={"excluded": left_out})
+        facts = describe(model, notes=table.notes).model_copy(
+            update={
+                "excluded": left_out,
+                "audit": tuple(audit(intake, probabilities(tested), baseline)),
+            }
+        )
         with finish(folder, key, {"models": [model.id], "facts": facts.model_dump(mode="json")}):
             outputs.write(tested, excluded, facts)
     return Run(folder)

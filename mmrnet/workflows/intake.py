@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 # Each holds a whole study in memory, which can be 2 GB.
 MAX_READERS = 8
 LOGGED_EXCLUSIONS = 5
+SEEN = "used to make the model"
+COPY = "copy of another patient"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,17 +104,17 @@ def take_in(
                 patient,
                 patient.rows[0],
                 "The model was made with these images.",
-                "used to make the model",
+                SEEN,
             )
         elif rival := next((other for other in sharing if other.label != patient.label), None):
             reason = f"The same images as {rival.id}, who has the other label."
-            exclude(patient, patient.rows[0], reason, "copy of another patient")
+            exclude(patient, patient.rows[0], reason, COPY)
         elif own and (first := min(sharing, key=_precedence)) is not patient:
             exclude(
                 patient,
                 patient.rows[0],
                 f"The same images as {first.id}.",
-                "copy of another patient",
+                COPY,
             )
         elif own:
             kept.append((patient, [own[fingerprint] for fingerprint in sorted(own)]))

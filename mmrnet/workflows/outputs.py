@@ -10,7 +10,7 @@ import pandas as pd
 from mmrnet.core.result import Result
 from mmrnet.errors import TableError
 from mmrnet.report import REPORT_FILES, RunFacts
-from mmrnet.stats import levels_of, require_categories
+from mmrnet.stats import levels_of, measurements, require_categories
 from mmrnet.tables import (
     Cohort,
     Exclusion,
@@ -19,14 +19,17 @@ from mmrnet.tables import (
     find_column,
     level_key,
     optional_column,
+    parse_numbers,
     read_table,
     refuse_identifiers,
     write_table,
 )
+from mmrnet.workflows.auditing import audit
+from mmrnet.workflows.intake import Intake
 from mmrnet.workflows.reporting import parse_subgroups, report_run
 from mmrnet.workflows.run_folder import PREDICTIONS, RECORD, SPLITS, read_record
 
-__all__ = ["OUTPUTS", "Outputs", "Tested", "path_of"]
+__all__ = ["OUTPUTS", "Outputs", "Tested", "path_of", "probabilities"]
 
 OUTPUTS = (PREDICTIONS, "excluded.csv", *REPORT_FILES)
 _OWN_COLUMNS = {"fold", "final", *(field.name for field in fields(Result))}
@@ -45,6 +48,11 @@ class Tested:
 def path_of(patient: Patient) -> str:
     """Return where a patient's images are, for a table's cell."""
     return " + ".join(str(row.path) for row in patient.rows)
+
+
+def probabilities(tested: Iterable[Tested]) -> dict[tuple[str, str], float | None]:
+    """Return each test patient's probability, by id and site."""
+    return {(case.patient.id, case.patient.site): case.result.probability for case in tested}
 
 
 class Outputs:
@@ -76,7 +84,9 @@ class Outputs:
 
     def column(self, name: str) -> str:
         """Return the cohort's own header of a clinical column."""
-        return find_column(self._clinical, name)
+        header = find_column(self._clinical, name)
+        measurements(self._clinical[header])  # A stray text among numbers is named now.
+        return header
 
     def subtype(self, patient: Patient) -> str:
         """Return the patient's level of the column that the cut-offs depend on, if any."""
@@ -127,14 +137,20 @@ class Outputs:
         )
         report_run(self.folder, facts, self.subgroups)
 
-    def report_again(self) -> None:
-        """Give a finished run's report the subgroups now asked for."""
-        if self.subgroups:
-            for name in (PREDICTIONS, SPLITS):
-                if (self.folder / name).exists():
-                    self._write_with_facts(read_table(self.folder / name), name)
-            facts = RunFacts.model_validate(read_record(self.folder / RECORD)["facts"])
-            report_run(self.folder, facts, self.subgroups)
+    def report_again(self, intake: Intake, clinical: Sequence[str]) -> None:
+        """Give a finished run's report the subgroups and the baseline now asked for."""
+        if not (self.subgroups or clinical):
+            return
+        for name in (PREDICTIONS, SPLITS):
+            if (self.folder / name).exists():
+                self._write_with_facts(read_table(self.folder / name), name)
+        facts = RunFacts.model_validate(read_record(self.folder / RECORD)["facts"])
+        if clinical:
+            table = read_table(self.folder / PREDICTIONS)
+            who = zip(table["patient_id"], table["site"], strict=True)
+            scores = dict(zip(who, parse_numbers(table["probability"]), strict=True))
+            facts = facts.model_copy(update={"audit": tuple(audit(intake, scores, clinical))})
+        report_run(self.folder, facts, self.subgroups)
 
     def _write_with_facts(self, table: pd.DataFrame, name: str) -> None:
         facts = {(patient.id, patient.site): patient.facts for patient in self.cohort.patients}

@@ -32,7 +32,7 @@ SPLITS = "splits.csv"
 WORK = "unfinished"
 _STARTED = "started.json"
 # The file by which a folder shows that it is ours to replace.
-_MARKS = {WORK: _STARTED, "model": "model.json"}
+_MARKS = {WORK: (_STARTED,), "model": ("model.json", "fused.json")}
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,8 @@ def claim(folder: Path, key: str, outputs: Sequence[str], *, overwrite: bool) ->
     present = [name for name in (RECORD, *outputs, WORK) if (folder / name).exists()]
     for name in _MARKS.keys() & present:
         own = folder / name
-        if not (own / _MARKS[name]).is_file() and (own.is_file() or any(own.iterdir())):
+        is_ours = any((own / mark).is_file() for mark in _MARKS[name])
+        if not is_ours and (own.is_file() or any(own.iterdir())):
             raise RunError(f"{own} was not made by mmrnet. Choose another --out.")
     if not overwrite:
         same = read_record(folder / RECORD).get("key") == key

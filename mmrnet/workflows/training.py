@@ -28,9 +28,10 @@ from mmrnet.tables import (
     plan_splits,
     read_cohort,
 )
+from mmrnet.workflows.auditing import audit
 from mmrnet.workflows.description import describe
 from mmrnet.workflows.intake import Intake, take_in
-from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of
+from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of, probabilities
 from mmrnet.workflows.run_folder import SPLITS, WORK, Run, claim, finish, locked
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ def train(
     settings: Mapping[str, object] | None = None,
     positive: str | None = None,
     subgroups: Sequence[str] = (),
+    clinical: Sequence[str] = (),
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Run:
@@ -72,6 +74,8 @@ def train(
         The label of the positive class, where the table leaves that open.
     subgroups
         Columns to report by, beside the default ones: `"age"`, or `"age=50,70"` to cut it there.
+    clinical
+        Columns for a clinical baseline, which the audit sets the model against.
     overwrite
         Replace what an earlier run left in `out`.
 
@@ -93,6 +97,7 @@ def train(
     modality = modality_named(config.modality)(config)
     outputs = Outputs(folder, Path(cohort), table, subgroups, config.decision.by)
     balance_by = config.training.balance_by and outputs.column(config.training.balance_by)
+    baseline = [outputs.column(name) for name in clinical]
 
     with locked(folder):
         intake = take_in(table.patients, modality, progress=progress)
@@ -103,6 +108,7 @@ def train(
         except TableError as error:
             usable = f"{len(intake.patients)} of {len(table.patients)}"
             raise TableError(f"Only {usable} patients have usable images. {error}") from None
+        modality.settled([case.about["facts"] for cases in intake.images for case in cases])
         weights = config.network.weights
         start = checksum(weights) if weights and weights.is_file() else None
         key = digest(
@@ -110,7 +116,7 @@ def train(
         )
         if claim(folder, key, [*OUTPUTS, "model", SPLITS], overwrite=overwrite):
             log.info("%s already holds this run.", folder)
-            outputs.report_again()
+            outputs.report_again(intake, baseline)
             return Run(folder)
         log.info("%s", plan.description)
 
@@ -154,6 +160,7 @@ def train(
         facts = describe(final, notes=table.notes, split=plan.description).model_copy(
             update={
                 "losses": fitted[FINAL].losses,
+                "audit": tuple(audit(intake, probabilities(tested), baseline)),
                 "excluded": outputs.exclusions(excluded, listed),
             }
         )
@@ -169,7 +176,7 @@ def train(
                 [*fitted[FINAL].weights, *(work / name for name in modality.assets)],
                 folder / "model",
             )
-            outputs.write(tested, excluded, facts, _roles(intake.patients, plan))
+            outputs.write(tested, excluded, facts, _roles(intake.patients, plan, fitted[FINAL]))
     return Run(folder)
 
 
@@ -206,6 +213,7 @@ def _model(
         recipe=_stored(modality.settled([case.about["facts"] for case in cases])),
         classes=classes,
         decision=fitted.decision,
+        gate=fitted.gate,
         phantom=any(case.about["phantom"] for case in cases),
         fingerprints=tuple(sorted(case.fingerprint for case in cases)),
         checksums={
@@ -216,8 +224,8 @@ def _model(
     return Model(work, manifest.id, manifest, "auto")
 
 
-def _roles(patients: Sequence[Patient], plan: SplitPlan) -> pd.DataFrame:
-    """Return each patient's cohort, and what they were used for in each fit."""
+def _roles(patients: Sequence[Patient], plan: SplitPlan, final: "Fitted") -> pd.DataFrame:
+    """Return each patient's cohort, their use in each fit, and the final fit's view scores."""
     roles = pd.DataFrame({"patient_id": p.id, "site": p.site, "label": p.label} for p in patients)
     roles["split"] = TRAIN
     for _, split, index in _tests(plan):
@@ -229,4 +237,5 @@ def _roles(patients: Sequence[Patient], plan: SplitPlan) -> pd.DataFrame:
             roles.loc[fold.held_out, name] = f"held out in fold {number}"
         for split, indices in fit.test.items():
             roles.loc[indices, name] = split
-    return roles
+    views = pd.DataFrame.from_dict({p: own.views for p, own in final.scores.items()}, "index")
+    return roles.join(views.add_prefix("view_"))

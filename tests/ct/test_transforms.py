@@ -95,6 +95,15 @@ def test_real_dicom_through_monai_has_the_expected_grid(real_data):
     assert volume.affine[:3, 3].numpy() == pytest.approx([-209.0031, -203.2031, -375], abs=1e-3)
 
 
+def test_a_mask_on_another_grid_keeps_only_its_own_region(tmp_path):
+    nibabel.save(body(), tmp_path / "ct.nii")
+    affine = nibabel.affines.from_matvec(np.eye(3), np.subtract(MARK_RAS_MM, 7.5))
+    nibabel.save(nibabel.Nifti1Image(np.ones((16, 16, 16), np.uint8), affine), tmp_path / "m.nii")
+    volume = preparation(CtConfig(), mask=str(tmp_path / "m.nii"))(tmp_path / "ct.nii")
+    assert volume.shape == (1, 8, 8, 4)
+    assert (volume == 255).all()
+
+
 def test_a_single_slice_is_refused(tmp_path):
     nibabel.save(body().slicer[:, :, :1], tmp_path / "ct.nii")
     modality = CtModality(load_recipe())

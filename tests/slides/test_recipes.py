@@ -6,21 +6,88 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from cohorts import command
-from sklearn.metrics import roc_auc_score
+from PIL import Image
 
 import mmrnet
-from mmrnet.core.networks import Networks
-from mmrnet.tables import Fold
+from wsi_bridge.phantom import write_slide
 
 ROOT = Path(__file__).resolve().parents[2]
+SMALL = {
+    "network.pretrained": False,
+    "training.epochs": 1,
+    "training.images_per_patient": 4,
+    "training.batch_size": 8,
+    "split.folds": 1,
+    "slide.image_px": 80,
+    "slide.max_tiles": 4,
+}
+
+
+@pytest.fixture(scope="module")
+def cohort(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("slides")
+    table = pd.DataFrame({"patient_id": range(29), "label": [*["MSS", "MSI-H"] * 14, "MSI-L"]})
+    table = table.assign(path=table["patient_id"].astype(str) + ".tif", subtype="a")
+    table["tissue"] = np.where(table["patient_id"] < 14, "colon", "stomach")
+    for row in table.itertuples():
+        file = folder / row.path
+        write_slide(
+            file,
+            positive=row.label == "MSI-H",
+            seed=row.Index,
+            outline=file.with_suffix(".geojson"),
+        )
+    table.to_csv(folder / "all.csv", index=False)
+    table.tail(15).to_csv(folder / "cohort.csv", index=False)
+    return folder / "cohort.csv"
 
 
 def test_mmrnet_never_imports_wsi_bridge():
-    assert [file for file in ROOT.glob("mmrnet/**/*.py") if "wsi_bridge" in file.read_text()] == []
+    sources = ROOT.glob("mmrnet/**/*.py")
+    assert [file for file in sources if "wsi_bridge" in file.read_text("utf-8")] == []
     code = (
         "import pkgutil, sys, mmrnet;"
         "[__import__(one.name) for one in pkgutil.walk_packages(mmrnet.__path__, 'mmrnet.')];"
         "mmrnet.load_recipe(); print('wsi_bridge' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+@pytest.mark.parametrize("recipe", ["slide-endometrial", "slide-multi-cancer", "slide-egfr"])
+def test_each_papers_recipe_trains_and_predicts(cohort, tmp_path, recipe):
+    run = mmrnet.train(cohort, tmp_path, recipe=recipe, settings=SMALL)
+    assert ("label not in the task" in run.metrics["exclusions"]) == ("multi" in recipe)
+    model, tested = (
+        mmrnet.load_model(tmp_path, runtime="torch"),
+        pd.read_csv(tmp_path / "predictions.csv"),
+    )
+    (result,) = model.predict(tested["path"][0], subtype="a")
+    assert result.probability == pytest.approx(tested["probability"][0], abs=1e-4)
+    write_slide(tmp_path / "raw.tif", positive=True, seed=99)
+    assert "train-tumour" in model.predict(tmp_path / "raw.tif")[0].reason
+
+
+def test_slides_get_their_own_default_recipe_and_another_stain_is_out_of_domain(cohort, tmp_path):
+    run = mmrnet.train(cohort, tmp_path / "run", settings=SMALL | {"network.name": "test_resnet"})
+    model = mmrnet.load_model(run.folder)
+    assert (model.recipe.modality, model.recipe.network.frozen) == ("slide", True)
+    (result,) = model.predict(cohort.with_name("0.tif"), out=tmp_path / "out")
+    assert result.status == "ok"
+    assert len(list((tmp_path / "out").glob("*.png"))) == 3
+    (tmp_path / "brown").mkdir()
+    pixels = np.random.default_rng(0).normal([150, 110, 80], 20, (448, 448, 3))
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(tmp_path / "brown/tile.png")
+    (result,) = model.predict(tmp_path / "brown", mpp="0.5")
+    assert (result.status, "green" in result.reason) == ("out-of-domain", True)
+
+
+def test_the_cross_tissue_script_reports_every_model_on_every_tissue(cohort, tmp_path):
+    line = [sys.executable, ROOT / "pipelines/cross_tissue.py", cohort.with_name("all.csv")]
+    line += ["--out", tmp_path, "--set=network.name=test_resnet"]
+    subprocess.run(line + [f"--set={k}={v}" for k, v in SMALL.items()], check=True)
+    cohorts = json.loads((tmp_path / "metrics.json").read_bytes())["cohorts"]
+    assert {name: len(one["comparison"]["scores"]) for name, one in cohorts.items()} == {
+        "colon": 3,
+        "stomach": 3,
+    }
+    assert (tmp_path / "figures/matrix.svg").exists()

@@ -2,13 +2,23 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 import tarfile
+from pathlib import Path
 
+import nibabel
+import numpy as np
 import pandas as pd
 import pytest
 from cohorts import command
 
 import mmrnet
+from mmrnet.core.encoder import new_encoder, save_weights
+from mmrnet.core.model_folder import write_model
+from mmrnet.core.runtime import checksum
+from mmrnet.core.trainer import seeded
+from mmrnet.ct.phantom import random_abdomen
 from mmrnet.dicom import read_ct, write_nifti
 
 # Loaded by every Python process that the command starts, telemetry's helpers included.
@@ -77,7 +87,69 @@ def test_predict_repeats_training_and_neither_it_nor_the_demo_uses_the_network(d
     )
     assert results["source"].str.contains("eries 3").all()
     assert all("phantoms" in warnings[0] for warnings in results["warnings"])
-    assert os.path.getsize(watched["SOCKET_LOG"]) == 0  # noqa: PTH202
+    assert Path(watched["SOCKET_LOG"]).read_text() == ""
+
+
+def test_the_gate_passes_the_test_phantoms_and_the_audit_finds_no_shortcut(demo):
+    assert (pd.read_csv(demo / "predictions.csv")["status"] == "ok").mean() >= 0.95
+    audit = json.loads((demo / "metrics.json").read_bytes())["audit"]
+    assert {"scanner", "slice thickness", "scan length"} <= {one["check"] for one in audit}
+    assert not any(one["flagged"] for one in audit)
+
+
+def peaks_on_the_lesion(model, studies, folder):
+    """Return the share of heatmaps whose peak lies in the lesion, in the source's coordinates."""
+    hits = []
+    for study in studies:
+        model.predict(study, out=folder / study.name)
+        (file,) = (folder / study.name).glob("*-heatmap.nii.gz")
+        heat, source = nibabel.load(file), read_ct(study)
+        assert heat.shape == source.hu.shape
+        assert heat.affine == pytest.approx(source.affine, abs=1e-3)
+        peak = np.unravel_index(heat.get_fdata().argmax(), heat.shape)
+        lesion = random_abdomen(np.random.default_rng([0, int(study.name[2:]) - 1]), blotchy=True)
+        away_mm = (heat.affine @ [*peak, 1])[:3] * [-1, -1, 1] - lesion.lesion_xyz_mm
+        hits.append(np.linalg.norm(away_mm) <= lesion.lesion_diameter_mm / 2)
+    return np.mean(hits)
+
+
+def test_the_heatmap_peaks_on_the_lesion_and_does_not_with_random_weights(demo, model, tmp_path):
+    found = pd.read_csv(demo / "predictions.csv").query("label == 1 and call == 'dMMR'")
+    studies = [demo / "studies" / name for name in found["patient_id"]]
+    files = {file.name: file for file in (demo / "model").glob("*.safetensors")}
+    for name in [name for name in files if "encoder" in name]:
+        with seeded(len(name)):
+            save_weights(new_encoder(model.recipe.network, (64, 64, 1)), tmp_path / name)
+        files[name] = tmp_path / name
+    checksums = {name: checksum(file) for name, file in files.items()}
+    manifest = model.manifest.model_copy(update={"checksums": checksums})
+    write_model(manifest, files.values(), tmp_path / "random")
+    random = mmrnet.load_model(tmp_path / "random", runtime="torch")
+    trained = peaks_on_the_lesion(model, studies, tmp_path / "a")
+    untrained = peaks_on_the_lesion(random, studies[:6], tmp_path / "b")
+    print(
+        f"{trained:.2f} of {len(studies)} peaks on the lesion; with random weights {untrained:.2f}"
+    )
+    assert untrained < 0.4 < 0.8 <= trained
+
+
+def test_the_papers_experiments_run_on_the_demo_cohort(demo, tmp_path):
+    rows = pd.read_csv(demo / "cohort.csv").head(20)
+    for column in ("path", "mask"):
+        rows[column] = [demo / name for name in rows[column]]
+    rows.to_csv(tmp_path / "cohort.csv", index=False)
+    line = [sys.executable, Path(__file__).parents[2] / "pipelines/ct_paper.py", "roi"]
+    line += [
+        tmp_path / "cohort.csv",
+        "--out",
+        tmp_path,
+        "--recipe=ct-demo",
+        "--set=training.epochs=1",
+    ]
+    subprocess.run(line, check=True, capture_output=True)
+    metrics = json.loads((tmp_path / "roi/metrics.json").read_bytes())
+    assert list(metrics["cohorts"]["test"]["comparison"]["scores"]) == ["whole body", "ROI"]
+    assert "phantoms" in metrics["warnings"][0]
 
 
 def test_the_model_folder_holds_no_pickle_and_no_identifier(demo):
@@ -93,7 +165,9 @@ def test_a_real_study_and_its_nifti_get_the_same_probability(model, real_data, t
             archive.extractall(study := tmp_path / "study", filter="data")
     write_nifti(read_ct(study), tmp_path / "ct.nii.gz")
     (dicom,), (nifti,) = model.predict(study), model.predict(tmp_path / "ct.nii.gz")
+    assert (dicom.status, dicom.call) == ("out-of-domain", "indeterminate")
     assert 0 < dicom.probability < 1
+    assert "Probability" not in dicom.to_text("dMMR")
     assert (nifti.probability, nifti.views) == (dicom.probability, dicom.views)
 
 

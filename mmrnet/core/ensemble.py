@@ -1,0 +1,92 @@
+"""A model's networks, loaded when they are first needed."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from mmrnet.core.gate import Look, look_of
+from mmrnet.core.modality import Bag, weights_of
+from mmrnet.core.model_folder import weight_names
+from mmrnet.core.recipe import Recipe
+from mmrnet.core.runtime import SavedEncoder, open_runtime
+from mmrnet.hardware import RuntimeName
+
+if TYPE_CHECKING:
+    from mmrnet.core.head import Head
+
+__all__ = ["Ensemble", "Scores"]
+
+
+class Scores(NamedTuple):
+    """For each view: its score, its look for the gate, and each image's score from 0 to 1."""
+
+    views: dict[str, float]
+    look: Look
+    images: dict[str, np.ndarray]
+
+
+class Ensemble:
+    """Runs every fold's network of each view, and averages them. Threads take turns."""
+
+    def __init__(
+        self,
+        folder: Path,
+        recipe: Recipe,
+        checksums: Mapping[str, str],
+        image_shape: tuple[int, int, int],
+        runtime: RuntimeName,
+    ) -> None:
+        def saved(name: str) -> SavedEncoder:
+            return SavedEncoder(
+                weights=folder / name, checksum=checksums[name], image_shape=image_shape
+            )
+
+        def head(name: str) -> "Head":
+            from mmrnet.core.head import load_head
+
+            return load_head(recipe.head, folder / name)
+
+        self._recipe, self._turn = recipe, threading.Lock()
+        self._runtime = cache(lambda name: open_runtime(saved(name), runtime))
+        self._module = cache(lambda name: saved(name).load())
+        self._head = cache(head)
+
+    def score(self, bags: Sequence[Mapping[str, Bag]]) -> Scores:
+        """Score the bags of one patient's cases together."""
+        views, images = {}, {}
+        look: dict[str, np.ndarray] = {}
+        with self._turn:
+            for view in bags[0]:
+                own, folds = [one[view] for one in bags], []
+                for encoder, heads in self._networks(view).items():
+                    features = np.concatenate([self._runtime(encoder)(bag.images) for bag in own])
+                    look.setdefault(view, look_of(features))
+                    for head in heads:
+                        marks = head.marks(features)
+                        pooled = head.view_score(marks, weights_of(own))
+                        folds.append([pooled, *(1 + np.tanh(marks[:, 0] / 2)) / 2])
+                means = np.mean(folds, axis=0)
+                views[view], images[view] = float(means[0]), means[1:]
+        return Scores(views, look, images)
+
+    def maps(self, view: str, images: np.ndarray) -> np.ndarray:
+        """Return the class activation maps (n, height, width) of some of a view's images."""
+        from mmrnet.core.activation import activation_maps
+
+        with self._turn:
+            networks = self._networks(view).items()
+            maps = [activation_maps(self._module(name), heads, images) for name, heads in networks]
+        return np.mean(maps, axis=0)
+
+    def _networks(self, view: str) -> dict[str, list["Head"]]:
+        """Return the heads on each encoder: one, or every fold's on a frozen one."""
+        networks = defaultdict(list)
+        for fold in range(self._recipe.split.folds):
+            encoder, head = weight_names(view, fold, frozen=self._recipe.network.frozen)
+            networks[encoder].append(self._head(head))
+        return networks

@@ -1,0 +1,118 @@
+"""Two models of different modalities, joined by the Gaussian process."""
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel
+
+from mmrnet.core.decision import Decision
+from mmrnet.core.modality import modality_of
+from mmrnet.core.model import Model, load_model
+from mmrnet.core.model_folder import FUSED, read_sealed, seal_of, write_model, write_sealed
+from mmrnet.core.result import Result
+from mmrnet.errors import ModelError, RunError
+from mmrnet.hardware import RuntimeName
+from mmrnet.storage import whole
+
+__all__ = ["FusedModel", "Joint", "is_fused", "load_fused"]
+
+
+class Joint(BaseModel, frozen=True, extra="forbid"):
+    """The id of each member, by its modality, and the decision on their probabilities."""
+
+    members: dict[str, str]
+    decision: Decision
+
+
+class FusedModel:
+    """Use `load_fused` to get one. Its classes bear the names of its first member's."""
+
+    def __init__(self, members: Mapping[str, Model], decision: Decision) -> None:
+        self.members, self.decision = members, decision
+        self.joint = Joint(
+            members={name: one.id for name, one in members.items()}, decision=decision
+        )
+        self.id = seal_of(self.joint)
+        self.classes = next(iter(members.values())).manifest.classes
+
+    def predict(self, *paths: str | os.PathLike[str], out: Path | None = None) -> Result:
+        """Return the result of one patient, given a path to each kind of image that they have.
+
+        With one kind, or if the other is refused or out of domain, the answer is that kind's own.
+        """
+        results: dict[str, Result] = {}
+        for path in map(Path, paths):
+            kind = modality_of([path])
+            name = next((n for n, one in self.members.items() if type(one.modality) is kind), None)
+            found = self.members[name].predict(path, out=out) if name else []
+            if not name or name in results or len(found) != 1:
+                raise RunError(
+                    f"{path} does not fit: a fused model takes one patient at a time, with at most "
+                    f"one case of each of {' and '.join(self.members)}."
+                )
+            results[name] = found[0]
+        result = self.combined([results[name] for name in self.members if name in results])
+        if out:
+            result.save(Path(out))
+        return result
+
+    def combined(self, results: Sequence[Result]) -> Result:
+        """Join the members' results, given in the members' order."""
+        usable = [result for result in results if result.status == "ok"]
+        if len(usable) < len(self.members):
+            own = (usable or results)[0]
+            others = [f"Not used: {result.reason}" for result in results if result is not own]
+            return replace(own, warnings=(*own.warnings, *others))
+        views = {
+            name: one.probability or 0.0 for name, one in zip(self.members, usable, strict=True)
+        }
+        scores, decision = np.array([list(views.values())]), self.decision
+        probability = float(decision.probability(scores)[0])
+        call = self.classes.positive if probability >= decision.threshold else self.classes.negative
+        variance = float(decision.fusion.variance_at(scores)[0])
+        return Result(
+            path=" + ".join(result.path for result in usable),
+            status="ok",
+            probability=probability,
+            call=call if decision.calibration.informative else "indeterminate",
+            threshold=decision.threshold,
+            band_low=decision.band.low,
+            band_high=decision.band.high,
+            views=views,
+            variance=None if np.isnan(variance) else variance,
+            warnings=tuple(dict.fromkeys(w for result in usable for w in result.warnings)),
+            source=" + ".join(str(result.source) for result in usable),
+            identifiers=usable[0].identifiers,
+            model=self.id,
+        )
+
+    def write(self, folder: Path) -> None:
+        """Make a folder that holds the joint and a copy of each member."""
+        with whole(folder) as draft:
+            for name, member in self.members.items():
+                files = [member.folder / file for file in member.manifest.checksums]
+                write_model(member.manifest, files, draft / name)
+            write_sealed(self.joint, draft / FUSED)
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def is_fused(folder: Path | None) -> bool:
+    """Tell whether a folder, or the model in a run folder, is one that `fuse` made."""
+    return folder is not None and any(
+        (place / FUSED).is_file() for place in (folder, folder / "model")
+    )
+
+
+def load_fused(folder: str | os.PathLike[str], *, runtime: RuntimeName = "auto") -> FusedModel:
+    """Open a fused model's folder, or the run folder around it."""
+    path = Path(folder)
+    path = path / "model" if (path / "model" / FUSED).is_file() else path
+    _, joint = read_sealed(path / FUSED, Joint)
+    members = {name: load_model(path / name, runtime=runtime) for name in joint.members}
+    if {name: member.id for name, member in members.items()} != joint.members:
+        raise ModelError(f"The model in {path} is damaged: a member was replaced. Copy it again.")
+    return FusedModel(members, joint.decision)

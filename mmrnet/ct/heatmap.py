@@ -1,0 +1,79 @@
+"""Where the networks found evidence for the positive class, as a volume and as pictures."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import cv2
+import numpy as np
+from scipy import ndimage
+
+from mmrnet.core.modality import Bag, Evidence, Prepared
+from mmrnet.ct.slices import AXES, placement, resized
+from mmrnet.dicom import Volume, write_nifti
+
+__all__ = ["heat_of", "heat_volume", "overlay", "strongest", "write_heat_nifti"]
+
+OVERLAY_PX = 256
+
+
+def heat_of(evidence: Evidence, view: str, bag: Bag, chosen: np.ndarray) -> np.ndarray:
+    """Return the heat of some of a view's images, from 0 to 1, at the images' own size.
+
+    The activation maps are scaled by their highest value, and each by its image's score.
+    """
+    maps = evidence.maps(view, bag.images[chosen]).clip(min=0)
+    size = bag.images.shape[1:3]
+    heat = np.stack([cv2.resize(one, size, interpolation=cv2.INTER_LINEAR) for one in maps])
+    return heat / max(heat.max(), 1e-12) * evidence.scores[view][chosen, None, None]
+
+
+def heat_volume(
+    prepared: Prepared, bags: Mapping[str, Bag], heats: Mapping[str, np.ndarray]
+) -> np.ndarray:
+    """Return the mean of the views' heat on the prepared grid [z, y, x]."""
+    shape = prepared.pixels.shape
+    total = np.zeros(shape, np.float32)
+    for view, heat in heats.items():
+        planes = np.moveaxis(total, AXES[view], 0)
+        rows, columns = placement(shape, prepared.layout, view, heat.shape[1])
+        inside = heat[:, rows, columns].astype(np.float32)
+        cut = np.stack([resized(one, planes.shape[1], planes.shape[2]) for one in inside])
+        cut = cut if view == "axial" else cut[:, ::-1]
+        places = np.interp(np.arange(len(planes)), bags[view].positions, np.arange(len(cut)))
+        below = places.astype(int)
+        share = (places - below)[:, None, None]
+        planes += (1 - share) * cut[below] + share * cut[np.minimum(below + 1, len(cut) - 1)]
+    return total / len(heats)
+
+
+def write_heat_nifti(heat_zyx: np.ndarray, prepared: Prepared, target: Path) -> None:
+    """Write the heat, from 0 to 100, on the very grid of the series that was read."""
+    to_mm, source_to_mm, shape = prepared.layout[:4], prepared.layout[4:8], prepared.layout[8, :3]
+    zyx = np.eye(4)[[2, 1, 0, 3]]
+    resampled = ndimage.affine_transform(
+        100 * heat_zyx,
+        zyx @ np.linalg.inv(to_mm) @ source_to_mm @ zyx,
+        output_shape=tuple(shape[::-1].astype(int)),
+        output=np.uint8,
+        order=1,
+        mode="grid-constant",
+    )
+    write_nifti(Volume(hu=resampled.T, affine=source_to_mm, phantom=prepared.phantom), target)
+
+
+def overlay(image: np.ndarray, heat: np.ndarray) -> np.ndarray:
+    """Return a grey image (side, side, 1) as RGB, tinted from blue to red as the heat rises."""
+    size = (OVERLAY_PX, OVERLAY_PX)
+    grey, level = (cv2.resize(one, size)[..., None] for one in (image, heat.clip(0, 1)))
+    colour = cv2.applyColorMap((255 * level).astype(np.uint8), cv2.COLORMAP_TURBO)[..., ::-1]
+    alpha = 0.6 * np.minimum(1, 2 * level)
+    return ((1 - alpha) * grey + alpha * colour).astype(np.uint8)
+
+
+def strongest(evidence: Evidence, bags: Mapping[str, Bag]) -> np.ndarray:
+    """Return a strip of each view's highest-scoring image under its heat."""
+    panels = []
+    for view, bag in bags.items():
+        best = evidence.scores[view].argsort()[-1:]
+        panels.append(overlay(bag.images[best[0]], heat_of(evidence, view, bag, best)[0]))
+    return np.hstack(panels)

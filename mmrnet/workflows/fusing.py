@@ -1,0 +1,142 @@
+"""Joining a CT model and a slide model, on patients who are new to both."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from mmrnet.core.decision import fit_decision
+from mmrnet.core.fused import FusedModel
+from mmrnet.core.modality import Progress, silent
+from mmrnet.core.model import Model, load_model
+from mmrnet.core.recipe import Recipe
+from mmrnet.core.result import Result
+from mmrnet.errors import ModelError, TableError
+from mmrnet.report import RunFacts
+from mmrnet.storage import digest
+from mmrnet.tables import Cohort, Exclusion, Patient, SplitConfig, plan_splits, read_cohort
+from mmrnet.workflows.intake import take_in
+from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of
+from mmrnet.workflows.run_folder import Run, claim, finish, locked
+
+__all__ = ["fuse"]
+
+FOLDS = 5
+
+
+def fuse(
+    cohorts: Sequence[str | os.PathLike[str]],
+    models: Sequence[Model | str | os.PathLike[str]],
+    out: str | os.PathLike[str],
+    *,
+    positive: str | None = None,
+    subgroups: Sequence[str] = (),
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Run:
+    """Fit a fusion of two models, and report it by five-fold cross-validation.
+
+    `cohorts` are a table for each of `models`, in the same order. A patient must be in both under
+    one id and site, with one label, and be new to both models. `out/model` is the fused model.
+    """
+    loaded = [one if isinstance(one, Model) else load_model(one) for one in models]
+    members = {model.recipe.modality: model for model in loaded}
+    if not len(members) == len(loaded) == len(cohorts) == 2:
+        raise ModelError("Give two models of different modalities, and a cohort table for each.")
+    folder = Path(out)
+    tables = [
+        read_cohort(Path(cohort), positive=positive, classes=model.manifest.classes)
+        for cohort, model in zip(cohorts, loaded, strict=True)
+    ]
+    outputs = Outputs(folder, Path(cohorts[0]), tables[0], subgroups, None)
+    with locked(folder):
+        excluded: list[Exclusion] = []
+        first, second = (
+            _scored(*pair, excluded, progress) for pair in zip(tables, loaded, strict=True)
+        )
+        pairs = {}
+        for key, (patient, result) in {**second, **first}.items():
+            if key not in first or key not in second:
+                why = ("There is no usable case of the other modality.", "one modality only")
+            elif second[key][0].label != patient.label:
+                why = ("The two tables give different labels.", "conflicting labels")
+            else:
+                pairs[key] = (replace(patient, split=None), [result, second[key][1]])
+                continue
+            excluded.append(_exclusion(patient, *why))
+        patients = [patient for patient, _ in pairs.values()]
+        results = [own for _, own in pairs.values()]
+        try:
+            plan = plan_splits(patients, SplitConfig(outer_folds=FOLDS), seed=0)
+        except TableError as error:
+            raise TableError(
+                f"{len(patients)} new patients have both modalities. {error}"
+            ) from None
+        scores = np.array([[result.probability for result in own] for own in results])
+        labels = np.array([patient.label for patient in patients])
+        run_key = digest(
+            [[model.id for model in loaded], list(pairs), scores.round(6).tolist(), labels.tolist()]
+        )
+        if claim(folder, run_key, [*OUTPUTS, "model"], overwrite=overwrite):
+            return Run(folder)
+
+        def fitted(without: Sequence[int] | np.ndarray) -> FusedModel:
+            kept = np.setdiff1d(np.arange(len(labels)), without).astype(int)
+            return FusedModel(members, fit_decision(scores[kept], labels[kept], Recipe()))
+
+        tested = []
+        for number, fit in enumerate(plan.outer, 1):
+            for split, indices in fit.test.items():
+                model = fitted(indices)
+                tested += [
+                    Tested(patients[i], split, model.combined(results[i]), str(number))
+                    for i in indices
+                ]
+        final = fitted([])
+        facts = RunFacts(
+            classes=final.classes,
+            warnings=tuple(dict.fromkeys(w for model in loaded for w in model.warnings)),
+            cut_offs_from="the patients of the other folds",
+            card={
+                "Model id": final.id,
+                "Members": ", ".join(f"{name} {model.id}" for name, model in members.items()),
+                "Fusion": final.decision.fusion.note,
+            },
+            methods=(
+                "Two frozen models' calibrated probabilities were the views, on patients new to "
+                f"both. Fusion, calibration and cut-off were tested in {FOLDS} folds.",
+                final.decision.fusion.note,
+            ),
+            excluded=outputs.exclusions(excluded, patients),
+        )
+        ids = sorted({case.result.model for case in tested})
+        with finish(folder, run_key, {"models": ids, "facts": facts.model_dump(mode="json")}):
+            final.write(folder / "model")
+            outputs.write(tested, excluded, facts)
+    return Run(folder)
+
+
+def _scored(
+    table: Cohort, model: Model, excluded: list[Exclusion], progress: Progress
+) -> dict[tuple[str, str], tuple[Patient, Result]]:
+    """Return each new, usable patient's result by id and site, and add the rest to `excluded`."""
+    seen = set(model.manifest.fingerprints)
+    intake = take_in(table.patients, model.modality, seen=seen, progress=progress)
+    excluded += [*table.excluded, *intake.excluded]
+    scored = {}
+    for done, (patient, cases) in enumerate(zip(intake.patients, intake.images, strict=True), 1):
+        images = [case.open() for case in cases]
+        result = model.result(path_of(patient), images, model.score(images))
+        if result.status == "ok":
+            scored[patient.id, patient.site] = patient, result
+        else:
+            excluded.append(_exclusion(patient, str(result.reason), result.status))
+        progress(f"Scoring {model.recipe.modality}", done, len(intake.patients))
+    return scored
+
+
+def _exclusion(patient: Patient, reason: str, kind: str) -> Exclusion:
+    path = patient.rows[0].path
+    return Exclusion(patient_id=patient.id, site=patient.site, path=path, reason=reason, kind=kind)

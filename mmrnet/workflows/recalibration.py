@@ -1,0 +1,128 @@
+"""Fitting a finished model to a site's own labelled cases, without retraining it."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mmrnet.core.decision import decision_for
+from mmrnet.core.gate import fit_gate
+from mmrnet.core.modality import Progress, silent
+from mmrnet.core.model import Model, load_model
+from mmrnet.core.model_folder import write_model
+from mmrnet.core.recipe import DecisionConfig
+from mmrnet.errors import RunError, TableError
+from mmrnet.stats.guarantee import CONFIDENCE, guaranteed_band, patients_needed
+from mmrnet.tables import read_cohort
+from mmrnet.workflows.intake import take_in
+
+__all__ = ["Recalibrated", "calibrate"]
+
+log = logging.getLogger(__name__)
+
+MIN_OF_EACH_CLASS = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recalibrated:
+    """The new model, how many patients shaped it or were left out, and what it guarantees."""
+
+    model: Model
+    patients: int
+    excluded: int
+    guarantee: str
+
+
+def calibrate(
+    cohort: str | os.PathLike[str],
+    model: Model | str | os.PathLike[str] | None,
+    out: str | os.PathLike[str],
+    *,
+    sensitivity: float = 0.95,
+    specificity: float = 0.9,
+    confidence: float = CONFIDENCE,
+    positive: str | None = None,
+    progress: Progress = silent,
+) -> Recalibrated:
+    """Write a new model folder with the same networks and fusion, and the rest refitted.
+
+    The calibration, the cut-offs and the domain gate come from the cohort. If it has enough
+    patients, the new model calls by a band that misses at most `1 - sensitivity` of the positives
+    and calls at most `1 - specificity` of the negatives positive, each with this confidence.
+    Otherwise it keeps its rule and promises nothing. Patients that the model was made with are
+    left out.
+    """
+    if not all(0 < share < 1 for share in (sensitivity, specificity, confidence)):
+        raise ValueError("sensitivity, specificity and confidence must lie between 0 and 1")
+    folder = Path(out)
+    model = model if isinstance(model, Model) else load_model(model)
+    if folder.is_file() or any(folder.glob("*")):
+        raise RunError(f"{folder} is not empty. Give --out a new folder for the new model.")
+    old, recipe = model.manifest, model.recipe
+    table = read_cohort(
+        Path(cohort), positive=positive, classes=old.classes, exclude=recipe.exclude_labels
+    )
+    intake = take_in(table.patients, model.modality, seen=set(old.fingerprints), progress=progress)
+    labels = np.array([patient.label for patient in intake.patients], int)
+    negatives, positives = np.bincount(labels, minlength=2)
+    if min(negatives, positives) < MIN_OF_EACH_CLASS:
+        raise TableError(
+            f"{Path(cohort).name} has {positives} {old.classes.positive} and {negatives} "
+            f"{old.classes.negative} usable patients that are new to the model. Calibration needs "
+            f"{MIN_OF_EACH_CLASS} of each."
+        )
+    scored = []
+    for cases in intake.images:
+        scored.append(model.score([case.open() for case in cases]))
+        progress("Scoring", len(scored), len(labels))
+    views = np.array([list(scores.views.values()) for scores in scored])
+
+    config = recipe.decision.model_copy(
+        update={"sensitivity": sensitivity, "specificity": specificity}
+    )
+    column = "_".join(str(config.by).lower().split())
+    subtypes = [patient.rows[0].cells.get(column, "") for patient in intake.patients]
+    fusion = old.decision.fusion
+    decision = decision_for(fusion, fusion(views), labels, config.targets, subtypes)
+    # Calibration keeps the order of the scores, so fitting it on these patients spoils nothing.
+    band = guaranteed_band(labels, decision.probability(views), config.targets, confidence)
+    if band:
+        guarantee = (
+            f"Below {band.low:.4g} it misses at most {100 * (1 - sensitivity):.3g}% of "
+            f"{old.classes.positive}, and from {band.high:.4g} it calls at most "
+            f"{100 * (1 - specificity):.3g}% of {old.classes.negative} positive, each with "
+            f"{100 * confidence:g}% confidence, for patients like these {len(labels)}."
+        )
+        config = DecisionConfig(rule="double", sensitivity=sensitivity, specificity=specificity)
+        decision = decision.model_copy(update={"band": band, "bands": {}})
+    else:
+        needed = [patients_needed(share, confidence) for share in (sensitivity, specificity)]
+        guarantee = (
+            f"No guarantee: that needs {needed[0]} {old.classes.positive} and {needed[1]} "
+            f"{old.classes.negative} patients, and there are {positives} and {negatives}."
+        )
+    cases = [case for own in intake.images for case in own]
+    manifest = old.model_copy(
+        update={
+            "recipe": {**old.recipe, "decision": config.model_dump(mode="json")},
+            "decision": decision,
+            "gate": fit_gate(
+                [case.about["measures"] for case in cases],
+                [scores.look for scores in scored],
+                model.modality.tolerances,
+            ),
+            "recalibration": f"Calibration, cut-offs and domain gate were refitted on "
+            f"{len(labels)} further patients. {guarantee}",
+            "phantom": old.phantom or any(case.about["phantom"] for case in cases),
+            "fingerprints": tuple(sorted([*old.fingerprints, *(c.fingerprint for c in cases)])),
+        }
+    )
+    write_model(manifest, [model.folder / name for name in old.checksums], folder)
+    return Recalibrated(
+        model=load_model(folder),
+        patients=len(labels),
+        excluded=len(table.excluded) + len(intake.excluded),
+        guarantee=guarantee,
+    )
