@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from mmrnet.core.recipe import load_recipe
     from mmrnet.core.result import Result
     from mmrnet.errors import MmrnetError
+    from mmrnet.pacs.batching import batch
+    from mmrnet.pacs.node import serve
+    from mmrnet.pacs.overview import status
     from mmrnet.workflows.cohort_building import build_cohort
     from mmrnet.workflows.conversion import convert
     from mmrnet.workflows.demonstration import demo
@@ -24,6 +27,7 @@ __all__ = [
     "MmrnetError",
     "Model",
     "Result",
+    "batch",
     "build_cohort",
     "calibrate",
     "convert",
@@ -34,6 +38,8 @@ __all__ = [
     "load_fused",
     "load_model",
     "load_recipe",
+    "serve",
+    "status",
     "train",
     "write_report",
 ]
@@ -47,6 +53,9 @@ __getattr__ = lazy_exports(
         "core.recipe": ["load_recipe"],
         "core.result": ["Result"],
         "errors": ["MmrnetError"],
+        "pacs.batching": ["batch"],
+        "pacs.node": ["serve"],
+        "pacs.overview": ["status"],
         "workflows.cohort_building": ["build_cohort"],
         "workflows.conversion": ["convert"],
         "workflows.inspection": ["inspect"],

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from mmrnet.cli import cohorts, modelling, reports, studies
+from mmrnet.cli import cohorts, modelling, pacs, reports, studies
 from mmrnet.cli.terminal import LogLines, complain
 from mmrnet.errors import MmrnetError
 
@@ -26,6 +26,9 @@ _COMMANDS = (
     reports.report,
     studies.inspect,
     studies.convert,
+    pacs.batch,
+    pacs.serve,
+    pacs.status,
 )
 for command in _COMMANDS:
     app.command()(command)

@@ -1,0 +1,207 @@
+"""The commands that run beside a PACS."""
+
+import json
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import mmrnet
+from mmrnet.cli.options import ModelFolder, Out, RuntimeOption
+from mmrnet.cli.terminal import complain, printable, progress_display
+from mmrnet.errors import PeerError
+from mmrnet.pacs import defaults
+
+if TYPE_CHECKING:
+    from mmrnet.pacs.overview import Status
+
+__all__ = ["batch", "serve", "status"]
+
+_PROBLEMS_SHOWN = 20
+
+SendTo = Annotated[
+    str | None, typer.Option(metavar="AET@HOST:PORT|URL", help="Send eligible results there.")
+]
+Eligible = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="RULE",
+        help="Whose results are sent: all, accessions=FILE, code=VALUE or description=PATTERN. "
+        "May be repeated. Without it, nothing is sent.",
+    ),
+]
+Resend = Annotated[
+    bool, typer.Option("--resend", help="Also replace the results that another model sent.")
+]
+Retry = Annotated[bool, typer.Option("--retry", help="Try again the studies that were set aside.")]
+TimeLimit = Annotated[
+    float, typer.Option(min=1, metavar="SECONDS", help="Set aside a study that takes longer.")
+]
+
+
+def batch(
+    root: Annotated[Path, typer.Argument(help="The folder of studies or slides. It is only read.")],
+    out: Out,
+    model: ModelFolder = None,
+    send_to: SendTo = None,
+    eligible: Eligible = None,
+    resend: Resend = False,
+    retry: Retry = False,
+    subtypes: Annotated[Path | None, typer.Option(help="A table of ids and subtypes.")] = None,
+    settle: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="Leave a study that changes within.")
+    ] = defaults.SETTLE_S,
+    time_limit: TimeLimit = defaults.TIME_LIMIT_S,
+    runtime: RuntimeOption = "auto",
+) -> None:
+    """Score the new and changed studies under a folder, and write results.csv."""
+    with _stopping() as stop, progress_display() as progress:
+        _check_sending(send_to, eligible)
+        loaded = mmrnet.load_model(model, runtime=runtime)
+        by = loaded.recipe.decision.by
+        if subtypes and not by:
+            raise typer.BadParameter("this model's cut-offs do not depend on a subtype.")
+        from mmrnet.tables import read_subtypes
+
+        run = mmrnet.batch(
+            root,
+            loaded,
+            out,
+            send_to=send_to,
+            eligible=eligible,
+            resend=resend,
+            retry=retry,
+            subtype=read_subtypes(subtypes, by) if subtypes and by else "",
+            settle_s=settle,
+            time_limit_s=time_limit,
+            progress=progress,
+            stop=stop,
+        )
+    typer.echo(printable(f"{run.results}: {run.scored} new. In all: {_counts(run.status)}."))
+    if run.unsent and not stop.is_set():
+        complain(f"{run.unsent} result(s) could not be delivered. The next run tries again.")
+        raise typer.Exit(1)
+
+
+def serve(
+    spool: Annotated[Path, typer.Option(help="The folder for images, the ledger and results.")],
+    model: ModelFolder = None,
+    port: Annotated[int, typer.Option(min=0, max=65535)] = defaults.PORT,
+    host: Annotated[str, typer.Option(help="Any but loopback needs --allow.")] = defaults.HOST,
+    ae_title: Annotated[str, typer.Option(envvar="MMRNET_AE_TITLE")] = defaults.AE_TITLE,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="AET[@NETWORK]", help="Who may call. May be repeated."),
+    ] = None,
+    tls_certificate: Annotated[Path | None, typer.Option(help="Listen with TLS (PEM).")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="The certificate's key.")] = None,
+    tls_ca: Annotated[Path | None, typer.Option(help="Who signs callers' certificates.")] = None,
+    send_to: SendTo = None,
+    eligible: Eligible = None,
+    resend: Resend = False,
+    retry: Retry = False,
+    quiet_time: Annotated[
+        float,
+        typer.Option(
+            min=0.1, metavar="SECONDS", help="Score a study this long after its last image."
+        ),
+    ] = defaults.QUIET_S,
+    keep_hours: Annotated[
+        float, typer.Option(min=0, help="Delete images this long after delivery.")
+    ] = defaults.KEEP_HOURS,
+    time_limit: TimeLimit = defaults.TIME_LIMIT_S,
+    runtime: RuntimeOption = "auto",
+) -> None:
+    """Be a DICOM node: receive CT studies, score them, and send the results back."""
+    with _stopping() as stop:
+        from mmrnet.pacs.peers import Tls
+        from mmrnet.pacs.receiver import parse_callers
+
+        _check_sending(send_to, eligible)
+        with _usage("--allow"):
+            parse_callers(allow or (), host)
+        tls = Tls(ca=tls_ca, certificate=tls_certificate, key=tls_key)
+        for handler in logging.getLogger("mmrnet").handlers:
+            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        mmrnet.serve(
+            mmrnet.load_model(model, runtime=runtime),
+            spool,
+            host=host,
+            port=port,
+            ae_title=ae_title,
+            allow=allow or (),
+            tls=None if tls == Tls() else tls,
+            send_to=send_to,
+            eligible=eligible,
+            resend=resend,
+            retry=retry,
+            quiet_s=quiet_time,
+            keep_hours=keep_hours,
+            time_limit_s=time_limit,
+            stop=stop,
+        )
+
+
+def status(
+    folder: Annotated[Path | None, typer.Argument(help="A batch's out or a node's spool.")] = None,
+    named: Annotated[Path | None, typer.Option("--spool", "--out", help="The same.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="JSON, with every problem.")] = False,
+) -> None:
+    """Show what is waiting, done, refused and undelivered."""
+    if not (folder := folder or named):
+        raise typer.BadParameter("give a batch's --out or a node's --spool.")
+    found = mmrnet.status(folder)
+    if as_json:
+        typer.echo(json.dumps(asdict(found)))
+        return
+    typer.echo(_counts(found))
+    for one in found.problems[:_PROBLEMS_SHOWN]:
+        typer.echo(printable(f"  {one.key} {one.accession or '-'} {one.state}: {one.reason}"))
+    if len(found.problems) > _PROBLEMS_SHOWN:
+        typer.echo(f"  And {len(found.problems) - _PROBLEMS_SHOWN} more: see --json.")
+
+
+def _counts(found: "Status") -> str:
+    names = ("waiting", "done", "refused", "set_aside", "delivered", "undelivered")
+    return ", ".join(f"{getattr(found, name)} {name.replace('_', ' ')}" for name in names)
+
+
+def _check_sending(send_to: str | None, eligible: list[str] | None) -> None:
+    from mmrnet.pacs.eligibility import Eligibility
+    from mmrnet.pacs.peers import parse_destination
+
+    with _usage("--eligible"):
+        Eligibility(eligible or ())
+    if send_to is not None:
+        with _usage("--send-to"):
+            parse_destination(send_to)
+
+
+@contextmanager
+def _usage(option: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, PeerError) as error:
+        raise typer.BadParameter(str(error), param_hint=option) from None
+
+
+@contextmanager
+def _stopping() -> Iterator[threading.Event]:
+    """Yield an event that SIGTERM and Ctrl-C set."""
+    stop = threading.Event()
+
+    def ask(*_: object) -> None:
+        threading.Thread(target=stop.set).start()  # The interrupted code may hold its lock.
+
+    before = {number: signal.signal(number, ask) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

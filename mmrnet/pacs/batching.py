@@ -1,0 +1,224 @@
+"""Score the studies under a folder, each once."""
+
+import logging
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Generator, Iterable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from mmrnet.core.modality import Progress, silent
+from mmrnet.core.model import Model, Subtype, load_model
+from mmrnet.errors import ImageError, RunError
+from mmrnet.pacs.changes import Part, look, part_of
+from mmrnet.pacs.defaults import SETTLE_S, TIME_LIMIT_S
+from mmrnet.pacs.eligibility import Eligibility
+from mmrnet.pacs.engine import Engine, Policy, running
+from mmrnet.pacs.folders import RESULTS
+from mmrnet.pacs.overview import Status, status
+from mmrnet.pacs.peers import Destination
+from mmrnet.pacs.tasks import Found
+from mmrnet.pacs.worker import StoppedError
+from mmrnet.storage import digest
+
+__all__ = ["Batch", "batch"]
+
+_WAIT_FOR_OTHER_RUN_S = 600
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """How a run ended.
+
+    Attributes
+    ----------
+    results
+        The table, with a row for each study of this run or an earlier one.
+    scored
+        How many studies this run gave a result, refusals included.
+    unsent
+        How many eligible results the destination has yet to accept. The next run tries again.
+    """
+
+    results: Path
+    scored: int
+    unsent: int
+    status: Status
+
+
+def batch(
+    root: str | os.PathLike[str],
+    model: Model | str | os.PathLike[str] | None,
+    out: str | os.PathLike[str],
+    *,
+    send_to: str | Destination | None = None,
+    eligible: str | Iterable[str] | None = None,
+    resend: bool = False,
+    retry: bool = False,
+    subtype: Subtype = "",
+    settle_s: float = SETTLE_S,
+    time_limit_s: float = TIME_LIMIT_S,
+    progress: Progress = silent,
+    stop: threading.Event | None = None,
+) -> Batch:
+    """Score the new and changed studies under `root`, which is only read, and write `results.csv`.
+
+    Parameters
+    ----------
+    out
+        The folder for the table and the ledger. It is made readable by its owner alone.
+    send_to
+        `AET@HOST:PORT`, a DICOMweb URL, or what `parse_destination` returns.
+    eligible
+        Whose results are sent: `all`, `accessions=FILE`, `code=VALUE` or `description=PATTERN`,
+        or several of these. Without any, nothing is sent.
+    resend
+        Also send this model's results for studies that have had another model's.
+    retry
+        Try again the studies that were set aside.
+    subtype
+        As for `Model.predict`.
+    settle_s
+        A study whose files change within this time is still being copied, and is left.
+    time_limit_s
+        A study that takes longer than this, twice, is set aside.
+    stop
+        Set it to end the run early. What was finished is kept.
+
+    Raises
+    ------
+    RunError
+        If `out` lies within `root`, holds a newer ledger, or stays in use for ten minutes.
+    """
+    root, out = Path(os.path.abspath(root)), Path(os.path.abspath(out))  # noqa: PTH100
+    if not root.exists():
+        raise ImageError(f"{root} does not exist. Give the folder that holds the studies.")
+    if out.resolve().is_relative_to(root.resolve()):
+        raise RunError(f"{out} lies within {root}, which is only read. Choose another --out.")
+    if root.is_dir():
+        os.scandir(root).close()  # An archive that cannot be listed is not an empty one.
+    policy = Policy(
+        send_to=send_to,
+        eligibility=Eligibility(eligible or ()),
+        resend=resend,
+        retry=retry,
+        time_limit_s=time_limit_s,
+        subtype=subtype,
+    )
+    model = model if isinstance(model, Model) else load_model(model)
+    stop = stop or threading.Event()
+    with running(out, model, policy, stop, wait_s=_WAIT_FOR_OTHER_RUN_S) as engine:
+        run = _Run(engine, root)
+        with suppress(StoppedError):
+            run.work(settle_s, stop, progress)
+        unsent = engine.courier.drain() if engine.courier else 0
+        engine.write_results()
+        return Batch(results=out / RESULTS, scored=run.scored, unsent=unsent, status=status(out))
+
+
+class _Run:
+    def __init__(self, engine: Engine, root: Path) -> None:
+        self.scored = 0
+        self._engine, self._ledger, self._root = engine, engine.ledger, root
+        self._salt = digest(engine.policy.subtype)
+        self._parts = look(root)
+
+    def work(self, settle_s: float, stop: threading.Event, progress: Progress) -> None:
+        if not (changed := self._changed()):
+            return
+        latest_ns = max(part.changed_ns for part in self._parts.values())
+        growing = self._growing(changed, settle_s, stop)
+        searched, found = self._search(changed, progress)
+        self._ledger.forget(searched, but={one.study.key for one in found})
+        due = self._engine.enter(found)
+
+        sharing = Counter(one.study.path for one in found)
+        ready = [
+            one
+            for one in due
+            if one.changed_ns <= latest_ns
+            and not (one.study.path in growing and sharing[one.study.path] == 1)
+        ]
+        left = {one.study.key: one.study.path for one in due}
+        try:
+            for one in self._engine.score(ready):
+                del left[one.study.key]
+                self.scored += 1
+                progress("Scoring studies", self.scored, len(ready))
+        finally:
+            done = changed - {part_of(path, self._root) for path in left.values()}
+            stamps = {path: self._stamp(self._parts[path]) for path in done}
+            self._ledger.reopen(changed - done)
+            self._ledger.finish(stamps, self._engine.model.id)
+        if left:
+            _log.info(
+                "%d studies are still being copied, and are left for the next run.", len(left)
+            )
+
+    def _changed(self) -> set[Path]:
+        """Return the parts that may hold work."""
+        finishes, model = self._ledger.finishes(), self._engine.model.id
+        changed = {
+            path
+            for path, part in self._parts.items()
+            if finishes.get(path, ())[:2] != (model, self._stamp(part))
+        }
+        for path in (*self._engine.overdue(), *self._ledger.waiting()):
+            if path.is_relative_to(self._root) and path.exists():
+                changed.add(part_of(path, self._root))
+        self._parts.setdefault(self._root, Part({}, 0, 0))
+        return changed & self._parts.keys()
+
+    def _growing(self, changed: set[Path], settle_s: float, stop: threading.Event) -> set[Path]:
+        """Look again once new files have had time to settle; return all folders above a change."""
+        newest_ns = max(self._parts[path].changed_ns for path in changed)
+        if time.time_ns() - newest_ns > settle_s * 1e9:
+            return set()
+        if stop.wait(settle_s):
+            raise StoppedError
+        growing: set[Path] = set()
+        for path, part in look(self._root, changed).items():
+            before = self._parts[path].folders if path in self._parts else {}
+            for folder, _ in part.folders.items() ^ before.items():
+                growing |= {Path(folder), *Path(folder).parents}
+        return growing
+
+    def _search(self, changed: set[Path], progress: Progress) -> tuple[set[Path], list[Found]]:
+        """Return the folders searched, and their cases as a search of the whole would give them."""
+        if self._root not in changed:
+            found: dict[str, Found] = {}
+            with closing(self._find(changed)) as answers:
+                for done, (path, own) in enumerate(zip(sorted(changed), answers, strict=True), 1):
+                    if any(one.study.key in found or self._may_reach_out(one, path) for one in own):
+                        break
+                    found |= {one.study.key: one for one in own}
+                    progress("Finding studies", done, len(changed))
+                else:
+                    return changed, list(found.values())
+        files = sum(part.files for part in self._parts.values())
+        stamp = digest([self._stamp(part) for part in self._parts.values()])
+        [whole] = self._engine.find([(self._root, stamp, files)])
+        if whole and whole[0].state == "set-aside" and len(self._parts) > 1:
+            apart = [one for own in self._find(self._parts.keys() - {self._root}) for one in own]
+            whole = [*{one.study.key: one for one in apart}.values(), *whole]
+        return {self._root}, whole
+
+    def _find(self, paths: set[Path]) -> Generator[list[Found], None, None]:
+        parts = ((path, self._parts[path]) for path in sorted(paths))
+        return self._engine.find((path, self._stamp(part), part.files) for path, part in parts)
+
+    def _may_reach_out(self, found: Found, part: Path) -> bool:
+        """Tell whether a case may have files in other parts too."""
+        if not found.study.uid:
+            return bool(found.packed)
+        known = self._ledger.study(found.study.key)
+        if known is None or known.path.is_relative_to(part):
+            return False
+        return known.path.is_relative_to(self._root) and known.path.exists()
+
+    def _stamp(self, part: Part) -> str:
+        return digest([self._salt, part.folders])

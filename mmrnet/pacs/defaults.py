@@ -1,0 +1,9 @@
+"""The defaults of a batch and a node, apart from the code so that `--help` loads nothing heavy."""
+
+AE_TITLE = "MMRNET"
+HOST = "127.0.0.1"
+PORT = 11112
+KEEP_HOURS = 24.0
+QUIET_S = 30.0
+SETTLE_S = 3.0
+TIME_LIMIT_S = 600.0

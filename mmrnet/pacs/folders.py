@@ -1,0 +1,58 @@
+"""The folder that a batch or a node works in: private, locked, and safe against a power cut."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from mmrnet.errors import RunError
+
+LEDGER = "ledger.sqlite"
+RESULTS = "results.csv"
+INCOMING = "incoming"
+OUTBOX = "outbox"
+
+_log = logging.getLogger(__name__)
+
+
+@contextmanager
+def claimed(folder: Path, *, wait_s: float) -> Iterator[None]:
+    """Make a folder its owner's alone, and keep other runs out for as long as the block lasts."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.chmod(0o700)
+    lock = FileLock(folder / ".lock", mode=0o600)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        if wait_s:
+            _log.info("Another run is at work in this folder; waiting for it.")
+        try:
+            lock.acquire(timeout=wait_s)
+        except Timeout:
+            raise RunError(f"Another mmrnet is at work in {folder}. Let it finish.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def sync(*paths: Path) -> None:
+    """Return once these files' contents, or these folders' lists of names, are on disk."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def arrivals(incoming: Path) -> dict[Path, int]:
+    """Return each study's folder in a spool, with the time of its last image in nanoseconds."""
+    times = {}
+    for folder in incoming.glob("*"):
+        with suppress(FileNotFoundError):
+            times[folder] = folder.stat().st_mtime_ns
+    return times

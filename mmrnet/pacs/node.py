@@ -1,0 +1,168 @@
+"""A DICOM node: receive studies, score each once it is quiet, and delete it in time."""
+
+import logging
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from mmrnet.core.model import Model, load_model
+from mmrnet.errors import ModelError
+from mmrnet.pacs import defaults
+from mmrnet.pacs.eligibility import Eligibility
+from mmrnet.pacs.engine import Engine, Policy, running
+from mmrnet.pacs.folders import arrivals
+from mmrnet.pacs.peers import Destination, Tls, parse_destination
+from mmrnet.pacs.receiver import parse_callers, receiving
+from mmrnet.pacs.spool import Spool
+from mmrnet.pacs.tasks import Found
+from mmrnet.pacs.worker import StoppedError
+
+__all__ = ["serve"]
+
+_TICK_S = 0.5
+_PAUSE_AFTER_FAULT_S = 5
+_STUDIES_AT_A_TIME = 16
+_log = logging.getLogger(__name__)
+
+
+def serve(
+    model: Model | str | os.PathLike[str] | None,
+    spool: str | os.PathLike[str],
+    *,
+    host: str = defaults.HOST,
+    port: int = defaults.PORT,
+    ae_title: str = defaults.AE_TITLE,
+    allow: Iterable[str] = (),
+    tls: Tls | None = None,
+    send_to: str | Destination | None = None,
+    eligible: str | Iterable[str] | None = None,
+    resend: bool = False,
+    retry: bool = False,
+    quiet_s: float = defaults.QUIET_S,
+    keep_hours: float = defaults.KEEP_HOURS,
+    time_limit_s: float = defaults.TIME_LIMIT_S,
+    stop: threading.Event | None = None,
+    listening: Callable[[int], object] | None = None,
+) -> None:
+    """Receive and score CT studies until `stop` is set. Other parameters are as for `batch`.
+
+    Parameters
+    ----------
+    spool
+        The folder for images, the ledger and `results.csv`. It is made its owner's alone.
+    allow
+        Who may call: `AET`, `AET@ADDRESS` or `AET@NETWORK/BITS`. Required unless on loopback.
+    tls
+        Our certificate and key, and the authority that signs those of the callers.
+    quiet_s
+        A study is complete when no image of it has come for this long.
+    keep_hours
+        Images are deleted this long after their result is delivered, or made if it is not to go.
+    listening
+        Told the port once it is open, which is of use with `port=0`.
+    """
+    callers = parse_callers([allow] if isinstance(allow, str) else allow, host)
+    if not (quiet_s > 0 and keep_hours >= 0):
+        raise ValueError(f"need quiet_s > 0 and keep_hours >= 0, got {quiet_s} and {keep_hours}")
+    if isinstance(send_to, str):
+        send_to = parse_destination(send_to, calling_ae=ae_title)
+    policy = Policy(
+        send_to=send_to,
+        eligibility=Eligibility(eligible or ()),
+        resend=resend,
+        retry=retry,
+        time_limit_s=time_limit_s,
+    )
+    model = model if isinstance(model, Model) else load_model(model)
+    if model.recipe.modality != "ct":
+        raise ModelError(f"A node takes CT, and {model.folder} is for another kind of image.")
+    folder, stop = Path(os.path.abspath(spool)), stop or threading.Event()  # noqa: PTH100
+    with running(folder, model, policy, stop) as engine, suppress(StoppedError):
+        store = Spool(folder)
+        queue = _Queue(engine, store, quiet_s=quiet_s, keep_s=3600 * keep_hours)
+        with receiving(store, (host, port), ae_title=ae_title, callers=callers, tls=tls) as port:
+            _log.info("Listening as %s on %s:%d with model %s.", ae_title, host, port, model.id)
+            if listening:
+                listening(port)
+            pause_s = 0.0
+            while not stop.wait(pause_s):
+                try:
+                    pause_s = 0 if queue.step() else _TICK_S
+                except (OSError, sqlite3.OperationalError) as error:
+                    reason = getattr(error, "strerror", None) or error
+                    _log.warning("The queue is held up, and will be tried again: %s", reason)
+                    pause_s = _PAUSE_AFTER_FAULT_S
+    _log.info("Stopped.")
+
+
+class _Queue:
+    """All its state is in the spool and the ledger, so a restart takes up where it left off."""
+
+    def __init__(self, engine: Engine, spool: Spool, *, quiet_s: float, keep_s: float) -> None:
+        self._engine, self._ledger, self._spool = engine, engine.ledger, spool
+        self._quiet_s, self._keep_s = quiet_s, keep_s
+        self._is_policy_new = True
+        self._tabled: int | None = None
+
+    def step(self) -> bool:
+        """Do what is due, and tell whether that included any study."""
+        engine = self._engine
+        self._is_policy_new |= engine.policy.eligibility.refresh()
+        if self._is_policy_new:
+            self._ledger.reopen(one for path in engine.overdue() for one in (path, path.parent))
+            self._is_policy_new = False
+        finishes = self._ledger.finishes()
+        quiet: dict[Path, str] = {}
+        for folder, at_ns in sorted(arrivals(self._spool.incoming).items(), key=lambda at: at[1]):
+            finish = finishes.get(folder)
+            if finish and finish[:2] == (engine.model.id, str(at_ns)):
+                self._expire(folder, at_ns, finish.at)
+            elif len(quiet) < _STUDIES_AT_A_TIME and abs(time.time() - at_ns / 1e9) > self._quiet_s:
+                quiet[folder] = str(at_ns)
+        if quiet:
+            self._score(quiet)
+        if (revision := self._ledger.revision) != self._tabled:
+            engine.write_results()
+            self._tabled = revision
+        return bool(quiet)
+
+    def _score(self, stamps: dict[Path, str]) -> None:
+        places = [(folder, stamp, len(list(folder.iterdir()))) for folder, stamp in stamps.items()]
+        found = []
+        for (folder, stamp, _), own in zip(places, self._engine.find(places), strict=True):
+            if str(folder.stat().st_mtime_ns) == stamp:
+                found += own
+            else:  # More is coming after all.
+                del stamps[folder]
+        self._ledger.forget(stamps, but={one.study.key for one in found})
+        due = self._engine.enter([one for one in found if not self._is_remnant(one)])
+        left = {one.study.path for one in due} - {one.study.path for one in self._engine.score(due)}
+        left |= {path.parent for path in left}
+        done = {folder: stamp for folder, stamp in stamps.items() if folder not in left}
+        self._ledger.finish(done, self._engine.model.id)
+
+    def _is_remnant(self, found: Found) -> bool:
+        """Tell whether these are late images of a study whose other images have been deleted."""
+        if found.study.image_count >= self._ledger.deleted_images(found.study.key):
+            return False
+        _log.warning(
+            "Study %s: more images came after its others were deleted, and its result stands. "
+            "Send the whole study to have it scored again.",
+            found.study.key,
+        )
+        return True
+
+    def _expire(self, folder: Path, arrival_ns: int, finished_at: float) -> None:
+        policy, limit = self._engine.policy, time.time() - self._keep_s
+        awaits_rules = policy.send_to and not policy.eligibility.rules
+        if finished_at > limit or awaits_rules:
+            return
+        sent_at = self._ledger.last_sent_at(folder)
+        if sent_at is not None and sent_at <= limit:
+            self._ledger.note_deletion(folder)
+            if self._spool.delete(folder, arrival_ns):
+                self._ledger.reopen([folder])

@@ -1,0 +1,193 @@
+"""What the child process is asked: to find the cases under a path, and to score one."""
+
+import pickle
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from pydicom import dcmread
+
+from mmrnet.core.modality import Case, Prepared
+from mmrnet.core.model import Model, Subtype
+from mmrnet.core.result import Result
+from mmrnet.dicom import Study
+from mmrnet.dicom.files import Skipped, Source, list_files, stamp_of
+from mmrnet.dicom.records import read_record
+from mmrnet.errors import ImageError
+from mmrnet.pacs.eligibility import Order
+from mmrnet.pacs.folders import sync
+from mmrnet.pacs.ledger import Delivery, Sighting
+from mmrnet.storage import digest
+
+_CODES = ("ProcedureCodeSequence", "RequestedProcedureCodeSequence")
+_DESCRIPTIONS = ("StudyDescription", "RequestedProcedureDescription")
+
+
+class Found(NamedTuple):
+    """A case, packed so that an archive's fit in memory, or else why there is none to score.
+
+    `changed_ns` is the time of the last change to any of its files. `state` goes with `refusal`.
+    """
+
+    study: Sighting
+    identifiers: Mapping[str, str]
+    changed_ns: int = 0
+    packed: bytes = b""
+    refusal: str = ""
+    state: str = "refused"
+
+
+class Scored(NamedTuple):
+    """A result, a digest of what it tells a reader, and whether it was written as DICOM."""
+
+    result: Result
+    content: str
+    is_written: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Find:
+    """Answered with a `Found` for each case under `path`, and each folder of ruined images."""
+
+    path: Path
+    stamp: str
+    subtype: Subtype
+    time_limit_s: float
+
+    def read(self, model: Model) -> list[Found]:
+        cases = []
+        with suppress(ImageError):  # If that is for damage, it is reported below.
+            cases = model.modality.find(self.path, {})
+        return [*(_found(case, self.subtype) for case in cases), *self._ruins(cases)]
+
+    def finish(self, model: Model, read: list[Found]) -> list[Found]:
+        return read
+
+    def set_aside(self, reason: str) -> Found:
+        """Return the stand-in for whatever lies at a path that could not be searched."""
+        study = Sighting(_key(self.path), self.path, self.stamp)
+        return Found(study, {}, refusal=reason, state="set-aside")
+
+    def _ruins(self, cases: Sequence[Case]) -> Iterator[Found]:
+        files = {str(file) for case in cases for file in case.files}
+        above = {folder for case in cases for folder in case.path.parents}
+        own = {case.path for case in cases} - above  # Folders that hold nobody else's.
+        taken = {file.parent for case in cases if case.path.is_dir() for file in case.files}
+        for file in list_files(self.path, {}) if self.path.exists() else ():
+            source = file.source if isinstance(file, Skipped) else file
+            if source.path in files:
+                continue
+            path = Path(source.path)
+            is_whole = path.suffix.lower() == ".zip" or path == self.path or path.is_dir()
+            place = path if is_whole else path.parent
+            if place in taken or not own.isdisjoint(path.parents):
+                continue
+            if isinstance(record := read_record(file), Skipped) and record.damage:
+                taken.add(place)
+                reason = f"{source} {record.damage}. Export the study again."
+                yield Found(Sighting(_key(place), place, digest(source)), {}, refusal=reason)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """Answered with `Scored`, or with None if the files have changed since they were found.
+
+    If the result is news after `last`, it is written as DICOM to `folder`, if one is given.
+    """
+
+    found: Found
+    subtype: Subtype
+    folder: Path | None
+    last: Delivery | None
+    time_limit_s: float
+
+    def read(self, model: Model) -> tuple[Case, Prepared | str] | None:
+        case: Case = pickle.loads(zlib.decompress(self.found.packed))
+        prepared: Prepared | str
+        try:
+            prepared = model.modality.prepare(case)
+        except ImageError as error:
+            prepared = str(error)
+        return (case, prepared) if _stamp(case, self.subtype) == self.found.study.stamp else None
+
+    def finish(self, model: Model, read: tuple[Case, Prepared | str] | None) -> Scored | None:
+        if read is None:
+            return None
+        case, prepared = read
+        if isinstance(prepared, str):
+            result = model.refusal(str(case.path), prepared)
+            result = replace(result, identifiers=dict(case.identifiers))
+        else:
+            result, scores = model.predict_prepared(case, prepared, subtype=self.subtype)
+        # Rounded, so that another processor's last bits are no news.
+        figure = result.probability and round(result.probability, 3)
+        content = digest([model.id, self.found.study.images, result.status, result.call, figure])
+        if not (self.folder and is_news(result.status, content, self.last)):
+            return Scored(result, content)
+
+        from mmrnet.dicom.results import write_results
+
+        files = write_results(
+            result,
+            case.handle,
+            self.folder,
+            positive=model.manifest.classes.positive,
+            picture=None if isinstance(prepared, str) else model.picture(prepared, scores),
+            replaces=list(self.folder.with_name(self.last.folder).glob("*")) if self.last else None,
+        )
+        if not files:
+            return Scored(result, content)
+        for number, file in enumerate(files, 1):  # Their names may hold a patient's, and be logged.
+            file.rename(file.with_name(f"{number}.dcm"))
+        sync(self.folder, self.folder.parent)
+        return Scored(result, content, is_written=True)
+
+
+def is_news(state: str, content: str, last: Delivery | None) -> bool:
+    """Tell whether a PACS should hear of a result. A refusal is news only if it withdraws one."""
+    if last is None:
+        return state in ("ok", "out-of-domain")
+    return state != "set-aside" and content != last.content
+
+
+def _key(*identity: object) -> str:
+    return digest(identity)[:16]
+
+
+def _stamp(case: Case, subtype: Subtype) -> str:
+    if not isinstance(subtype, str):
+        names = [*case.identifiers.values(), case.path.name, case.path.name.partition(".")[0]]
+        subtype = {name: subtype[name] for name in names if name in subtype}
+    return digest([subtype, [(file, stamp_of(str(file))) for file in case.files]])
+
+
+def _found(case: Case, subtype: Subtype) -> Found:
+    patient, uid = (case.identifiers.get(name, "") for name in ("patient_id", "study_uid"))
+    key = _key(patient, uid) if uid else _key(patient, case.path, case.options)
+    study = Sighting(key, case.path, _stamp(case, subtype), uid)
+    if isinstance(case.handle, Study):
+        frames = [frame for series in case.handle.series for frame in series.frames]
+        images = sorted({(frame.sop_uid, frame.number) for frame in frames})
+        order = _order(case.handle, frames[0].source) if frames and uid else None
+        study = study._replace(images=digest(images), image_count=len(images), order=order)
+    changed_ns = 0
+    with suppress(OSError):  # A file has gone, which its stamp shows.
+        changed_ns = max((file.stat().st_ctime_ns for file in case.files), default=0)
+    return Found(study, dict(case.identifiers), changed_ns, zlib.compress(pickle.dumps(case), 1))
+
+
+def _order(study: Study, image: Source) -> Order:
+    codes, descriptions = [], [study.description]
+    # pydicom raises errors of many types on damage. What it cannot read makes nobody eligible.
+    with suppress(Exception), image.open() as stream:
+        tags = [*_CODES, *_DESCRIPTIONS, "RequestAttributesSequence"]
+        header = dcmread(stream, stop_before_pixels=True, force=True, specific_tags=tags)
+        for part in (header, *header.get("RequestAttributesSequence", ())):
+            items = [item for keyword in _CODES for item in part.get(keyword, ())]
+            codes += [str(item.get("CodeValue") or item.get("LongCodeValue")) for item in items]
+            descriptions += [str(item.get("CodeMeaning") or "") for item in items]
+            descriptions += [str(part.get(keyword) or "") for keyword in _DESCRIPTIONS]
+    return Order(study.accession, codes, sorted(set(descriptions) - {""}))
