@@ -48,6 +48,7 @@ def read_origin(study: Study, series: Series | None) -> Dataset | None:
             "PatientBirthDate": _date(values["PatientBirthDate"]),
             "StudyDate": _date(values["StudyDate"]),
             "StudyTime": _time(values["StudyTime"]),
+            "StudyID": values["StudyID"] if len(values["StudyID"]) <= 16 else "",
             "PatientSex": {"M": "M", "F": "F", "O": "O"}.get(values["PatientSex"][:1].upper(), ""),
             "SOPClassUID": values["SOPClassUID"] or CTImageStorage,
             "StudyInstanceUID": values["StudyInstanceUID"]

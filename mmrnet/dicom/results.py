@@ -98,7 +98,7 @@ def write_results(
 
 
 def _earlier_reports(files: Sequence[Path]) -> list[Dataset]:
-    reports = []
+    reports: list[Dataset] = []
     for file in files:
         try:
             dataset = dcmread(file, stop_before_pixels=True)
@@ -177,7 +177,7 @@ def _capture(statement: Statement, origin: Dataset, picture: np.ndarray | None) 
         **_identity(statement, _CAPTURE_SERIES, "summary"),
     )
     # A page of text has no sides, and a viewer must not label it with any.
-    capture.PatientOrientation = capture.Laterality = None
+    capture.PatientOrientation, capture.Laterality = [], ""
     capture.ConversionType = "SYN"
     capture.BurnedInAnnotation = "NO"  # The attribute is about text that identifies the patient.
     capture.ImageComments = "\r\n".join([statement.headline, *statement.warnings, RESEARCH_NOTICE])

@@ -19,6 +19,7 @@ from pynetdicom import AE, Association, _config, evt
 from pynetdicom.presentation import PresentationContext
 
 from mmrnet.errors import PeerError
+from mmrnet.pacs.defaults import AE_TITLE
 
 __all__ = [
     "Destination",
@@ -29,11 +30,10 @@ __all__ = [
     "parse_destination",
 ]
 
-DEFAULT_AE_TITLE = "MMRNET"
 DEFAULT_TIMEOUT_S = 60.0
 
-_AE_TITLE = r"(?! *(?:@|$))[ -\[\]-~]{1,16}"
-_ADDRESS = re.compile(rf"({_AE_TITLE})@(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{{1,5}})")
+_TITLE = r"(?! *(?:@|$))[ -\[\]-~]{1,16}"
+_ADDRESS = re.compile(rf"({_TITLE})@(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{{1,5}})")
 
 
 def keep_identifiers_out_of_logs() -> None:
@@ -87,7 +87,7 @@ class DimsePeer:
     ae_title: str
     host: str
     port: int
-    calling_ae: str = DEFAULT_AE_TITLE
+    calling_ae: str = AE_TITLE
     tls: Tls | None = None
     timeout_s: float = DEFAULT_TIMEOUT_S
 
@@ -239,8 +239,8 @@ def parse_destination(
             "Name the PACS as AET@HOST:PORT, with a title of 1 to 16 characters, or by the "
             "http(s):// address of its DICOMweb service."
         )
-    calling_ae = calling_ae or os.environ.get("MMRNET_AE_TITLE") or DEFAULT_AE_TITLE
-    if not re.fullmatch(_AE_TITLE, calling_ae):
+    calling_ae = calling_ae or os.environ.get("MMRNET_AE_TITLE") or AE_TITLE
+    if not re.fullmatch(_TITLE, calling_ae):
         raise PeerError(f"Our AE title {calling_ae!r} is not 1 to 16 plain characters.")
     return DimsePeer(
         ae_title=match[1].strip(),

@@ -147,10 +147,10 @@ def test_names_survive_in_any_character_set_and_are_not_logged(
     assert name not in caplog.text
 
 
-@pytest.mark.filterwarnings("ignore:Invalid value")
+@pytest.mark.filterwarnings("ignore:Invalid value", "ignore:The value length")
 def test_malformed_dates_and_sex_are_mended_or_left_empty(tmp_path, write):
     tags = {"PatientBirthDate": "00000000", "StudyDate": "2021.03.04", "PatientSex": "U"}
-    write_series(tmp_path / "in", *abdomen(), **tags)
+    write_series(tmp_path / "in", *abdomen(), StudyID="LONGER_THAN_SIXTEEN", **tags)
     report, _, _ = write(tmp_path / "in")
     assert [report.get(keyword) for keyword in tags] == ["", "20210304", ""]
 

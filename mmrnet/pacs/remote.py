@@ -1,0 +1,227 @@
+"""Ask a PACS what it holds, and fetch a series, by DIMSE or by DICOMweb."""
+
+import io
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import islice, product, starmap
+from typing import Any, NamedTuple
+
+import requests
+from pydicom import Dataset, uid
+from pydicom.datadict import tag_for_keyword
+from pynetdicom import AE, AllStoragePresentationContexts, build_context, build_role, evt
+from pynetdicom.presentation import PresentationContext
+from pynetdicom.status import STATUS_PENDING, STATUS_WARNING, code_to_category
+
+from mmrnet.errors import PeerError
+from mmrnet.pacs.peers import DimsePeer, WebPeer
+from mmrnet.pacs.receiver import TRANSFER_SYNTAXES
+
+Row = dict[str, str]
+Keep = Callable[[bytes], None]
+"""Given each DICOM file. It raises `ValueError` for one that was not asked for."""
+
+# The Study Root information models.
+_FIND, _MOVE, _GET = (uid.UID(f"1.2.840.10008.5.1.4.1.2.2.{end}") for end in (1, 2, 3))
+_MAX_MATCHES = 100_000
+_PAGE = 200
+_SUCCESS, _CANCELLED, _OUT_OF_RESOURCES, _NOT_UNDERSTOOD = 0x0000, 0xFE00, 0xA700, 0xC000
+_IMAGE_CLASSES = (
+    uid.CTImageStorage,
+    uid.EnhancedCTImageStorage,
+    uid.LegacyConvertedEnhancedCTImageStorage,
+    uid.SecondaryCaptureImageStorage,
+    uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage,
+)
+# What scanners file under the modality CT besides images. C-GET must name each in advance.
+_COMPANION_CLASSES = (
+    uid.RawDataStorage,
+    uid.XRayRadiationDoseSRStorage,
+    uid.EnhancedSRStorage,
+    uid.GrayscaleSoftcopyPresentationStateStorage,
+    uid.MultiFrameTrueColorSecondaryCaptureImageStorage,
+    uid.MultiFrameGrayscaleByteSecondaryCaptureImageStorage,
+)
+
+
+class Reply(NamedTuple):
+    """The matches of a query, and whether the peer said that there are more."""
+
+    rows: list[Row]
+    cut_short: bool
+
+
+@dataclass(frozen=True)
+class DimseArchive:
+    """Fetches by C-GET, or by C-MOVE if given the host and port on which to receive."""
+
+    peer: DimsePeer
+    move_to: tuple[str, int] | None = None
+
+    def find(self, level: str, keys: Mapping[str, str]) -> Reply:
+        """Query at the level STUDY or SERIES. A key without a value is only returned."""
+        rows: list[Row] = []
+        code = None
+        with self.peer.connect([build_context(_FIND)]) as association:
+            for status, match in association.send_c_find(_identifier(level, keys), _FIND):
+                code = status.get("Status")
+                if (
+                    match is not None
+                    and code is not None
+                    and code_to_category(code) == STATUS_PENDING
+                ):
+                    rows.append({key: _text(match.get(key)) for key in keys})
+                    _check_size(rows, self.peer)
+        if code == _SUCCESS:
+            return Reply(rows, cut_short=False)
+        if code is not None and (
+            rows
+            or code in (_CANCELLED, _OUT_OF_RESOURCES)
+            or code_to_category(code) == STATUS_WARNING
+        ):
+            return Reply(rows, cut_short=True)
+        raise self._failure("C-FIND", code)
+
+    def fetch(self, study_uid: str, series_uid: str, keep: Keep) -> None:
+        """Pass each file of a series to `keep`."""
+        keys = {"StudyInstanceUID": study_uid, "SeriesInstanceUID": series_uid}
+        wanted = _identifier("SERIES", keys)
+        disk_errors: list[OSError] = []
+
+        def on_store(event: evt.Event) -> int:
+            try:
+                keep(event.encoded_dataset())
+            except ValueError:
+                return _NOT_UNDERSTOOD
+            except OSError as error:
+                disk_errors.append(error)
+                return _OUT_OF_RESOURCES
+            return _SUCCESS
+
+        handlers = [(evt.EVT_C_STORE, on_store)]
+        with ExitStack() as stack:
+            if self.move_to:
+                stack.callback(self._listen(self.move_to, handlers).shutdown)
+                association = stack.enter_context(self.peer.connect([build_context(_MOVE)]))
+                # A PACS need not report progress, so a whole series may pass in silence.
+                association.dimse_timeout = association.network_timeout = 10 * self.peer.timeout_s
+                replies = association.send_c_move(wanted, self.peer.calling_ae, _MOVE)
+            else:
+                connection = self.peer.connect(_get_contexts(), handlers, ext_neg=_get_roles())
+                association = stack.enter_context(connection)
+                if all(one.abstract_syntax != _GET for one in association.accepted_contexts):
+                    raise PeerError(f"{self.peer} does not offer C-GET. Use C-MOVE.")
+                replies = association.send_c_get(wanted, _GET)
+            final = Dataset()
+            for status, _ in islice(replies, _MAX_MATCHES):
+                final = status
+        if disk_errors:
+            raise disk_errors[0]
+        code = final.get("Status")
+        warned = code is not None and code_to_category(code) == STATUS_WARNING
+        if code != _SUCCESS and not (warned and final.get("NumberOfFailedSuboperations") == 0):
+            raise self._failure("C-MOVE" if self.move_to else "C-GET", code)
+
+    def _listen(self, address: tuple[str, int], handlers: list[Any]) -> AE:
+        entity = AE(self.peer.calling_ae)
+        entity.require_called_aet = True
+        entity.require_calling_aet = [self.peer.ae_title]
+        entity.network_timeout = self.peer.timeout_s
+        for context in AllStoragePresentationContexts:
+            entity.add_supported_context(str(context.abstract_syntax), list(TRANSFER_SYNTAXES))
+        handlers = [(evt.EVT_CONN_OPEN, self.peer.tune_socket), *handlers]
+        try:
+            entity.start_server(address, block=False, evt_handlers=handlers)
+        except OSError as error:
+            raise PeerError(
+                f"Cannot listen on {address[0]}:{address[1]} for C-MOVE ({error.strerror})."
+            ) from None
+        return entity
+
+    def _failure(self, service: str, code: int | None) -> PeerError:
+        if code is None:
+            return PeerError(f"{self.peer} broke off the {service} or did not answer in time.")
+        remedy = f" Check that it knows the address of {self.peer.calling_ae}." * (
+            service == "C-MOVE"
+        )
+        return PeerError(f"{self.peer} ended the {service} with status 0x{code:04X}.{remedy}")
+
+
+@dataclass(frozen=True)
+class WebArchive:
+    """The same by QIDO-RS and WADO-RS."""
+
+    peer: WebPeer
+
+    def find(self, level: str, keys: Mapping[str, str]) -> Reply:
+        """Read page after page until one brings nothing new, since any may be cut short."""
+        filters = {key: value for key, value in keys.items() if value}
+        fields = [key for key in keys if key not in filters]
+        study_uid = filters.pop("StudyInstanceUID", None)
+        rows: dict[tuple[str, ...], Row] = {}
+        replies: list[requests.Response] = []
+        offset, promised_more = 0, False
+        with self.peer.connect(replies) as client:
+            while True:
+                query: dict[str, Any] = {"limit": _PAGE, "offset": offset, "fields": fields}
+                if level == "STUDY":
+                    page = client.search_for_studies(search_filters=filters, **query)
+                else:
+                    page = client.search_for_series(study_uid, **query)
+                known = len(rows)
+                for match in page:
+                    row = {key: _json_text(match, key) for key in keys}
+                    rows[tuple(row.values())] = row
+                if len(rows) == known:
+                    return Reply(list(rows.values()), cut_short=promised_more)
+                _check_size(rows, self.peer)
+                warning = replies[0].headers.get("Warning", "").lower()
+                promised_more = "additional results" in warning or "exceeded" in warning
+                offset += len(page)
+
+    def fetch(self, study_uid: str, series_uid: str, keep: Keep) -> None:
+        """Pass each file of a series to `keep`, in the syntax in which the PACS has it."""
+        with self.peer.connect() as client:
+            as_stored = (("application/dicom", "*"),)
+            for dataset in client.iter_series(study_uid, series_uid, media_types=as_stored):
+                content = io.BytesIO()
+                dataset.save_as(content)
+                keep(content.getvalue())
+
+
+Archive = DimseArchive | WebArchive
+
+
+def _get_contexts() -> list[PresentationContext]:
+    """A context for each syntax lets the PACS send each image as it has stored it."""
+    images = starmap(build_context, product(_IMAGE_CLASSES, TRANSFER_SYNTAXES))
+    return [build_context(_GET), *images, *map(build_context, _COMPANION_CLASSES)]
+
+
+def _get_roles() -> list[Any]:
+    return [build_role(kind, scp_role=True) for kind in (*_IMAGE_CLASSES, *_COMPANION_CLASSES)]
+
+
+def _identifier(level: str, keys: Mapping[str, str]) -> Dataset:
+    identifier = Dataset()
+    identifier.QueryRetrieveLevel = level
+    if not all(value.isascii() for value in keys.values()):
+        identifier.SpecificCharacterSet = "ISO_IR 192"
+    for key, value in keys.items():
+        setattr(identifier, key, value)
+    return identifier
+
+
+def _text(value: object) -> str:
+    return "" if value is None else str(value).strip()
+
+
+def _json_text(match: Mapping[str, Any], keyword: str) -> str:
+    values = match.get(f"{tag_for_keyword(keyword):08X}", {}).get("Value") or [None]
+    return _text(values[0])
+
+
+def _check_size(rows: list[Row] | Mapping[Any, Row], peer: DimsePeer | WebPeer) -> None:
+    if len(rows) > _MAX_MATCHES:
+        raise PeerError(f"{peer} has over {_MAX_MATCHES:,} matches. Ask for fewer days at a time.")
