@@ -76,9 +76,9 @@ class Pacs:
 
 
 @contextmanager
-def association(port, contexts, *, title="SCANNER", tls=None):
+def association(port, contexts, *, title="SCANNER", tls=None, timeout_s=30):
     entity = AE(title)
-    entity.acse_timeout = entity.dimse_timeout = entity.connection_timeout = 30
+    entity.acse_timeout = entity.dimse_timeout = entity.connection_timeout = timeout_s
 
     def send_at_once(event):
         event.assoc.dul.socket.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

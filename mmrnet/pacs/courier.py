@@ -30,6 +30,7 @@ class Courier:
         self._ledger, self._outbox = ledger, outbox
         self._destination, self._eligibility = destination, eligibility
         self._stop, self._closing = stop, threading.Event()
+        self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="courier", daemon=True)
         self._thread.start()
 
@@ -41,19 +42,21 @@ class Courier:
         return sum(map(self._is_allowed, {one.study for one in self._ledger.undelivered()}))
 
     def close(self) -> None:
-        self._stop = threading.Event()  # The caller's own is left as it is.
-        self._stop.set()
+        self._is_closed = True
         self._closing.set()
         self._thread.join(_LAST_SEND_S)
 
+    def _must_end(self) -> bool:
+        return self._is_closed or self._stop.is_set()
+
     def _run(self) -> None:
         pause_s = _FIRST_PAUSE_S
-        while not self._stop.is_set():
+        while not self._must_end():
             is_last = self._closing.is_set()
             try:
                 went_well = self._round()
-            except sqlite3.Error as error:
-                _log.warning("The ledger cannot record deliveries (%s).", error)
+            except (OSError, sqlite3.Error) as error:
+                _log.warning("Deliveries are held up: %s", error)
                 went_well = False
             if is_last:
                 return
@@ -67,7 +70,7 @@ class Courier:
         for _ in range(2):
             behind = []
             for delivery in queue:
-                if self._stop.is_set() or failures == _FAILURES_IN_A_ROUND:
+                if self._must_end() or failures == _FAILURES_IN_A_ROUND:
                     return False
                 if not self._is_allowed(delivery.study):
                     continue

@@ -164,7 +164,7 @@ def running(
     send_to = policy.send_to
     destination = parse_destination(send_to) if isinstance(send_to, str) else send_to
     with ExitStack() as stack:
-        stack.enter_context(claimed(folder, wait_s=wait_s))
+        stack.enter_context(claimed(folder, stop, wait_s=wait_s))
         ledger = stack.enter_context(closing(Ledger(folder)))
         worker = stack.enter_context(closing(Worker(model, stop)))
         engine = Engine(folder, model, policy, ledger, worker)

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -15,24 +17,25 @@ RESULTS = "results.csv"
 INCOMING = "incoming"
 OUTBOX = "outbox"
 
+_POLL_S = 0.2
 _log = logging.getLogger(__name__)
 
 
 @contextmanager
-def claimed(folder: Path, *, wait_s: float) -> Iterator[None]:
+def claimed(folder: Path, stop: threading.Event | None = None, *, wait_s: float) -> Iterator[None]:
     """Make a folder its owner's alone, and keep other runs out for as long as the block lasts."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.chmod(0o700)
     lock = FileLock(folder / ".lock", mode=0o600)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        if wait_s:
+    stop = stop or threading.Event()
+    for attempt in count():
+        with suppress(Timeout):
+            lock.acquire(timeout=0)
+            break
+        if attempt * _POLL_S >= wait_s or stop.wait(_POLL_S):
+            raise RunError(f"Another mmrnet is at work in {folder}. Let it finish.")
+        if not attempt:
             _log.info("Another run is at work in this folder; waiting for it.")
-        try:
-            lock.acquire(timeout=wait_s)
-        except Timeout:
-            raise RunError(f"Another mmrnet is at work in {folder}. Let it finish.") from None
     try:
         yield
     finally:

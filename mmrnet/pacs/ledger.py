@@ -256,8 +256,11 @@ class Ledger:
 
     @contextmanager
     def _changing(self) -> Iterator[sqlite3.Connection]:
-        with self._lock, self._db:
-            yield self._db
+        try:
+            with self._lock, self._db:
+                yield self._db
+        except sqlite3.OperationalError as error:
+            raise OSError(f"The ledger cannot be written: {error}.") from None
 
 
 def _path(stored: bytes) -> Path:
