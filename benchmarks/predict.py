@@ -90,6 +90,8 @@ def main() -> None:
     prepare_s = seconds(lambda: model.modality.prepare(model.modality.find(study, {})[0]))
 
     print(f"{fast['source']}; {model.recipe.network.name}")
+    for name, check in model.manifest.precisions.items():
+        print(f"{name}: {check}")
     print("| | Plain stack | mmrnet | Ratio |\n|---|---|---|---|")
     for name, theirs, ours, unit in [
         ("One study, model loaded", plain_warm_s, warm_s, "s"),

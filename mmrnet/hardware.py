@@ -7,7 +7,15 @@ from typing import Literal
 
 __all__ = ["RuntimeName", "cpu_count", "memory_bytes"]
 
-RuntimeName = Literal["auto", "openvino", "openvino-float32", "cuda", "torch"]
+RuntimeName = Literal[
+    "auto",
+    "cuda-float16",
+    "cuda-float32",
+    "openvino-int8",
+    "openvino-bfloat16",
+    "openvino-float32",
+    "torch",
+]
 
 _CGROUP = Path("/sys/fs/cgroup")
 

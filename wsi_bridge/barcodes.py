@@ -11,6 +11,7 @@ _BARCODE = re.compile(
 )
 _FROZEN_SECTIONS = ("TS", "MS", "BS")
 _FIRST_NORMAL_SAMPLE = 10
+NORMAL = "normal tissue"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,5 +36,5 @@ def barcode_in(name: str) -> Barcode:
         return Barcode()
     unsuitable = "a frozen section" if found["section"] in _FROZEN_SECTIONS else ""
     if int(found["sample"] or 0) >= _FIRST_NORMAL_SAMPLE:
-        unsuitable = "normal tissue"
+        unsuitable = NORMAL
     return Barcode(patient_id=found["patient"], site=found["site"], unsuitable=unsuitable)

@@ -1,8 +1,9 @@
 """From what is on disk to cases, and from a case of whole slides to its sampled tiles."""
 
+import hashlib
 import math
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 
 from mmrnet.core.modality import Case, Prepared
 from mmrnet.errors import ImageError
+from wsi_bridge.barcodes import NORMAL, barcode_in
 from wsi_bridge.finding import Source, find_sources
 from wsi_bridge.ready_cut import slide_facts
 from wsi_bridge.recipe import SlideConfig
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 __all__ = ["Specimen", "Trace", "find_cases", "given_mpp", "read_slides", "traces"]
 
 PHANTOM_MARK = "mmrnet phantom"
+
+ORIGIN_PX = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +118,7 @@ def read_slides(case: Case, config: SlideConfig, finder: "Finder | None") -> Pre
             "mpp": round(pieces[0].mpp, 2),
             "tiles": sum(map(len, layouts)),
         },
+        origins=tuple(piece.origin for piece in pieces),
         measures=max(pieces, key=lambda piece: len(piece.cut.tiles)).cut.measures,
         phantom=any(piece.phantom for piece in pieces) or bool(finder and finder.card.phantom),
     )
@@ -143,6 +148,7 @@ class _Piece:
     cut: Cut
     mpp: float
     phantom: bool
+    origin: str
 
 
 def _pieces(
@@ -172,11 +178,18 @@ def _pieces(
         try:
             with open_slide(specimen.slides[index], mpp) as slide:
                 cut = cut_tiles(slide, grid, config, count, finder)
+                origin = hashlib.sha256(slide.thumbnail(ORIGIN_PX).tobytes()).hexdigest()[:20]
         except ImageError as error:
             faults.append(str(error))
             continue
         wanted -= len(cut.tiles)
-        yield _Piece(index=index, cut=cut, mpp=slide.mpp, phantom=PHANTOM_MARK in slide.description)
+        yield _Piece(
+            origin=origin,
+            index=index,
+            cut=cut,
+            mpp=slide.mpp,
+            phantom=PHANTOM_MARK in slide.description,
+        )
 
 
 def _case(sources: Sequence[Source], options: Mapping[str, str], *, is_named: bool) -> Case:
@@ -189,7 +202,14 @@ def _case(sources: Sequence[Source], options: Mapping[str, str], *, is_named: bo
     )
     files = tuple(file for one in used for file in one.files)
     if sources[0].is_tiles:
-        specimen = Specimen(tiles=files)
+        # Tiles of frozen sections are published as cohorts of their own, so those are only named.
+        kinds = {file: barcode_in(file.name).unsuitable for file in files}
+        files = tuple(file for file in files if kinds[file] != NORMAL)
+        notes = tuple(
+            f"{count} tile(s) are {kind} by their barcode{', and are left out' * (kind == NORMAL)}."
+            for kind, count in Counter(filter(None, kinds.values())).items()
+        )
+        specimen = Specimen(tiles=files, notes=notes)
     else:
         given = Path(options["outlines"]) if options.get("outlines") else None
         outlines = tuple(given or one.outlines for one in used)

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 __all__ = ["SlideModality"]
 
 # Part of every cache key. Raise it when a change to reading or to a filter alters the tiles.
-PREPARATION_VERSION = 2
+PREPARATION_VERSION = 3
 FINDER_FILE = "tumour-finder.safetensors"
 VIEW = "tiles"
 
@@ -105,7 +105,7 @@ class SlideModality:
         if specimen.tiles:
             prepared = read_ready_cut(case.path, specimen.tiles, self.config, given_mpp(case))
             self._require_like_tiles(prepared.facts, str(case.path))
-            return prepared
+            return replace(prepared, warnings=(*specimen.notes, *prepared.warnings))
         if not specimen.slides:
             raise ImageError(" ".join(specimen.notes))
         self._require_like_tiles(slide_facts(self.config), case.path.name)

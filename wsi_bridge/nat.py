@@ -128,10 +128,12 @@ class Nat(nn.Module):
             proj=stem, last=Permute([0, 2, 3, 1]), norm=nn.LayerNorm(channels)
         )
         drops = iter(np.linspace(0, drop_path_rate, sum(depths)).tolist())
-        self.levels = nn.ModuleList()
+        self.levels, self.feature_info = nn.ModuleList(), []
         for number, depth in enumerate(depths):
             width, heads = channels * 2**number, 2 * 2**number
             layers = [_Layer(width, heads, kernel, next(drops)) for _ in range(depth)]
+            stage = {"num_chs": width, "reduction": 4 * 2**number}
+            self.feature_info.append({**stage, "module": f"levels.{number}.blocks"})
             downsample: nn.Module = nn.Identity()
             if number < len(depths) - 1:
                 downsample = _named(

@@ -1,6 +1,7 @@
 """The `mmrnet` command. Each subcommand imports what it needs when it runs."""
 
 import logging
+import os
 import sys
 from importlib.metadata import entry_points
 from importlib.metadata import version as installed_version
@@ -51,6 +52,8 @@ def _options(
 
 def main() -> None:
     """Run the command. A refusal is one line on standard error, and exit status 1."""
+    # By default torch's idle threads spin, which starves them all on a server with other work.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     log = logging.getLogger("mmrnet")
     log.setLevel(logging.INFO)
     log.addHandler(LogLines())

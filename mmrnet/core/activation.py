@@ -7,7 +7,6 @@ import torch
 
 from mmrnet.core.encoder import Encoder
 from mmrnet.core.head import Head
-from mmrnet.errors import RecipeError
 
 __all__ = ["activation_maps"]
 
@@ -19,11 +18,12 @@ def activation_maps(encoder: Encoder, heads: list[Head], images: np.ndarray) -> 
     """Return each place's share of the heads' mean logit, as maps (n, height, width).
 
     A share is a stage's activation times its gradient, summed over channels. At the last stage,
-    under a linear head, that is exactly the class activation map.
+    under a linear head, that is exactly the class activation map. A network that names no stages
+    gets even maps, so only the images' own scores show.
     """
     info = getattr(encoder.backbone, "feature_info", None)
     if not info:
-        raise RecipeError(f"{encoder.blueprint['architecture']} names no stage to draw a map of.")
+        return np.ones((len(images), 1, 1), np.float32)
     stages = [one for one in getattr(info, "info", info) if one["module"]]
     if len({one["reduction"] for one in stages}) == 1:
         stages = stages[:-1] or stages  # A transformer's last block speaks only through one token.

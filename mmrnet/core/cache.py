@@ -23,6 +23,11 @@ class CachedCase:
     fingerprint: str
     about: dict
 
+    @property
+    def fingerprints(self) -> tuple[str, ...]:
+        """Every hash by which these images can be known again."""
+        return (self.fingerprint, *self.about["origins"])
+
     def open(self) -> Prepared:
         # Copy-on-write, because torch will not wrap a read-only array.
         pixels = np.load(self.file, mmap_mode="c")
@@ -61,6 +66,7 @@ def prepare_once(modality: Modality, case: Case) -> CachedCase:
         "warnings": list(prepared.warnings),
         "facts": dict(prepared.facts),
         "measures": dict(prepared.measures),
+        "origins": list(prepared.origins),
         "phantom": prepared.phantom,
     }
     cached = CachedCase(file=pixels, fingerprint=fingerprint(prepared), about=about)

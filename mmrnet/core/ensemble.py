@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,7 +11,7 @@ import numpy as np
 
 from mmrnet.core.gate import Look, look_of
 from mmrnet.core.modality import Bag, weights_of
-from mmrnet.core.model_folder import weight_names
+from mmrnet.core.model_folder import int8_name, weight_names
 from mmrnet.core.recipe import Recipe
 from mmrnet.core.runtime import SavedEncoder, open_runtime
 from mmrnet.hardware import RuntimeName
@@ -35,35 +35,39 @@ class Ensemble:
 
     def __init__(
         self,
-        folder: Path,
-        recipe: Recipe,
+        files: Mapping[str, Path],
         checksums: Mapping[str, str],
+        recipe: Recipe,
         image_shape: tuple[int, int, int],
         runtime: RuntimeName,
+        approved: Collection[str],
     ) -> None:
         def saved(name: str) -> SavedEncoder:
             return SavedEncoder(
-                weights=folder / name, checksum=checksums[name], image_shape=image_shape
+                weights=files[name],
+                int8=files.get(int8_name(name)),
+                checksum=checksums[name] + checksums.get(int8_name(name), ""),
+                image_shape=image_shape,
             )
 
         def head(name: str) -> "Head":
             from mmrnet.core.head import load_head
 
-            return load_head(recipe.head, folder / name)
+            return load_head(recipe.head, files[name])
 
         self._recipe, self._turn = recipe, threading.Lock()
-        self._runtime = cache(lambda name: open_runtime(saved(name), runtime))
+        self._runtime = cache(lambda name: open_runtime(saved(name), runtime, approved))
         self._module = cache(lambda name: saved(name).load())
         self._head = cache(head)
 
-    def score(self, bags: Sequence[Mapping[str, Bag]]) -> Scores:
-        """Score the bags of one patient's cases together."""
+    def score(self, bags: Sequence[Mapping[str, Bag]], fold: int | None = None) -> Scores:
+        """Score the bags of one patient's cases together, by one fold's networks or by all."""
         views, images = {}, {}
         look: dict[str, np.ndarray] = {}
         with self._turn:
             for view in bags[0]:
                 own, folds = [one[view] for one in bags], []
-                for encoder, heads in self._networks(view).items():
+                for encoder, heads in self._networks(view, fold).items():
                     features = np.concatenate([self._runtime(encoder)(bag.images) for bag in own])
                     look.setdefault(view, look_of(features))
                     for head in heads:
@@ -83,10 +87,10 @@ class Ensemble:
             maps = [activation_maps(self._module(name), heads, images) for name, heads in networks]
         return np.mean(maps, axis=0)
 
-    def _networks(self, view: str) -> dict[str, list["Head"]]:
+    def _networks(self, view: str, only: int | None = None) -> dict[str, list["Head"]]:
         """Return the heads on each encoder: one, or every fold's on a frozen one."""
         networks = defaultdict(list)
-        for fold in range(self._recipe.split.folds):
+        for fold in range(self._recipe.split.folds) if only is None else [only]:
             encoder, head = weight_names(view, fold, frozen=self._recipe.network.frozen)
             networks[encoder].append(self._head(head))
         return networks

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +11,13 @@ from pydantic import BaseModel
 
 from mmrnet.core.decision import Decision
 from mmrnet.core.modality import modality_of
-from mmrnet.core.model import Model, load_model
+from mmrnet.core.model import NO_SIGNAL_WARNING, Model, load_model
 from mmrnet.core.model_folder import FUSED, read_sealed, seal_of, write_model, write_sealed
 from mmrnet.core.result import Result
-from mmrnet.errors import ModelError, RunError
+from mmrnet.errors import ImageError, ModelError, RunError
 from mmrnet.hardware import RuntimeName
 from mmrnet.storage import whole
+from mmrnet.tables.identifiers import id_key
 
 __all__ = ["FusedModel", "Joint", "is_fused", "load_fused"]
 
@@ -46,6 +47,8 @@ class FusedModel:
         """
         results: dict[str, Result] = {}
         for path in map(Path, paths):
+            if not path.exists():
+                raise ImageError(f"{path} does not exist.")
             kind = modality_of([path])
             name = next((n for n, one in self.members.items() if type(one.modality) is kind), None)
             found = self.members[name].predict(path, out=out) if name else []
@@ -55,6 +58,9 @@ class FusedModel:
                     f"one case of each of {' and '.join(self.members)}."
                 )
             results[name] = found[0]
+        ids = {id_key(one.identifiers.get("patient_id", "")) for one in results.values()} - {""}
+        if len(ids) > 1:
+            raise ImageError("The images bear different patient ids. Give one patient's.")
         result = self.combined([results[name] for name in self.members if name in results])
         if out:
             result.save(Path(out))
@@ -66,7 +72,13 @@ class FusedModel:
         if len(usable) < len(self.members):
             own = (usable or results)[0]
             others = [f"Not used: {result.reason}" for result in results if result is not own]
-            return replace(own, warnings=(*own.warnings, *others))
+            theirs = next(
+                one.manifest.classes for one in self.members.values() if one.id == own.model
+            )
+            calls = dict(zip(astuple(theirs), astuple(self.classes), strict=True))
+            return replace(
+                own, call=calls.get(own.call, own.call), warnings=(*own.warnings, *others)
+            )
         views = {
             name: one.probability or 0.0 for name, one in zip(self.members, usable, strict=True)
         }
@@ -84,7 +96,11 @@ class FusedModel:
             band_high=decision.band.high,
             views=views,
             variance=None if np.isnan(variance) else variance,
-            warnings=tuple(dict.fromkeys(w for result in usable for w in result.warnings)),
+            warnings=tuple(
+                dict.fromkeys(
+                    w for result in usable for w in result.warnings if w != NO_SIGNAL_WARNING
+                )
+            ),
             source=" + ".join(str(result.source) for result in usable),
             identifiers=usable[0].identifiers,
             model=self.id,
@@ -94,8 +110,7 @@ class FusedModel:
         """Make a folder that holds the joint and a copy of each member."""
         with whole(folder) as draft:
             for name, member in self.members.items():
-                files = [member.folder / file for file in member.manifest.checksums]
-                write_model(member.manifest, files, draft / name)
+                write_model(member.manifest, member.files.values(), draft / name)
             write_sealed(self.joint, draft / FUSED)
             shutil.rmtree(folder, ignore_errors=True)
 

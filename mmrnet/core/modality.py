@@ -88,6 +88,7 @@ class Prepared:
     `pixels` is uint8 and `layout` is a small array that places them; their shapes are the
     modality's business. `source` names the series or slide used, and `facts` describe how it was
     acquired. `measures` are what the domain gate checks, and `identifiers` add to the case's.
+    `origins` are hashes of the images read, where other options would give other pixels.
     """
 
     pixels: np.ndarray
@@ -97,6 +98,7 @@ class Prepared:
     facts: Mapping[str, str | float] = field(default_factory=dict)
     measures: Mapping[str, float] = field(default_factory=dict)
     identifiers: Mapping[str, str] = field(default_factory=dict)
+    origins: tuple[str, ...] = ()
     phantom: bool = False
 
 

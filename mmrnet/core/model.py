@@ -36,8 +36,15 @@ class Model:
         self.recipe = parse_recipe(manifest.recipe)
         self.modality = modality_named(self.recipe.modality)(self.recipe, folder)
         self.runtime = runtime
+        self.files = {name: folder / name for name in manifest.checksums}
+        approved = [name for name, check in manifest.precisions.items() if check.passed]
         self._networks = Ensemble(
-            folder, self.recipe, manifest.checksums, self.modality.image_shape, runtime
+            self.files,
+            manifest.checksums,
+            self.recipe,
+            self.modality.image_shape,
+            runtime,
+            approved,
         )
 
     @property
@@ -216,9 +223,8 @@ def load_model(
 ) -> Model:
     """Open a model folder, or the run folder around it. The default is `$MMRNET_MODEL`.
 
-    `runtime` is `auto` (half precision on CUDA; OpenVINO on an x86 CPU, in bfloat16 where the
-    processor has it; otherwise torch), `cuda`, `openvino`, `openvino-float32`, or `torch`, the
-    float32 reference on the CPU.
+    `runtime="auto"` takes the fastest number format that this machine has and that the model passed
+    its check in. `torch` is the float32 reference on the CPU. The manual lists the others.
 
     Raises
     ------

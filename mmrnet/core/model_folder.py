@@ -18,6 +18,8 @@ from mmrnet.tables import Classes
 
 __all__ = [
     "Manifest",
+    "PrecisionCheck",
+    "int8_name",
     "read_manifest",
     "read_sealed",
     "seal_of",
@@ -35,6 +37,28 @@ _Content = TypeVar("_Content", bound=BaseModel)
 _WeightsName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*\.safetensors$")]
 
 
+class PrecisionCheck(BaseModel, frozen=True, extra="forbid"):
+    """How far a faster runtime moved held-out patients' results from float32.
+
+    `probability_shift` is the largest change. `logit_shift` is the root mean square change of the
+    worst view's logit, as a share of its spread between patients.
+    """
+
+    passed: bool
+    patients: int
+    probability_shift: float
+    logit_shift: float
+    calls_changed: int
+
+    def __str__(self) -> str:
+        return (
+            f"{'allowed' if self.passed else 'not allowed'}; on {self.patients} held-out "
+            f"patient(s), probabilities moved by up to {self.probability_shift:.3f} (limit 0.02), "
+            f"logits by {self.logit_shift:.3f} of their spread (limit 0.1), and "
+            f"{self.calls_changed} call(s) changed"
+        )
+
+
 class Manifest(BaseModel, frozen=True, extra="forbid"):
     """All of a model but its weights. It holds no patient identifier and no path.
 
@@ -47,7 +71,9 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
     decision: Decision
     gate: Gate
     recalibration: str = ""
+    precisions: dict[str, PrecisionCheck] = {}
     phantom: bool
+    patients: int
     fingerprints: tuple[str, ...]
     checksums: dict[_WeightsName, str]
 
@@ -61,6 +87,11 @@ def weight_names(view: str, fold: int, *, frozen: bool) -> tuple[str, str]:
     """Return the file names of one network's encoder and head. Frozen ones share an encoder."""
     encoder = SHARED_ENCODER if frozen else f"{view}-{fold + 1}.encoder.safetensors"
     return encoder, f"{view}-{fold + 1}.head.safetensors"
+
+
+def int8_name(encoder: str) -> str:
+    """Return the file name of an encoder's 8-bit form."""
+    return encoder.replace(".safetensors", ".int8.safetensors")
 
 
 def write_model(manifest: Manifest, weights: Iterable[Path], folder: Path) -> None:

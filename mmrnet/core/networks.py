@@ -115,7 +115,7 @@ class Networks:
             save_weights(encoder, folder / encoder_name)
             # Converting a network for OpenVINO would not pay for a single pass.
             run = self._open(
-                folder / encoder_name, "cuda" if torch.cuda.is_available() else "torch"
+                folder / encoder_name, "cuda-float32" if torch.cuda.is_available() else "torch"
             )
         marks, weights, looks = {}, {}, []
         for patient in patients:

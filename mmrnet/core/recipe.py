@@ -162,6 +162,7 @@ class Recipe(Section):
     fusion: FusionConfig = FusionConfig()
     decision: DecisionConfig = DecisionConfig()
     gate: bool = True
+    precision: Literal["auto", "float32"] = "auto"
 
     @model_validator(mode="after")
     def _pooling_has_a_bag(self) -> Self:

@@ -1,10 +1,11 @@
-"""Running a saved encoder: OpenVINO on a CPU, half precision on CUDA, torch as the reference."""
+"""Running a saved encoder: OpenVINO on a CPU, torch on CUDA and as the reference."""
 
 import hashlib
 import logging
 import os
 import platform
 import warnings
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -20,7 +21,14 @@ from mmrnet.storage import cache_folder, digest, whole
 if TYPE_CHECKING:
     from mmrnet.core.encoder import Encoder
 
-__all__ = ["Runtime", "SavedEncoder", "checksum", "open_runtime"]
+__all__ = [
+    "Runtime",
+    "SavedEncoder",
+    "checksum",
+    "exact_runtime",
+    "faster_runtimes",
+    "open_runtime",
+]
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +41,15 @@ def checksum(file: Path) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class SavedEncoder:
-    """An encoder's weights on disk, their checksum, and the images that it takes."""
+    """An encoder's weights on disk, their checksum, and the images that it takes.
+
+    `int8` is the file of its 8-bit form, if it has one, and the checksum then covers that too.
+    """
 
     weights: Path
     checksum: str
     image_shape: tuple[int, int, int]
+    int8: Path | None = None
 
     def load(self) -> "Encoder":
         from mmrnet.core.encoder import load_encoder
@@ -53,35 +65,63 @@ class Runtime(Protocol):
     def __call__(self, images: np.ndarray) -> np.ndarray: ...
 
 
-def open_runtime(encoder: SavedEncoder, name: RuntimeName = "auto") -> Runtime:
-    """Make an encoder ready to run. `auto` takes the fastest runtime that this machine has."""
-    if name not in get_args(RuntimeName):
-        raise ValueError(f"runtime must be one of {get_args(RuntimeName)}, got {name!r}")
+def faster_runtimes() -> list[RuntimeName]:
+    """Return the runtimes below float32 that this machine computes natively, fastest first."""
     import torch
 
-    if name == "torch":
-        return _Torch(encoder, "cpu")
-    if name == "cuda" or (name == "auto" and torch.cuda.is_available()):
-        if not torch.cuda.is_available():
-            raise RunError("There is no CUDA device here. Leave the runtime on 'auto'.")
-        return _Torch(encoder, "cuda")
-    if name != "auto":
-        return _OpenVino(encoder, float32=name == "openvino-float32")
-    if platform.machine().lower() in ("x86_64", "amd64"):
+    able = torch.cpu.get_capabilities()
+    has: dict[RuntimeName, bool] = {
+        "cuda-float16": torch.cuda.is_available(),
+        # Without VNNI, sums of 8-bit products saturate, unlike those that were checked.
+        "openvino-int8": bool(able.get("avx512_vnni") or able.get("avx_vnni")),
+        "openvino-bfloat16": bool(able.get("avx512_bf16")),
+    }
+    return [name for name in has if has[name]]
+
+
+def exact_runtime() -> RuntimeName:
+    """Return this machine's fastest runtime in float32."""
+    import torch
+
+    if torch.cuda.is_available():
+        return "cuda-float32"
+    return "openvino-float32" if platform.machine().lower() in ("x86_64", "amd64") else "torch"
+
+
+def open_runtime(
+    encoder: SavedEncoder, name: RuntimeName = "auto", approved: Collection[str] = ()
+) -> Runtime:
+    """Make an encoder ready to run.
+
+    A runtime below float32 must be among those `approved` for the model and native to the machine.
+    `auto` takes the fastest that is, and otherwise float32.
+    """
+    if name not in get_args(RuntimeName):
+        raise ValueError(f"runtime must be one of {get_args(RuntimeName)}, got {name!r}")
+    exact = exact_runtime()
+    usable = [one for one in faster_runtimes() if one in approved]
+    if name == "auto":
+        same_device = [one for one in usable if one.partition("-")[0] == exact.partition("-")[0]]
         try:
-            return _OpenVino(encoder, float32=False)
+            return open_runtime(encoder, [*same_device, exact][0], approved)
         except RunError as error:
             log.warning("%s Using torch, which is slower.", error)
-    return _Torch(encoder, "cpu")
+            name = "torch"
+    if name not in (*usable, exact, "openvino-float32", "torch"):
+        raise RunError(
+            f"This machine lacks {name}, or the model has not passed its check in it. "
+            "Leave the runtime on 'auto'."
+        )
+    return _OpenVino(encoder, name) if name.startswith("openvino") else _Torch(encoder, name)
 
 
 class _Torch:
-    def __init__(self, encoder: SavedEncoder, device: str) -> None:
+    def __init__(self, encoder: SavedEncoder, name: RuntimeName) -> None:
         import torch
 
-        self.device, self.half = device, device == "cuda"
-        self.description = f"torch, {device}, {'float16' if self.half else 'float32'}"
-        self.module = encoder.load().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.description: str = name
+        self.device, self.half = "cpu" if name == "torch" else "cuda", name == "cuda-float16"
+        self.module = encoder.load().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         features = self._run(images, half=self.half)
@@ -99,11 +139,10 @@ class _Torch:
 
 
 class _OpenVino:
-    def __init__(self, encoder: SavedEncoder, *, float32: bool) -> None:
+    def __init__(self, encoder: SavedEncoder, name: RuntimeName) -> None:
         openvino = _import_openvino()
-        core = openvino.Core()
-        bfloat16 = not float32 and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-        self.description = f"OpenVINO, {'bfloat16' if bfloat16 else 'float32'}"
+        core, bfloat16 = openvino.Core(), name == "openvino-bfloat16"
+        self.description: str = name
         # One image to a core at a time: no core waits for another, and activations stay in cache.
         settings = {
             "INFERENCE_PRECISION_HINT": "bf16" if bfloat16 else "f32",
@@ -111,7 +150,8 @@ class _OpenVino:
             "INFERENCE_NUM_THREADS": cpu_count(),
             "ENABLE_CPU_PINNING": False,
         }
-        self.compiled = core.compile_model(_graph(core, encoder), "CPU", settings)
+        graph = _graph(core, encoder, encoder.int8 if name == "openvino-int8" else None)
+        self.compiled = core.compile_model(graph, "CPU", settings)
         self.queue = openvino.AsyncInferQueue(self.compiled)
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
@@ -140,9 +180,9 @@ def _graph_checksum(folder: Path) -> bytes:
     return " ".join(checksum(folder / name) for name in ("encoder.xml", "encoder.bin")).encode()
 
 
-def _graph(core: Any, encoder: SavedEncoder) -> Any:
+def _graph(core: Any, encoder: SavedEncoder, int8: Path | None) -> Any:
     """Return the encoder as an OpenVINO graph, from the cache if it is there."""
-    key = digest([encoder.checksum, encoder.image_shape, version("openvino")])
+    key = digest([encoder.checksum, bool(int8), encoder.image_shape, version("openvino")])
     with suppress(OSError, RuntimeError):  # Absent, damaged or out of reach: converted below.
         folder = cache_folder("compiled") / key
         if (folder / "checksum").read_bytes() == _graph_checksum(folder):
@@ -154,6 +194,12 @@ def _graph(core: Any, encoder: SavedEncoder) -> Any:
     log.info("Converting %s for this processor; this is done once.", encoder.weights.stem)
     example = torch.zeros(1, *encoder.image_shape, dtype=torch.uint8)
     module = encoder.load()
+    if int8:
+        from safetensors.torch import load_file
+
+        from mmrnet.core.quantise import quantised
+
+        module = quantised(module, load_file(int8))
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             traced = torch.jit.trace(module, example, check_trace=False)

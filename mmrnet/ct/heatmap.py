@@ -37,7 +37,8 @@ def heat_volume(
         planes = np.moveaxis(total, AXES[view], 0)
         rows, columns = placement(shape, prepared.layout, view, heat.shape[1])
         inside = heat[:, rows, columns].astype(np.float32)
-        cut = np.stack([resized(one, planes.shape[1], planes.shape[2]) for one in inside])
+        height, width = np.delete(shape, AXES[view])
+        cut = np.stack([resized(one, height, width) for one in inside])
         cut = cut if view == "axial" else cut[:, ::-1]
         places = np.interp(np.arange(len(planes)), bags[view].positions, np.arange(len(cut)))
         below = places.astype(int)

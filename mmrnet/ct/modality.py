@@ -27,7 +27,7 @@ from mmrnet.errors import ImageError
 __all__ = ["CtModality"]
 
 # Part of every cache key. Raise it when a change to reading or to a transform alters pixels.
-PREPARATION_VERSION = 2
+PREPARATION_VERSION = 3
 DEMO_PATIENTS = 120
 
 _MASK_NAME = re.compile(r"(?<![a-z])(seg|segmentation|mask|label|roi|voi)s?(?![a-z])", re.I)
@@ -92,7 +92,9 @@ class CtModality:
             from mmrnet.dicom.results import write_results
 
             picture = self.picture(prepared, evidence) if result.status == "ok" else None
-            write_results(result, case.handle, stem, positive=evidence.positive, picture=picture)
+            write_results(
+                result, case.handle, stem.parent, positive=evidence.positive, picture=picture
+            )
 
     def picture(self, prepared: Prepared, evidence: Evidence) -> np.ndarray:
         from mmrnet.ct.heatmap import strongest

@@ -98,7 +98,7 @@ def audit(metrics: Metrics) -> Table:
         [one["check"], "yes" if one["flagged"] else "no", one["message"]]
         for one in metrics["audit"]
     ]
-    note = "Facts are cross-validated over all patients, and numbers are split into thirds."
+    note = "Facts are cross-validated over all patients, and numbers are cut into six bins."
     return Table(
         "Audit", "Checks for shortcuts and leaks", ["Check", "Flagged", "Finding"], rows, note
     )

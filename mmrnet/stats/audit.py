@@ -8,16 +8,16 @@ import pandas as pd
 
 from mmrnet.stats.characteristics import characteristic
 from mmrnet.stats.roc import auc
-from mmrnet.stats.subgroups import MISSING, add_holm, levels_of, measurements
+from mmrnet.stats.subgroups import MAX_LEVELS, MISSING, add_holm, levels_of, measurements
 from mmrnet.tables import level_key
 
 FOLDS = 5
-STRATA = 3
 # A fact is flagged if it passes both. The first limits false alarms over all the facts together;
 # the second spares a large cohort from alarms about links too weak to matter.
 SIGNIFICANT = 0.04
 LEAST_AUC = 0.6
-_SHARE_OF_A_RARE_LEVEL = 0.02
+BINS = 6
+RARE_LEVEL = 4
 
 Finding = dict[str, Any]
 
@@ -33,7 +33,7 @@ def acquisition_audit(labels: pd.Series, facts: pd.DataFrame, scores: pd.Series)
         return [_finding("acquisition", False, "Too few patients to check for shortcuts.")]
     if not columns:
         return [_finding("acquisition", False, "No known fact about the acquisition varies.")]
-    tests = {name: characteristic(labels, values) for name, values in columns.items()}
+    tests = {name: {"p": _p_of_a_link(labels, values)} for name, values in columns.items()}
     add_holm([*tests.values()])
     findings = []
     for name, values in columns.items():
@@ -107,8 +107,21 @@ def _typed(column: pd.Series) -> pd.Series:
     if numbers is not None:
         return numbers
     keys = column.map(level_key)
-    is_rare = keys.map(keys.value_counts(normalize=True)) < _SHARE_OF_A_RARE_LEVEL
+    counts = keys.value_counts().head(MAX_LEVELS - 1)
+    is_rare = ~keys.isin(counts.index[counts >= RARE_LEVEL])
     return levels_of(keys.mask(is_rare & (keys != ""), "(rare)").rename("site"))
+
+
+def _binned(numbers: pd.Series) -> pd.Series:
+    return pd.qcut(numbers, BINS, duplicates="drop")
+
+
+def _p_of_a_link(labels: pd.Series, values: pd.Series) -> float | None:
+    """Test levels as they are, and numbers both for a trend and, in bins, for any other pattern."""
+    is_levels = isinstance(values.dtype, pd.CategoricalDtype)
+    forms = [values] if is_levels else [values, _binned(values).cat.rename_categories(str)]
+    found = [p for form in forms if (p := characteristic(labels, form)["p"]) is not None]
+    return min(1, len(found) * min(found)) if found else None
 
 
 def _cross_validated(
@@ -124,6 +137,7 @@ def _cross_validated(
         else:
             scaled = values.rank() if ranked else values
             parts += [((scaled - scaled.mean()) / scaled.std()).fillna(0), values.isna()]
+            parts += [pd.get_dummies(_binned(values))] if ranked else []
     # Balanced classes keep each fold's own prevalence out of its scores.
     regression = LogisticRegression(class_weight="balanced")
     folds = StratifiedKFold(FOLDS, shuffle=True, random_state=0)
@@ -133,9 +147,9 @@ def _cross_validated(
 
 
 def _auc_within(labels: pd.Series, scores: pd.Series, values: pd.Series) -> float | None:
-    """Return the AUC over the pairs of patients who share a level, or a third of the numbers."""
+    """Return the AUC over the pairs of patients who share a level, or a bin of the numbers."""
     if not isinstance(values.dtype, pd.CategoricalDtype):
-        values = pd.qcut(values, STRATA, duplicates="drop")
+        values = _binned(values)
     tested = scores.notna() & (values != MISSING)
     areas, pairs = [], []
     for _, own in labels[tested].groupby(values[tested], observed=True):

@@ -58,7 +58,8 @@ def describe(model: Model, *, notes: tuple[str, ...], split: str = "") -> RunFac
         for name, (low, high) in manifest.gate.ranges.items()
     ]
     gate = f"Declines unless {', '.join(limits)}, with usual features" if recipe.gate else "Off"
-    subjects = "phantom" if manifest.phantom else "patient"
+    precisions = [f"{name}: {check}." for name, check in manifest.precisions.items()]
+    subjects = "phantoms" if manifest.phantom else "patients"
     libraries = ", ".join(
         f"{name} {version(name)}" for name in ("mmrnet", "torch", "timm", "gpytorch")
     )
@@ -83,11 +84,12 @@ def describe(model: Model, *, notes: tuple[str, ...], split: str = "") -> RunFac
             "Intended use": "Research only. It does not replace a test on tissue.",
             "Output": f"The probability of {manifest.classes.positive}",
             "Input": model.modality.description,
-            "Made from": f"{len(manifest.fingerprints)} {subjects} case(s)",
+            "Made from": f"{manifest.patients} {subjects}",
             "Networks": networks,
             "Fusion": decision.fusion.note,
             "Decision": rule,
             "Domain gate": gate,
+            "Precision": " ".join([*precisions, "Otherwise float32."]) if precisions else "float32",
             **({"Recalibration": manifest.recalibration} if manifest.recalibration else {}),
             "Limits": "Accuracy is known only for patients and scanners like those tested.",
             "Software of this run": libraries,

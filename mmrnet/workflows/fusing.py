@@ -10,13 +10,21 @@ import numpy as np
 from mmrnet.core.decision import fit_decision
 from mmrnet.core.fused import FusedModel
 from mmrnet.core.modality import Progress, silent
-from mmrnet.core.model import Model, load_model
+from mmrnet.core.model import PHANTOM_WARNING, Model, load_model
 from mmrnet.core.recipe import Recipe
 from mmrnet.core.result import Result
 from mmrnet.errors import ModelError, TableError
 from mmrnet.report import RunFacts
 from mmrnet.storage import digest
-from mmrnet.tables import Cohort, Exclusion, Patient, SplitConfig, plan_splits, read_cohort
+from mmrnet.tables import (
+    Cohort,
+    Exclusion,
+    Patient,
+    SplitConfig,
+    map_labels,
+    plan_splits,
+    read_cohort,
+)
 from mmrnet.workflows.intake import take_in
 from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of
 from mmrnet.workflows.run_folder import Run, claim, finish, locked
@@ -45,9 +53,23 @@ def fuse(
     members = {model.recipe.modality: model for model in loaded}
     if not len(members) == len(loaded) == len(cohorts) == 2:
         raise ModelError("Give two models of different modalities, and a cohort table for each.")
+    classes = [model.manifest.classes for model in loaded]
+    try:
+        names = [classes[1].negative, classes[1].positive]
+        agree = map_labels(names, header="label", classes=classes[0]).labels.tolist() == [0, 1]
+    except TableError:
+        agree = False
+    if not agree:
+        targets = " and ".join(f"{one.positive} against {one.negative}" for one in classes)
+        raise ModelError(f"The models predict {targets}. Train both on the same labels.")
     folder = Path(out)
     tables = [
-        read_cohort(Path(cohort), positive=positive, classes=model.manifest.classes)
+        read_cohort(
+            Path(cohort),
+            positive=positive,
+            classes=model.manifest.classes,
+            exclude=model.recipe.exclude_labels,
+        )
         for cohort, model in zip(cohorts, loaded, strict=True)
     ]
     outputs = Outputs(folder, Path(cohorts[0]), tables[0], subgroups, None)
@@ -97,7 +119,7 @@ def fuse(
         final = fitted([])
         facts = RunFacts(
             classes=final.classes,
-            warnings=tuple(dict.fromkeys(w for model in loaded for w in model.warnings)),
+            warnings=(PHANTOM_WARNING,) * any(model.manifest.phantom for model in loaded),
             cut_offs_from="the patients of the other folds",
             card={
                 "Model id": final.id,

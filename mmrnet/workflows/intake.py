@@ -92,14 +92,15 @@ def take_in(
         pool.shutdown(cancel_futures=True)
 
     owners: dict[str, list[Patient]] = {}
-    for patient, own in zip(patients, images, strict=True):
-        for fingerprint in own:
+    known_by = [[mark for case in own.values() for mark in case.fingerprints] for own in images]
+    for patient, marks in zip(patients, known_by, strict=True):
+        for fingerprint in marks:
             owners.setdefault(fingerprint, []).append(patient)
 
     kept = []
-    for patient, own in zip(patients, images, strict=True):
-        sharing = [other for fingerprint in own for other in owners[fingerprint]]
-        if any(fingerprint in seen for fingerprint in own):
+    for patient, own, marks in zip(patients, images, known_by, strict=True):
+        sharing = [other for fingerprint in marks for other in owners[fingerprint]]
+        if any(fingerprint in seen for fingerprint in marks):
             exclude(
                 patient,
                 patient.rows[0],

@@ -4,6 +4,7 @@ import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -12,7 +13,9 @@ from mmrnet.core.gate import fit_gate
 from mmrnet.core.modality import Progress, silent
 from mmrnet.core.model import Model, load_model
 from mmrnet.core.model_folder import write_model
+from mmrnet.core.precision import Reference, with_precisions
 from mmrnet.core.recipe import DecisionConfig
+from mmrnet.core.runtime import exact_runtime
 from mmrnet.errors import RunError, TableError
 from mmrnet.stats.guarantee import CONFIDENCE, guaranteed_band, patients_needed
 from mmrnet.tables import read_cohort
@@ -52,12 +55,12 @@ def calibrate(
     patients, the new model calls by a band that misses at most `1 - sensitivity` of the positives
     and calls at most `1 - specificity` of the negatives positive, each with this confidence.
     Otherwise it keeps its rule and promises nothing. Patients that the model was made with are
-    left out.
+    left out. The faster number formats are checked again, on this machine.
     """
     if not all(0 < share < 1 for share in (sensitivity, specificity, confidence)):
         raise ValueError("sensitivity, specificity and confidence must lie between 0 and 1")
     folder = Path(out)
-    model = model if isinstance(model, Model) else load_model(model)
+    model = load_model(model.folder if isinstance(model, Model) else model, runtime=exact_runtime())
     if folder.is_file() or any(folder.glob("*")):
         raise RunError(f"{folder} is not empty. Give --out a new folder for the new model.")
     old, recipe = model.manifest, model.recipe
@@ -116,10 +119,23 @@ def calibrate(
             "recalibration": f"Calibration, cut-offs and domain gate were refitted on "
             f"{len(labels)} further patients. {guarantee}",
             "phantom": old.phantom or any(case.about["phantom"] for case in cases),
-            "fingerprints": tuple(sorted([*old.fingerprints, *(c.fingerprint for c in cases)])),
+            "fingerprints": tuple(
+                sorted([*old.fingerprints, *(mark for c in cases for mark in c.fingerprints)])
+            ),
         }
     )
-    write_model(manifest, [model.folder / name for name in old.checksums], folder)
+    references = [Reference(own, one.views) for own, one in zip(intake.images, scored, strict=True)]
+    with TemporaryDirectory() as work:
+        manifest, files = with_precisions(
+            manifest,
+            model.files,
+            model.modality,
+            references,
+            cases,
+            work=Path(work),
+            progress=progress,
+        )
+        write_model(manifest, files.values(), folder)
     return Recalibrated(
         model=load_model(folder),
         patients=len(labels),

@@ -14,6 +14,7 @@ import pandas as pd
 from mmrnet.core.modality import Modality, Progress, modality_named, modality_of, silent
 from mmrnet.core.model import Model
 from mmrnet.core.model_folder import Manifest, write_model
+from mmrnet.core.precision import Reference, with_precisions
 from mmrnet.core.recipe import Recipe, load_recipe
 from mmrnet.core.runtime import checksum
 from mmrnet.errors import TableError
@@ -140,7 +141,22 @@ def train(
             name: _model(work, modality, table.classes, intake, fits[name], fitted[name])
             for name in fits
         }
-        final = models[FINAL]
+        folds = plan.final.folds
+        held_out = [
+            Reference(intake.images[index], fitted[FINAL].scores[index].views, number)
+            for number, fold in enumerate(folds)
+            for index in fold.held_out
+        ]
+        manifest, files = with_precisions(
+            models[FINAL].manifest,
+            models[FINAL].files | {file.name: file for file in fitted[FINAL].weights},
+            modality,
+            held_out,
+            [case for index in folds[0].fit for case in intake.images[index]],
+            work=work,
+            progress=progress,
+        )
+        final = models[FINAL] = Model(work, manifest.id, manifest, "auto")
         tested = []
         # Without test patients, the held-out ones give figures that are labelled as apparent.
         apparent = [(FINAL, TRAIN, i) for i in sorted(fitted[FINAL].scores)]
@@ -173,7 +189,7 @@ def train(
             shutil.rmtree(folder / "model", ignore_errors=True)
             write_model(
                 final.manifest,
-                [*fitted[FINAL].weights, *(work / name for name in modality.assets)],
+                files.values(),
                 folder / "model",
             )
             outputs.write(tested, excluded, facts, _roles(intake.patients, plan, fitted[FINAL]))
@@ -215,7 +231,8 @@ def _model(
         decision=fitted.decision,
         gate=fitted.gate,
         phantom=any(case.about["phantom"] for case in cases),
-        fingerprints=tuple(sorted(case.fingerprint for case in cases)),
+        patients=len(used),
+        fingerprints=tuple(sorted({mark for case in cases for mark in case.fingerprints})),
         checksums={
             file.name: checksum(file)
             for file in [*fitted.weights, *(work / name for name in modality.assets)]

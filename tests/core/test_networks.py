@@ -39,10 +39,10 @@ def test_openvino_agrees_with_torch_also_from_its_cache(tmp_path, name):
 def test_a_damaged_converted_network_is_made_again(tmp_path, monkeypatch):
     monkeypatch.setenv("MMRNET_CACHE", str(tmp_path))
     encoder = saved(tmp_path, "test_resnet")
-    expected = open_runtime(encoder, "openvino")(IMAGES)
+    expected = open_runtime(encoder, "openvino-float32")(IMAGES)
     (file,) = cache_folder("compiled").glob("*/encoder.bin")
     file.write_bytes(bytes(file.stat().st_size))
-    assert np.array_equal(open_runtime(encoder, "openvino")(IMAGES), expected)
+    assert np.array_equal(open_runtime(encoder, "openvino-float32")(IMAGES), expected)
 
 
 def test_a_network_from_a_folder_loads_without_it(tmp_path):
@@ -63,7 +63,9 @@ def test_cuda_half_precision_agrees_with_torch(tmp_path):
     encoder = saved(tmp_path, "resnet18")
     reference = open_runtime(encoder, "torch")(IMAGES)
     tolerance = 0.01 * float(abs(reference).max())
-    assert open_runtime(encoder, "cuda")(IMAGES) == pytest.approx(reference, abs=tolerance)
+    assert open_runtime(encoder, "cuda-float16", ["cuda-float16"])(IMAGES) == pytest.approx(
+        reference, abs=tolerance
+    )
 
 
 def test_vgg19_gives_the_features_before_its_classifier():

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ SMALL = {
     "training.images_per_patient": 4,
     "training.batch_size": 8,
     "split.folds": 1,
+    "precision": "float32",
     "slide.image_px": 80,
     "slide.max_tiles": 4,
 }
@@ -74,6 +76,13 @@ def test_slides_get_their_own_default_recipe_and_another_stain_is_out_of_domain(
     (result,) = model.predict(cohort.with_name("0.tif"), out=tmp_path / "out")
     assert result.status == "ok"
     assert len(list((tmp_path / "out").glob("*.png"))) == 3
+    shutil.copy(cohort.with_name("20.tif"), tmp_path / "no outlines.tif")
+    shutil.copy(cohort.with_name("21.tif"), tmp_path / "other.tif")
+    seen = set(model.manifest.fingerprints)
+    for name, patient in (("no outlines.tif", 20), ("other.tif", 21)):
+        (origin,) = model.modality.prepare(*model.modality.find(tmp_path / name, {})).origins
+        tested = patient in pd.read_csv(run.folder / "predictions.csv")["patient_id"].tolist()
+        assert (origin in seen) != tested
     (tmp_path / "brown").mkdir()
     pixels = np.random.default_rng(0).normal([150, 110, 80], 20, (448, 448, 3))
     Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(tmp_path / "brown/tile.png")

@@ -39,6 +39,16 @@ def test_a_label_that_follows_the_scanner_is_flagged_and_the_model_judged_within
     assert found["scanner"]["model_auc_within"] == pytest.approx(0.5, abs=0.15)
 
 
+def test_many_small_sites_and_a_middle_run_of_years_are_shortcuts_too():
+    numbers = pd.Series(range(600))
+    for name, values, labels in (
+        ("site", numbers // 10, numbers // 10 % 2),
+        ("year", 2018 + numbers % 12, (numbers % 12).between(3, 8).astype(int)),
+    ):
+        facts, untested = values.astype(str).to_frame(name), pd.Series(np.nan, numbers.index)
+        assert all(one["flagged"] for one in acquisition_audit(labels, facts, untested))
+
+
 def test_images_that_only_repeat_a_clinical_column_are_flagged():
     labels, _, informative = clean_cohort(0, 400)
     age = (60 - 8 * labels + np.random.default_rng(1).normal(0, 8, 400)).round()

@@ -161,7 +161,7 @@ def train_tumour(
     )
     draft = work / "finder.safetensors"
     save_finder(module, card, draft)
-    trained = load_finder(draft, runtime="cuda" if torch.cuda.is_available() else "torch")
+    trained = load_finder(draft, runtime="cuda-float32" if torch.cuda.is_available() else "torch")
     measures = _measures(trained, examples, held_out)
     save_finder(module, card.model_copy(update={"held_out": measures}), out)
     shutil.rmtree(work.parent)

@@ -1,0 +1,68 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from cohorts import CHEAP, write_cohort
+from torch import nn
+
+import mmrnet
+from mmrnet.core import precision
+from mmrnet.core.quantise import quantise, quantised
+from mmrnet.core.runtime import faster_runtimes
+from mmrnet.core.trainer import seeded
+from mmrnet.errors import RunError
+
+needs_vnni = pytest.mark.skipif("openvino-int8" not in faster_runtimes(), reason="needs VNNI")
+
+
+def test_compensated_rounding_beats_plain_rounding_on_correlated_inputs():
+    with seeded(0):
+        layer = nn.Sequential(nn.Linear(96, 32))
+        inputs = torch.randn(512, 8) @ torch.randn(8, 96) + 0.05 * torch.randn(512, 96)
+    layer.mean = torch.zeros(1)
+    arrays, weight = quantise(layer, inputs.numpy()), layer[0].weight.detach()
+    fitted = arrays["0:weight"] * arrays["0:steps"][:, None] * arrays["0:gain"]
+    steps = weight.abs().amax(dim=1, keepdim=True) / 127
+    errors = [
+        (inputs @ (one - weight).T).std() for one in (fitted, (weight / steps).round() * steps)
+    ]
+    assert errors[0] < errors[1] / 2
+    expected = layer(inputs).detach()
+    assert (quantised(layer, arrays)(inputs) - expected).std() < 0.02 * expected.std()
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    monkeypatch.setattr(precision, "MIN_ENCODER_BYTES", 0)
+    write_cohort(tmp_path, patients=30)
+
+    def run(**settings):
+        mmrnet.train(
+            tmp_path / "cohort.csv", tmp_path / "run", recipe="ct-quick", settings=CHEAP | settings
+        )
+        return pd.read_csv(tmp_path / "run/predictions.csv").iloc[0]
+
+    return run
+
+
+@needs_vnni
+def test_int8_is_used_once_it_passes_and_float32_stays_at_hand(train, tmp_path):
+    tested = train()
+    fast, exact = (
+        mmrnet.load_model(tmp_path / "run", runtime=name).predict(tested["path"])[0].probability
+        for name in ("openvino-int8", "openvino-float32")
+    )
+    assert exact == pytest.approx(tested["probability"], abs=1e-6)
+    assert 0 < abs(fast - exact) <= 0.02
+    assert "openvino-int8: allowed" in (tmp_path / "run/report.html").read_text("utf-8")
+
+
+@needs_vnni
+def test_int8_that_moves_the_scores_is_left_out_and_cannot_be_forced(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("mmrnet.core.quantise.HEADROOM", 0.05)  # Clips nearly every activation.
+    tested = train()
+    model = mmrnet.load_model(tmp_path / "run")
+    assert not model.manifest.precisions["openvino-int8"].passed
+    assert not np.any(["int8" in name for name in model.files])
+    with pytest.raises(RunError, match="has not passed"):
+        mmrnet.load_model(tmp_path / "run", runtime="openvino-int8").predict(tested["path"])
