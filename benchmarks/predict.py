@@ -25,7 +25,7 @@ from mmrnet.ct.phantom_cohort import SCANNERS, write_phantom_cohort, write_phant
 
 BRIEF_TRAINING = {
     "network.pretrained": False,
-    "training.epochs": 1,
+    "training.epochs": 2,
     "training.images_per_patient": 8,
     "training.batch_size": 16,
 }

@@ -71,7 +71,9 @@ def clinical_audit(labels: pd.Series, facts: pd.DataFrame, scores: pd.Series) ->
         return _finding(
             "clinical baseline", False, "Too few test patients for a clinical baseline."
         )
-    baseline = _cross_validated(labels, {name: _typed(facts[name]) for name in facts})[tested]
+    baseline = _cross_validated(
+        labels, {name: _typed(facts[name]) for name in facts}, any_shape=False
+    )[tested]
     truth = labels[tested]
     logits = pd.DataFrame({"clinical": baseline, "images": scores[tested]}).clip(1e-6, 1 - 1e-6)
     logits = logits.apply(special.logit)
@@ -87,7 +89,7 @@ def clinical_audit(labels: pd.Series, facts: pd.DataFrame, scores: pd.Series) ->
     signed_root = np.sign(both.params[-1]) * np.sqrt(max(0, 2 * (both.llf - alone.llf)))
     p = float(stats.norm.sf(signed_root))
     areas = {name: auc(truth, logits[name]).value for name in logits}
-    areas["both"] = auc(truth, _cross_validated(truth, dict(logits.items()), ranked=False)).value
+    areas["both"] = auc(truth, _cross_validated(truth, dict(logits.items()), any_shape=False)).value
     verdict = "add to them" if p < 0.05 else "are not shown to add anything to them"
     message = (
         f"Clinical columns alone ({', '.join(facts)}) reach an AUC of {areas['clinical']:.2f}, the "
@@ -125,7 +127,7 @@ def _p_of_a_link(labels: pd.Series, values: pd.Series) -> float | None:
 
 
 def _cross_validated(
-    labels: pd.Series, columns: dict[Any, pd.Series], *, ranked: bool = True
+    labels: pd.Series, columns: dict[Any, pd.Series], *, any_shape: bool = True
 ) -> pd.Series:
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import StratifiedKFold, cross_val_predict
@@ -135,9 +137,9 @@ def _cross_validated(
         if isinstance(values.dtype, pd.CategoricalDtype):
             parts.append(pd.get_dummies(values))
         else:
-            scaled = values.rank() if ranked else values
+            scaled = values.rank() if any_shape else values
             parts += [((scaled - scaled.mean()) / scaled.std()).fillna(0), values.isna()]
-            parts += [pd.get_dummies(_binned(values))] if ranked else []
+            parts += [pd.get_dummies(_binned(values))] if any_shape else []
     # Balanced classes keep each fold's own prevalence out of its scores.
     regression = LogisticRegression(class_weight="balanced")
     folds = StratifiedKFold(FOLDS, shuffle=True, random_state=0)

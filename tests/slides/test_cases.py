@@ -2,8 +2,10 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
+from PIL import Image
 from slide_writer import modality, prepare, section, write_outline, write_tiff, write_tiles
 
+from mmrnet import load_recipe
 from mmrnet.core.modality import silent
 from mmrnet.errors import ImageError, RecipeError
 from mmrnet.tables import read_cohort
@@ -163,12 +165,10 @@ def test_a_model_carries_its_finder_and_the_cache_key_follows_its_bytes(tmp_path
 
 
 def test_ready_cut_tiles_of_normal_tissue_are_left_out(tmp_path):
-    from PIL import Image
-
     for number, sample in enumerate(("01Z-00-DX1", "11A-01-TS1", "01A-01-TS1")):
         pixels = np.random.default_rng(number).integers(80, 220, (32, 32, 3), dtype=np.uint8)
         Image.fromarray(pixels).save(tmp_path / f"TCGA-AA-0001-{sample}.png")
-    modality = SlideModality(SlideRecipe())
-    prepared = modality.prepare(*modality.find(tmp_path, {}))
+    slides = SlideModality(load_recipe("slide-msi"))
+    prepared = slides.prepare(*slides.find(tmp_path, {}))
     assert len(prepared.pixels) == 2
     assert "normal tissue by their barcode, and are left out" in " ".join(prepared.warnings)

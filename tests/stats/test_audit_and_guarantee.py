@@ -36,7 +36,12 @@ def test_a_label_that_follows_the_scanner_is_flagged_and_the_model_judged_within
     shortcut = (facts["scanner"] == "A") + 0.01 * rng.random(200)
     found = {one["check"]: one for one in acquisition_audit(labels, facts, shortcut)}
     assert [name for name in found if found[name]["flagged"]] == ["acquisition", "scanner"]
-    assert found["scanner"]["model_auc_within"] == pytest.approx(0.5, abs=0.15)
+    pairs = facts.assign(score=shortcut)[labels == 1].merge(
+        facts.assign(score=shortcut)[labels == 0], on="scanner"
+    )
+    assert found["scanner"]["model_auc_within"] == pytest.approx(
+        (pairs.score_x > pairs.score_y).mean()
+    )
 
 
 def test_many_small_sites_and_a_middle_run_of_years_are_shortcuts_too():
