@@ -1,4 +1,4 @@
-"""Predict a tumour's molecular status from routine CT. For research use."""
+"""Predict a tumour's molecular status from routine CT or H&E slides. For research use."""
 
 from typing import TYPE_CHECKING
 

@@ -153,3 +153,18 @@ def test_a_study_from_arrival_to_deletion(tmp_path, model_folder, pacs):
     assert (spool / "results.csv").read_text().count(",delivered,") == 1
     logs = "".join(file.read_text() for file in tmp_path.glob("*.log"))
     assert not any(text in logs for text in ("Erin", "19570203", "Traceback"))
+
+
+def test_a_real_study_pushed_by_orthanc_gets_its_results_there(
+    tmp_path, model_folder, orthanc, real_data
+):
+    files = sorted((real_data / "ct" / "crlm1004-abdomen").iterdir())
+    orthanc.store(files)
+    options = ["--quiet-time", 2, "--runtime", "torch", "--port", orthanc.node_port]
+    options += ["--send-to", orthanc.address, "--eligible", "all"]
+    with Node(model_folder, tmp_path / "spool", tmp_path / "log", *options):
+        orthanc.push()
+        until(lambda: mmrnet.status(tmp_path / "spool").delivered == 1)
+    stored = orthanc.instances(StudyInstanceUID=dcmread(files[0]).StudyInstanceUID)
+    added = sorted(one["Modality"] for one in stored if one["Modality"] != "CT")
+    assert (len(stored), added) == (len(files) + 2, ["OT", "SR"])

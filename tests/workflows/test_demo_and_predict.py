@@ -39,7 +39,10 @@ def watched(tmp_path_factory):
     """A fresh user's environment, without CI or any opt-out, in which socket use is logged."""
     home = tmp_path_factory.mktemp("home")
     (home / "sitecustomize.py").write_text(WATCH_SOCKETS)
-    kept = {name: os.environ[name] for name in ("PATH", "MMRNET_CACHE")}
+    kept = {
+        name: os.environ[name]
+        for name in os.environ.keys() & {"PATH", "MMRNET_CACHE", "OMP_NUM_THREADS"}
+    }
     return {**kept, "HOME": str(home), "PYTHONPATH": str(home), "SOCKET_LOG": str(home / "log")}
 
 
