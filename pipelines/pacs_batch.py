@@ -19,7 +19,7 @@ from mmrnet.errors import MmrnetError
 from mmrnet.pacs.defaults import SETTLE_S
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.peers import parse_destination
-from mmrnet.pacs.query import discard_pulled, pull, pulled_root
+from mmrnet.pacs.query import discard_pulled, pull, pull_again, pulled_root
 
 log = logging.getLogger("mmrnet.pacs_batch")
 
@@ -78,15 +78,19 @@ def run(options: argparse.Namespace) -> bool:
     send_to = parse_destination(options.send_to) if options.send_to else None
     Eligibility(options.eligible or ())
     folder = options.out / "pulled"
-    all_came = fetch(options, folder) if options.pull_from else True
-    done = mmrnet.batch(
-        options.root or pulled_root(folder),
-        model,
-        options.out,
-        send_to=send_to,
-        eligible=options.eligible,
-        settle_s=SETTLE_S if options.root else 0,  # A pulled study appears whole.
-    )
+    for _ in range(2):
+        all_came = fetch(options, folder) if options.pull_from else True
+        done = mmrnet.batch(
+            options.root or pulled_root(folder),
+            model,
+            options.out,
+            send_to=send_to,
+            eligible=options.eligible,
+            settle_s=SETTLE_S if options.root else 0,  # A pulled study appears whole.
+        )
+        if not (options.pull_from and done.wanting):
+            break
+        pull_again(folder, done.wanting)  # They became eligible after their images were deleted.
     log.info("Scored %d studies; %d results are undelivered.", done.scored, done.unsent)
     if options.pull_from and not done.status.waiting:
         discard_pulled(folder, keep_days=options.keep_days)

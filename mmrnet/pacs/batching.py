@@ -42,11 +42,14 @@ class Batch:
         How many studies this run gave a result, refusals included.
     unsent
         How many eligible results the destination has yet to accept. The next run tries again.
+    wanting
+        The paths of eligible studies whose images must come back before a result can be sent.
     """
 
     results: Path
     scored: int
     unsent: int
+    wanting: list[Path]
     status: Status
 
 
@@ -117,7 +120,14 @@ def batch(
             run.work(settle_s, stop, progress)
         unsent = engine.courier.drain() if engine.courier else 0
         engine.write_results()
-        return Batch(results=out / RESULTS, scored=run.scored, unsent=unsent, status=status(out))
+        wanting = [path for path in engine.overdue() if not path.exists()]
+        return Batch(
+            results=out / RESULTS,
+            wanting=wanting,
+            scored=run.scored,
+            unsent=unsent,
+            status=status(out),
+        )
 
 
 class _Run:

@@ -11,6 +11,7 @@ from mmrnet.pacs.peers import Destination, PeerError
 from mmrnet.pacs.sender import send
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 60
+_FILES_OF_A_RESULT = 2
 _FAILURES_IN_A_ROUND = 3
 _LAST_SEND_S = 5
 _log = logging.getLogger(__name__)
@@ -78,7 +79,10 @@ class Courier:
                     behind.append(delivery)
                     continue
                 try:
-                    send(sorted((self._outbox / delivery.folder).iterdir()), self._destination)
+                    files = sorted((self._outbox / delivery.folder).iterdir())
+                    if len(files) < _FILES_OF_A_RESULT:
+                        raise PeerError("Its files have gone from the outbox. Restore them.")
+                    send(files, self._destination)
                 except (PeerError, OSError) as error:
                     failures += 1
                     _log.warning("Study %s: its result is undelivered. %s", delivery.study, error)

@@ -15,7 +15,7 @@ from mmrnet.core.model import Model, Subtype
 from mmrnet.core.result import Result
 from mmrnet.pacs.courier import Courier
 from mmrnet.pacs.eligibility import Eligibility
-from mmrnet.pacs.folders import OUTBOX, RESULTS, claimed
+from mmrnet.pacs.folders import DRAFTS, INCOMING, OUTBOX, RESULTS, claimed
 from mmrnet.pacs.ledger import Delivery, Ledger, Sighting, Verdict
 from mmrnet.pacs.peers import Destination, parse_destination
 from mmrnet.pacs.tasks import Find, Found, Score, Scored, is_news
@@ -68,6 +68,7 @@ class Engine:
 
     def enter(self, found: Sequence[Found]) -> list[Found]:
         """Put cases in the ledger, and return those that have to be scored."""
+        self.ledger.follow_corrections([one.study for one in found])
         due = [
             one
             for one in found
@@ -104,6 +105,9 @@ class Engine:
         for key, _, stored in self.ledger.results(self.model.id):
             result = Result(**stored)
             sent = ("undelivered", "delivered")[deliveries[key][0]] if key in deliveries else ""
+            last, verdict = self.ledger.last_delivery(key), self.ledger.verdict(key, result.model)
+            if last and verdict and last.content != verdict.content:
+                sent = f"an earlier result is {sent}"
             whose = {name: result.identifiers.get(name, "") for name in _IDENTIFIERS}
             rows.append(whose | result.to_row() | {"delivery": sent, "key": key})
         blank = self.model.refusal("", "").to_row()
@@ -164,7 +168,9 @@ def running(
     send_to = policy.send_to
     destination = parse_destination(send_to) if isinstance(send_to, str) else send_to
     with ExitStack() as stack:
-        stack.enter_context(claimed(folder, stop, wait_s=wait_s))
+        stack.enter_context(
+            claimed(folder, stop, wait_s=wait_s, own=(INCOMING, DRAFTS, OUTBOX, RESULTS))
+        )
         ledger = stack.enter_context(closing(Ledger(folder)))
         worker = stack.enter_context(closing(Worker(model, stop)))
         engine = Engine(folder, model, policy, ledger, worker)

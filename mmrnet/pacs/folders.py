@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -16,16 +16,28 @@ LEDGER = "ledger.sqlite"
 RESULTS = "results.csv"
 INCOMING = "incoming"
 OUTBOX = "outbox"
+DRAFTS = "drafts"
 
 _POLL_S = 0.2
 _log = logging.getLogger(__name__)
 
 
 @contextmanager
-def claimed(folder: Path, stop: threading.Event | None = None, *, wait_s: float) -> Iterator[None]:
-    """Make a folder its owner's alone, and keep other runs out for as long as the block lasts."""
+def claimed(
+    folder: Path, stop: threading.Event | None = None, *, wait_s: float, own: Iterable[str] = ()
+) -> Iterator[None]:
+    """Make a folder its owner's alone, and keep other runs out for as long as the block lasts.
+
+    `own` are the names that the caller will manage there. Without a ledger they are someone else's.
+    """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    folder.chmod(0o700)
+    names = {one.name for one in folder.iterdir()}
+    if LEDGER not in names and (taken := names & set(own)):
+        raise RunError(
+            f"{folder} holds {min(taken)}, which mmrnet did not make. Give a new folder."
+        )
+    if not names:  # A folder that others use keeps its mode. What we put in it is private anyway.
+        folder.chmod(0o700)
     lock = FileLock(folder / ".lock", mode=0o600)
     stop = stop or threading.Event()
     for attempt in count():
@@ -55,7 +67,7 @@ def sync(*paths: Path) -> None:
 def arrivals(incoming: Path) -> dict[Path, int]:
     """Return each study's folder in a spool, with the time of its last image in nanoseconds."""
     times = {}
-    for folder in incoming.glob("*"):
+    for folder in incoming.glob("*/"):
         with suppress(FileNotFoundError):
             times[folder] = folder.stat().st_mtime_ns
     return times

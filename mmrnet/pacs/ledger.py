@@ -5,7 +5,7 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -132,6 +132,19 @@ class Ledger:
                 rows,
             )
 
+    def follow_corrections(self, studies: Sequence[Sighting]) -> None:
+        """Move a study's deliveries to its new key, where its patient id was corrected in place."""
+        keys = {study.key for study in studies}
+        query = "SELECT key FROM studies WHERE path = ? AND uid = ? AND images = ?"
+        for study in studies:
+            same = self._rows(query, (os.fsencode(study.path), study.uid, study.images))
+            earlier = [key for (key,) in same if key not in keys] if study.uid else []
+            for key in earlier:
+                self.note([study], {study.key})
+                with self._changing() as db:
+                    db.execute("UPDATE deliveries SET study = ? WHERE study = ?", (study.key, key))
+                    db.execute("DELETE FROM studies WHERE key = ?", (key,))
+
     def forget(self, folders: Iterable[Path], *, but: set[str]) -> None:
         """Drop what is no longer under these folders, unless it is a study with a result."""
         query = f"""SELECT key, uid != '' AND key IN (SELECT study FROM results)
@@ -245,6 +258,11 @@ class Ledger:
     def deleted_images(self, key: str) -> int:
         rows = self._rows("SELECT deleted_images FROM studies WHERE key = ?", (key,))
         return rows[0][0] if rows else 0
+
+    def series_used(self, key: str) -> str | None:
+        """Return the UID of the series behind a study's latest result."""
+        rows = self._rows("SELECT result FROM results WHERE study = ? ORDER BY made_at", (key,))
+        return json.loads(rows[-1][0])["identifiers"].get("series_uid") if rows else None
 
     def _deliveries(self, condition: str, *values: str) -> list[Delivery]:
         query = f"SELECT {', '.join(Delivery._fields)} FROM deliveries WHERE {condition}"

@@ -147,7 +147,9 @@ class _Queue:
 
     def _is_remnant(self, found: Found) -> bool:
         """Tell whether these are late images of a study whose other images have been deleted."""
-        if found.study.image_count >= self._ledger.deleted_images(found.study.key):
+        deleted = self._ledger.deleted_images(found.study.key)
+        used = self._ledger.series_used(found.study.key) if deleted else None
+        if found.study.image_count >= deleted and (not used or used in found.series_uids):
             return False
         _log.warning(
             "Study %s: more images came after its others were deleted, and its result stands. "

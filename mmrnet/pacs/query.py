@@ -118,6 +118,14 @@ def discard_pulled(folder: Path, *, keep_days: float) -> int:
     return len(old)
 
 
+def pull_again(folder: Path, studies: Iterable[Path]) -> None:
+    """Have the next pull fetch these discarded studies, although they have come before."""
+    for study in studies:
+        if study.is_relative_to(pulled_root(folder).absolute()):
+            name = study.relative_to(pulled_root(folder).absolute()).parts[0]
+            (folder / _RECEIPTS / name).unlink(missing_ok=True)
+
+
 def _pull_study(archive: Archive, study: Row, folder: Path, pulled: Pulled) -> None:
     study_uid = study["StudyInstanceUID"]
     name = digest(study_uid)[:32]

@@ -16,7 +16,7 @@ from pydicom.uid import CTImageStorage
 
 from mmrnet.dicom.elements import Elements, Parsed, parse, skim
 from mmrnet.dicom.results import is_own_result
-from mmrnet.pacs.folders import INCOMING, sync
+from mmrnet.pacs.folders import DRAFTS, INCOMING, sync
 from mmrnet.storage import digest
 
 _IDENTITY = ("PatientID", "StudyInstanceUID")
@@ -28,7 +28,7 @@ class Spool:
     """A folder's time of modification is that of its last image."""
 
     def __init__(self, folder: Path) -> None:
-        self.incoming, self._drafts = folder / INCOMING, folder / "drafts"
+        self.incoming, self._drafts = folder / INCOMING, folder / DRAFTS
         self._lock = threading.Lock()  # Keeps a new image out of a folder that is being deleted.
         shutil.rmtree(self._drafts, ignore_errors=True)
         for one in (self.incoming, self._drafts):

@@ -38,6 +38,7 @@ class Found(NamedTuple):
     packed: bytes = b""
     refusal: str = ""
     state: str = "refused"
+    series_uids: frozenset[str] = frozenset()
 
 
 class Scored(NamedTuple):
@@ -124,7 +125,8 @@ class Score:
             result, scores = model.predict_prepared(case, prepared, subtype=self.subtype)
         # Rounded, so that another processor's last bits are no news.
         figure = result.probability and round(result.probability, 3)
-        content = digest([model.id, self.found.study.images, result.status, result.call, figure])
+        study = self.found.study
+        content = digest([model.id, study.key, study.images, result.status, result.call, figure])
         if not (self.folder and is_news(result.status, content, self.last)):
             return Scored(result, content)
 
@@ -168,7 +170,9 @@ def _found(case: Case, subtype: Subtype) -> Found:
     patient, uid = (case.identifiers.get(name, "") for name in ("patient_id", "study_uid"))
     key = _key(patient, uid) if uid else _key(patient, case.path, case.options)
     study = Sighting(key, case.path, _stamp(case, subtype), uid)
+    series_uids = frozenset[str]()
     if isinstance(case.handle, Study):
+        series_uids = frozenset(series.uid for series in case.handle.series)
         frames = [frame for series in case.handle.series for frame in series.frames]
         images = sorted({(frame.sop_uid, frame.number) for frame in frames})
         order = _order(case.handle, frames[0].source) if frames and uid else None
@@ -176,7 +180,8 @@ def _found(case: Case, subtype: Subtype) -> Found:
     changed_ns = 0
     with suppress(OSError):  # A file has gone, which its stamp shows.
         changed_ns = max((file.stat().st_ctime_ns for file in case.files), default=0)
-    return Found(study, dict(case.identifiers), changed_ns, zlib.compress(pickle.dumps(case), 1))
+    packed = zlib.compress(pickle.dumps(case), 1)
+    return Found(study, dict(case.identifiers), changed_ns, packed, series_uids=series_uids)
 
 
 def _order(study: Study, image: Source) -> Order:

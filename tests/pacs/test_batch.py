@@ -224,3 +224,32 @@ def test_a_newer_ledger_and_an_output_within_the_input_are_refused(tmp_path, mod
 def test_a_doubtful_rule_of_eligibility_is_refused(tmp_path, rule):
     with pytest.raises(ValueError, match=r"no rule|no regular|every description"):
         mmrnet.batch(tmp_path, None, tmp_path.parent / "out", eligible=rule)
+
+
+def test_a_folder_with_someone_elses_files_is_left_alone(tmp_path, model_folder):
+    (tmp_path / "out" / "outbox" / "mine").mkdir(parents=True)
+    (tmp_path / "root").mkdir()
+    with pytest.raises(RunError, match="did not make"):
+        mmrnet.batch(tmp_path / "root", model_folder, tmp_path / "out")
+
+
+def test_a_corrected_patient_id_replaces_the_result_and_an_unsent_one_says_so(
+    tmp_path, model_folder
+):
+    root, out, images = tmp_path / "root", tmp_path / "out", study("wrong", 14)
+    model = mmrnet.load_model(model_folder, runtime="torch")
+    with closing(SimpleNamespace(close=(pacs := Pacs()).stop)):
+        options = {"send_to": pacs.address, "settle_s": 0}
+        for name in ("wrong", "right"):
+            for image in images:
+                image.PatientID = name
+            files = save(images, root / "study")
+            mmrnet.batch(root, model, out, eligible=["all"], **options)
+        assert (list(pacs.current()), list(rows(out).index)) == (["right"], ["right"])
+        files[-1].unlink()
+        mmrnet.batch(root, model, out, eligible=["code=NONE"], **options)
+        assert rows(out).loc["right", "delivery"] == "an earlier result is delivered"
+        shutil.rmtree(root / "study")
+        assert mmrnet.batch(root, model, out, eligible=["all"], **options).wanting == [
+            root / "study"
+        ]

@@ -146,7 +146,7 @@ def test_a_study_from_arrival_to_deletion(tmp_path, model_folder, pacs):
 
         assert set(push(node.port, list(pacs.objects.values()))) == {0}
         assert not stored(node)
-        assert push(node.port, images[:1]) == [0]
+        assert set(push(node.port, study("one", 16))) == {0}  # Another series, alone.
         until(lambda: "its result stands" in node.log.read_text() and not stored(node))
     assert (node.process.returncode, len(pacs.objects)) == (0, 4)
     assert (count("delivered"), count("refused")) == (1, 0)
