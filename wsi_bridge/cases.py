@@ -115,7 +115,7 @@ def read_slides(case: Case, config: SlideConfig, finder: "Finder | None") -> Pre
         warnings=(*faults, *(warning for piece in pieces for warning in piece.cut.warnings)),
         facts={
             **slide_facts(config),
-            "mpp": round(pieces[0].mpp, 2),
+            "mpp": round(pieces[0].mpp, 4),
             "tiles": sum(map(len, layouts)),
         },
         origins=tuple(piece.origin for piece in pieces),

@@ -37,7 +37,10 @@ def acquisition_audit(labels: pd.Series, facts: pd.DataFrame, scores: pd.Series)
     add_holm([*tests.values()])
     findings = []
     for name, values in columns.items():
-        area = auc(labels, _cross_validated(labels, {name: values})).value
+        # Bins can follow any pattern, and a plain trend is told better without them.
+        shapes = [True] if isinstance(values.dtype, pd.CategoricalDtype) else [True, False]
+        fits = [_cross_validated(labels, {name: values}, any_shape=shape) for shape in shapes]
+        area = max(auc(labels, fit).value for fit in fits)
         within, p = _auc_within(labels, scores, values), tests[name]["p_holm"]
         flagged = p is not None and p < SIGNIFICANT and area >= LEAST_AUC
         message = f"The {name} alone predicts the label with an AUC of {area:.2f}"

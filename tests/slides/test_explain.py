@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from mmrnet.core.modality import Evidence
 from wsi_bridge.modality import SlideModality
 from wsi_bridge.phantom import write_slide
 from wsi_bridge.recipe import SlideConfig, SlideRecipe
@@ -16,7 +17,10 @@ def explained(path, out, score):
     (case,) = MODALITY.find(path, {})
     prepared = MODALITY.prepare(case)
     scores = np.float32(score(prepared.layout))
-    MODALITY.explain(case, prepared, {"tiles": scores}, out / "case.svs-1")
+    evidence = Evidence(
+        scores={"tiles": scores}, maps=None, positive="", notice="For research use."
+    )
+    MODALITY.explain(case, prepared, None, evidence, out / "case.svs-1")
     return prepared, scores
 
 

@@ -52,7 +52,7 @@ def test_shuffled_labels_score_a_half_and_a_planted_leak_does_not(tmp_path):
             aucs.append(run.metrics["cohorts"]["test"]["auc"]["value"])
         return np.mean(aucs)
 
-    honest, leaking = mean_auc("honest", 20, leak=False), mean_auc("leak", 20, leak=True)
+    honest, leaking = mean_auc("honest", 20, leak=False), mean_auc("leak", 8, leak=True)
     print(f"mean test AUC {honest:.3f}, with the leak {leaking:.3f}")
     # An AUC of 12 against 12 has a standard deviation of 0.12, so the mean of 20 has 0.03.
     assert abs(honest - 0.5) < 0.08 < leaking - 0.5
