@@ -142,7 +142,7 @@ def measure(side: str, slide: Path, folder: Path) -> dict[str, float]:
     if side == "mmrnet":
         model.score([replace(prepared, pixels=prepared.pixels[:4], layout=prepared.layout[:4])])
         start = time.perf_counter()
-        (result,) = model.predict(slide)
+        score = model.predict(slide)[0].views["tiles"]
     else:
         names = [weight_names("tiles", k, frozen=True) for k in range(model.recipe.split.folds)]
         encoder = load_encoder(model.folder / names[0][0])
@@ -158,11 +158,11 @@ def measure(side: str, slide: Path, folder: Path) -> dict[str, float]:
         start = time.perf_counter()
         features = run(slide, prepared.layout, px, encode)
         score = np.mean([head.view_score(head.marks(features)) for head in heads])
-        result = model.result(str(slide), [prepared], {"tiles": float(score)})
+        model.manifest.decision.probability(np.array([[score]]))
     return {
         "seconds": time.perf_counter() - start,
         "gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
-        "score": result.views["tiles"],
+        "score": float(score),
         **facts,
     }
 

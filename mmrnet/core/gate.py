@@ -41,14 +41,14 @@ class Gate(BaseModel, frozen=True, extra="forbid"):
     ) -> str | None:
         """Say how a patient's cases depart from the model's, or return None."""
         faults = [
-            f"{name} is {own[name]:.3g}{tolerances[name].unit}, against {low:.3g} to {high:.3g}"
+            f"{name} is {own[name]:.0f}{tolerances[name].unit}, against {low:.0f} to {high:.0f}"
             for own in measures
             for name, (low, high) in self.ranges.items()
             if name in own and not low <= own[name] <= high
         ]
         distance = _distance(look, self.centre, self.spread)
         if distance > self.limit:
-            faults.append(f"its features lie {distance / self.limit:.1f} times as far as allowed")
+            faults.append(f"its features lie {distance / self.limit:.2f} times as far as allowed")
         return f"Unlike the model's training images: {'; '.join(faults)}." if faults else None
 
 

@@ -72,7 +72,7 @@ def _cohort(name: str, cohort: Metrics, metrics: Metrics) -> Iterator[str]:
             yield "That is worse than chance: check which class the score points to."
         elif auc.low is not None and auc.low <= 0.5:
             yield "That cannot be told from chance."
-        elif auc.value == 1:
+        elif auc.value == 1 and "phantoms" not in " ".join(metrics["warnings"]):
             yield "The classes are perfectly separated, which is rare in patients: look for a leak."
     figures = [
         f"{figure} is {percent(cohort[figure])}"

@@ -54,7 +54,7 @@ def describe(model: Model, *, notes: tuple[str, ...], split: str = "") -> RunFac
             f"from {band.low:.4g} to {band.high:.4g} for {level}" for level, band in bands.items()
         )
     limits = [
-        f"{name} from {low:.3g} to {high:.3g}{model.modality.tolerances[name].unit}"
+        f"{name} from {low:.0f} to {high:.0f}{model.modality.tolerances[name].unit}"
         for name, (low, high) in manifest.gate.ranges.items()
     ]
     gate = f"Declines unless {', '.join(limits)}, with usual features" if recipe.gate else "Off"
