@@ -187,7 +187,7 @@ def predict(
     runtime: RuntimeOption = "auto",
 ) -> None:
     """Give one result for each study. Exit status 1 means that one was refused."""
-    from mmrnet.core.fused import is_fused
+    from mmrnet.core.model_folder import is_fused
 
     options = {"series": series, "mpp": mpp, "outlines": outlines, "mask": mask}
     if model and is_fused(model):

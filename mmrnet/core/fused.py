@@ -19,7 +19,7 @@ from mmrnet.hardware import RuntimeName
 from mmrnet.storage import whole
 from mmrnet.tables.identifiers import id_key
 
-__all__ = ["FusedModel", "Joint", "is_fused", "load_fused"]
+__all__ = ["FusedModel", "Joint", "load_fused"]
 
 
 class Joint(BaseModel, frozen=True, extra="forbid"):
@@ -113,13 +113,6 @@ class FusedModel:
                 write_model(member.manifest, member.files.values(), draft / name)
             write_sealed(self.joint, draft / FUSED)
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def is_fused(folder: Path | None) -> bool:
-    """Tell whether a folder, or the model in a run folder, is one that `fuse` made."""
-    return folder is not None and any(
-        (place / FUSED).is_file() for place in (folder, folder / "model")
-    )
 
 
 def load_fused(folder: str | os.PathLike[str], *, runtime: RuntimeName = "auto") -> FusedModel:

@@ -53,6 +53,13 @@ class Case:
     handle: Any
     identifiers: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What a table might call it: an identifier, or the name of its folder or file."""
+        name = self.path.name
+        stem = name.partition(".")[0] if self.path.is_file() else name
+        return (*self.identifiers.values(), name, stem)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Listing:

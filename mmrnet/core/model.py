@@ -109,8 +109,7 @@ class Model:
         try:
             prepared = self.modality.prepare(case)
         except ImageError as error:
-            refusal = self.refusal(str(case.path), str(error))
-            refusal = replace(refusal, identifiers=dict(case.identifiers))
+            refusal = self.refusal(str(case.path), str(error), case.identifiers)
             if out:
                 refusal.save(Path(out))
             return refusal
@@ -185,7 +184,9 @@ class Model:
             model=self.id,
         )
 
-    def refusal(self, path: str, reason: str) -> Result:
+    def refusal(
+        self, path: str, reason: str, identifiers: Mapping[str, str] | None = None
+    ) -> Result:
         """Return the answer for a case that could not be scored."""
         return Result(
             path=path,
@@ -193,6 +194,7 @@ class Model:
             rule=self.recipe.decision.rule,
             reason=reason,
             warnings=self.warnings,
+            identifiers=dict(identifiers or {}),
             model=self.id,
         )
 
@@ -208,13 +210,7 @@ class Model:
 
 def _looked_up(case: Case, subtypes: Mapping[str, str]) -> str:
     """Return a case's subtype, or "" if it has none or its names disagree."""
-    name = case.path.name
-    names = [
-        *case.identifiers.values(),
-        name,
-        name.partition(".")[0] if case.path.is_file() else name,
-    ]
-    found = {level_key(subtypes[name]) for name in names if name in subtypes}
+    found = {level_key(subtypes[name]) for name in case.names if name in subtypes}
     return found.pop() if len(found) == 1 else ""
 
 

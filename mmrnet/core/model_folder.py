@@ -20,6 +20,7 @@ __all__ = [
     "Manifest",
     "PrecisionCheck",
     "int8_name",
+    "is_fused",
     "read_manifest",
     "read_sealed",
     "seal_of",
@@ -103,9 +104,14 @@ def write_model(manifest: Manifest, weights: Iterable[Path], folder: Path) -> No
         write_sealed(manifest, draft / MANIFEST)
 
 
+def is_fused(folder: Path) -> bool:
+    """Tell whether a folder, or the model in a run folder, is one that `fuse` made."""
+    return any((place / FUSED).is_file() for place in (folder, folder / "model"))
+
+
 def read_manifest(folder: Path) -> tuple[str, Manifest]:
     """Return a model's id and manifest, after checking every file of it."""
-    if (folder / FUSED).is_file() or (folder / "model" / FUSED).is_file():
+    if is_fused(folder):
         raise ModelError(
             f"{folder} is a fused model, which serves 'mmrnet predict' and load_fused. Here, give "
             "one of the members inside it."

@@ -62,6 +62,7 @@ def with_precisions(
     is_large = all(files[name].stat().st_size >= MIN_ENCODER_BYTES for name in encoders)
     rng = np.random.default_rng(recipe.seed)
     patients = [held_out[index] for index in rng.permutation(len(held_out))[:MAX_PATIENTS]]
+    checksums = dict(manifest.checksums)
     checks: dict[RuntimeName, PrecisionCheck] = {}
     for runtime in faster_runtimes() if is_large and recipe.precision == "auto" else ():
         tried = dict(files)
@@ -72,17 +73,20 @@ def with_precisions(
                 for index in np.resize(rng.permutation(len(sample)), SAMPLE_IMAGES).tolist()
             ]
             tried[int8_name(name)] = _save_int8(files[name], np.concatenate(draws), work)
+            checksums[int8_name(name)] = checksum(tried[int8_name(name)])
             progress("Fitting 8-bit weights", done + 1, len(encoders))
+        networks = Ensemble(tried, checksums, recipe, modality.image_shape, runtime, [runtime])
         try:
-            checks[runtime] = _check(runtime, tried, manifest, recipe, modality, patients, progress)
+            checks[runtime] = _check(
+                runtime, networks, manifest, recipe, modality, patients, progress
+            )
         except RunError as error:
             log.warning("%s It will not run as %s.", error, runtime)
             continue
         log.info("%s: %s", runtime, checks[runtime])
         if checks[runtime].passed:
             files = tried
-    checksums = {name: manifest.checksums.get(name, "") for name in files}
-    checksums |= {name: checksum(files[name]) for name in files.keys() & map(int8_name, encoders)}
+    checksums = {name: checksums[name] for name in files}
     return manifest.model_copy(update={"precisions": checks, "checksums": checksums}), files
 
 
@@ -101,15 +105,13 @@ def _save_int8(weights: Path, images: np.ndarray, work: Path) -> Path:
 
 def _check(
     runtime: RuntimeName,
-    files: Mapping[str, Path],
+    networks: Ensemble,
     manifest: Manifest,
     recipe: Recipe,
     modality: Modality,
     patients: Sequence[Reference],
     progress: Progress,
 ) -> PrecisionCheck:
-    checksums = {name: checksum(file) for name, file in files.items()}
-    networks = Ensemble(files, checksums, recipe, modality.image_shape, runtime, [runtime])
     decision = manifest.decision
     exact = np.array([[one.views[view] for view in modality.views] for one in patients])
     expected, scores = decision.probability(exact), []

@@ -6,7 +6,7 @@ import shutil
 import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
@@ -151,8 +151,7 @@ class Engine:
 
     def _refuse(self, found: Found, reason: str, state: str) -> None:
         study = found.study
-        result = self.model.refusal(str(study.path), reason)
-        result = replace(result, identifiers=dict(found.identifiers))
+        result = self.model.refusal(str(study.path), reason, found.identifiers)
         verdict = Verdict(study.stamp, state, "")
         self.ledger.record(study.key, self.model.id, verdict, result.to_json(), None)
         _log.warning("Study %s: %s.", study.key, verdict.state)

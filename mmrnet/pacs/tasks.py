@@ -4,7 +4,7 @@ import pickle
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -119,8 +119,7 @@ class Score:
             return None
         case, prepared = read
         if isinstance(prepared, str):
-            result = model.refusal(str(case.path), prepared)
-            result = replace(result, identifiers=dict(case.identifiers))
+            result = model.refusal(str(case.path), prepared, case.identifiers)
         else:
             result, scores = model.predict_prepared(case, prepared, subtype=self.subtype)
         # Rounded, so that another processor's last bits are no news.
@@ -161,8 +160,7 @@ def _key(*identity: object) -> str:
 
 def _stamp(case: Case, subtype: Subtype) -> str:
     if not isinstance(subtype, str):
-        names = [*case.identifiers.values(), case.path.name, case.path.name.partition(".")[0]]
-        subtype = {name: subtype[name] for name in names if name in subtype}
+        subtype = {name: subtype[name] for name in case.names if name in subtype}
     return digest([subtype, [(file, stamp_of(str(file))) for file in case.files]])
 
 
