@@ -22,4 +22,6 @@ lint: install
 	$(BIN)/mypy
 
 bench: install
-	$(BIN)/python benchmarks/predict.py
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	$(BIN)/python benchmarks/speed.py $(if $(STUDY),--study "$(STUDY)")
+	$(if $(TILES),$(BIN)/python benchmarks/slides.py "$(TILES)")

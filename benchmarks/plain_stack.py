@@ -4,9 +4,13 @@ SimpleITK → .nii.gz → MONAI Orientation and Spacing → PNG slices → eager
 GPyTorch. It takes its weights, window, image size and number of slices from one of our models.
 """
 
+import io
 import json
+import os
 import sys
 import tempfile
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import cv2
@@ -33,10 +37,40 @@ class Process(gpytorch.models.ExactGP):
         return gpytorch.distributions.MultivariateNormal(self.mean(x), self.kernel(x))
 
 
+def eager(network: torch.nn.Module, shape: tuple[int, ...]) -> Callable:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    network.to(device)
+    return lambda batch: network(batch.to(device)).cpu()
+
+
+def in_openvino(network: torch.nn.Module, shape: tuple[int, ...]) -> Callable:
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    import openvino
+
+    graph = openvino.convert_model(network, example_input=torch.zeros(shape), input=[shape])
+    compiled = openvino.compile_model(graph, "CPU")
+    return lambda batch: torch.from_numpy(compiled(batch.numpy())[0])
+
+
+def in_onnxruntime(network: torch.nn.Module, shape: tuple[int, ...]) -> Callable:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    graph = io.BytesIO()
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(network, (torch.zeros(shape),), graph, input_names=["x"], dynamo=False)
+    session = onnxruntime.InferenceSession(graph.getvalue())
+    return lambda batch: torch.from_numpy(session.run(None, {"x": batch.numpy()})[0])
+
+
+ENGINES = {"eager": eager, "openvino": in_openvino, "onnxruntime": in_onnxruntime}
+
+
 class PlainStack:
-    def __init__(self, model: Path) -> None:
+    def __init__(self, model: Path, engine: str = "eager") -> None:
         recipe = json.loads((model / "model.json").read_bytes())["recipe"]
         self.ct, self.process, self.networks = recipe["ct"], Process().eval(), {}
+        shape = (self.ct["slices_per_axis"], 3, self.ct["image_px"], self.ct["image_px"])
         for view in VIEWS:
             weights = load_file(model / f"{view}-1.encoder.safetensors")
             self.mean, self.std = weights.pop("mean"), weights.pop("std")
@@ -47,7 +81,7 @@ class PlainStack:
             network.get_classifier().load_state_dict(
                 {"weight": head["score.weight"], "bias": head["score.bias"]}
             )
-            self.networks[view] = network.eval()
+            self.networks[view] = ENGINES[engine](network.eval(), shape)
 
     def convert_and_slice(self, series: Path, work: Path) -> None:
         """Write a folder of one DICOM series as PNG files."""

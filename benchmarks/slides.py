@@ -1,6 +1,6 @@
 """Time slide to probability beside OpenSlide and LazySlide, on the same tiles and weights.
 
-    python benchmarks/slides.py TILES [--lazyslide PYTHON] [--network NAME] [--work DIR]
+    python benchmarks/slides.py TILES [--lazyslide PYTHON] [--network NAME] [--side-px N]
 
 TILES is a folder of real tiles with a `cohort.csv`. They make a JPEG pyramid of 50,000 × 50,000 px
 and briefly train the default slide recipe; both are kept for the next run. PYTHON is an
@@ -26,7 +26,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-SIDE_PX, MPP, PATCH_PX, JPEG_PX, BATCH = 50_000, 0.5, 512, 256, 32
+MPP, PATCH_PX, JPEG_PX, BATCH = 0.5, 512, 256, 32
 BRIEF_TRAINING = {
     "training.epochs": 5,
     "slide.max_tiles": 2,
@@ -40,7 +40,7 @@ SIDES = {
 }
 
 
-def write_pyramid(tiles: Path, target: Path) -> None:
+def write_pyramid(tiles: Path, target: Path, side_px: int) -> None:
     """Write a disc of real tiles on glass, with levels 4x apart as an Aperio scanner does."""
     import imagecodecs
     import tifffile
@@ -48,7 +48,7 @@ def write_pyramid(tiles: Path, target: Path) -> None:
     files = sorted(tiles.rglob("*.jpg"))[::6]
     patches = [cv2.resize(cv2.imread(str(file))[..., ::-1], (PATCH_PX,) * 2) for file in files]
     patches.append(np.full_like(patches[0], 240))
-    across = -(-SIDE_PX // PATCH_PX)
+    across = -(-side_px // PATCH_PX)
     choice = np.random.default_rng(0).integers(len(files), size=(across, across))
     choice[np.hypot(*(np.indices(choice.shape) - across / 2)) > 0.45 * across] = len(files)
 
@@ -57,7 +57,7 @@ def write_pyramid(tiles: Path, target: Path) -> None:
         small = np.stack([cv2.resize(p, (px, px), interpolation=cv2.INTER_AREA) for p in patches])
         step, made = max(1, JPEG_PX // px), {}
         padded = np.pad(choice, (0, step), constant_values=len(files))
-        for y, x in product(range(0, SIDE_PX // factor, JPEG_PX), repeat=2):
+        for y, x in product(range(0, side_px // factor, JPEG_PX), repeat=2):
             block = padded[y // px :, x // px :][:step, :step]
             if (key := (block.tobytes(), y % px, x % px)) not in made:
                 mosaic = small[block].swapaxes(1, 2).reshape(step * px, step * px, 3)
@@ -69,7 +69,7 @@ def write_pyramid(tiles: Path, target: Path) -> None:
         for factor in (1, 4, 16):
             tiff.write(
                 jpegs(factor),
-                shape=(SIDE_PX // factor, SIDE_PX // factor, 3),
+                shape=(side_px // factor, side_px // factor, 3),
                 dtype="u1",
                 tile=(JPEG_PX, JPEG_PX),
                 compression="jpeg",
@@ -126,6 +126,7 @@ def measure(side: str, slide: Path, folder: Path) -> dict[str, float]:
     import torch
 
     import mmrnet
+    from mmrnet.core.device import best_device
     from mmrnet.core.encoder import load_encoder
     from mmrnet.core.head import load_head
     from mmrnet.core.model_folder import weight_names
@@ -142,15 +143,18 @@ def measure(side: str, slide: Path, folder: Path) -> dict[str, float]:
     if side == "mmrnet":
         model.score([replace(prepared, pixels=prepared.pixels[:4], layout=prepared.layout[:4])])
         start = time.perf_counter()
+        model.result(str(slide), [prepared], model.score([prepared]))
+        facts["call_s"] = time.perf_counter() - start
+        start = time.perf_counter()
         score = model.predict(slide)[0].views["tiles"]
     else:
         names = [weight_names("tiles", k, frozen=True) for k in range(model.recipe.split.folds)]
-        encoder = load_encoder(model.folder / names[0][0])
+        encoder = load_encoder(model.folder / names[0][0]).to(best_device())
         heads = [load_head(model.recipe.head, model.folder / name) for _, name in names]
 
         @torch.inference_mode()
         def encode(tiles: np.ndarray) -> torch.Tensor:
-            return encoder(torch.as_tensor(tiles))
+            return encoder(torch.as_tensor(tiles).to(best_device())).cpu()
 
         run = with_openslide if side == "openslide" else with_lazyslide
         px = model.modality.image_shape[0]
@@ -184,10 +188,14 @@ def main() -> None:
     parser.add_argument("tiles", type=Path)
     parser.add_argument("--lazyslide", type=Path, metavar="PYTHON")
     parser.add_argument("--network", help="a timm name; the default is the default recipe's")
+    parser.add_argument("--side-px", type=int, default=50_000)
     parser.add_argument("--work", type=Path, default=Path("build/slide-benchmark"))
     parser.add_argument("--only", choices=[*SIDES, "slide"], help="do one step, in this process")
     options = parser.parse_args()
-    slide, run = options.work / "slide.svs", options.work / (options.network or "default")
+    slide, run = (
+        options.work / f"{options.side_px}.svs",
+        options.work / (options.network or "default"),
+    )
 
     def step(name: str, python: Path | str = sys.executable) -> str:
         source = {"PYTHONPATH": str(Path(__file__).resolve().parents[1])}
@@ -198,7 +206,7 @@ def main() -> None:
         from mmrnet.storage import whole
 
         with whole(slide) as draft:
-            return write_pyramid(options.tiles, draft)
+            return write_pyramid(options.tiles, draft, options.side_px)
     if options.only:
         return print(json.dumps(measure(options.only, slide, run)))
     if not slide.exists():
@@ -211,7 +219,7 @@ def main() -> None:
     results = {side: json.loads(step(side, pythons[side]).splitlines()[-1]) for side in pythons}
     ours = results["mmrnet"]
     network = json.loads((run / "model" / "model.json").read_bytes())["recipe"]["network"]["name"]
-    print(f"{SIDE_PX:,} × {SIDE_PX:,} px; {ours['tiles']} tiles; {network}\n")
+    print(f"{options.side_px:,} px a side; {ours['tiles']} tiles; {network}\n")
     print("| | Slide to probability | mmrnet is faster by | Peak memory | Score |")
     print("|---|---|---|---|---|")
     for side, one in results.items():

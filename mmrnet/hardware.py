@@ -1,11 +1,24 @@
-"""The cores and memory that this process may use, and the names of the ways to use them."""
+"""The cores, memory and GPUs that this process may use, and the names of the ways to use them."""
 
+import gc
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-__all__ = ["RuntimeName", "cpu_count", "memory_bytes"]
+from mmrnet.errors import RunError
+
+__all__ = [
+    "RuntimeName",
+    "cpu_count",
+    "free_memory_bytes",
+    "gpus_gb",
+    "is_out_of_memory",
+    "limit_threads",
+    "memory_bytes",
+    "tune_process",
+]
 
 RuntimeName = Literal[
     "auto",
@@ -17,25 +30,90 @@ RuntimeName = Literal[
     "torch",
 ]
 
-_CGROUP = Path("/sys/fs/cgroup")
+CGROUPS, OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "Failed to allocate", "bad_alloc")
 
 
 def cpu_count() -> int:
-    """Return the cores available, within the process's affinity and its container's quota."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    count = count or 1
-    with suppress(OSError, ValueError):  # No such file, or "max": there is no quota.
-        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
-        count = min(count, max(1, round(quota / period)))
-    return count
+    """Return the cores to use, within the affinity, any CPU quota, and `$MMRNET_THREADS`."""
+    counts = [_visible_cores()]
+    quotas = [*_limits("cpu.max"), *_limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")]
+    counts += [max(1, round(quota / period)) for quota, period in quotas if quota > 0]
+    if asked := os.environ.get("MMRNET_THREADS", "").strip():
+        if not asked.isdecimal() or int(asked) < 1:
+            raise RunError(f"MMRNET_THREADS is {asked!r}. Give a whole number of 1 or more.")
+        counts.append(int(asked))
+    return min(counts)
 
 
 def memory_bytes() -> int:
-    """Return the machine's memory, or its container's limit if that is lower."""
+    """Return the machine's memory, or the limit of its container, service or job if lower."""
     import psutil
 
-    total = psutil.virtual_memory().total
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            total = min(total, int((_CGROUP / limit).read_text()))
-    return total
+    limits = [*_limits("memory.max"), *_limits("memory/memory.limit_in_bytes")]
+    return min([psutil.virtual_memory().total, *(limit for (limit,) in limits)])
+
+
+def free_memory_bytes() -> int:
+    """Return how much more memory this process could take now."""
+    import psutil
+
+    own = psutil.Process().memory_full_info().uss
+    return min(psutil.virtual_memory().available, memory_bytes() - own)
+
+
+def gpus_gb() -> dict[str, float]:
+    """Return each usable GPU's memory, by the name that `CUDA_VISIBLE_DEVICES` knows it by."""
+    if not any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg")):
+        return {}  # Known without the second that importing torch takes.
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+    return {names[n]: torch.cuda.get_device_properties(n).total_memory / 1e9 for n in range(count)}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tell a failed allocation, which torch and OpenVINO report as a `RuntimeError`."""
+    if isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
+
+
+def limit_threads() -> None:
+    """Hold torch and BLAS to `cpu_count`. By themselves they count the whole host's cores."""
+    count = cpu_count()
+    if count < _visible_cores() and "OMP_NUM_THREADS" not in os.environ:
+        from threadpoolctl import threadpool_limits
+
+        os.environ["OMP_NUM_THREADS"] = str(count)  # For those that are not loaded yet.
+        threadpool_limits(count)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(count)
+
+
+def tune_process() -> None:
+    """Set up a process that is ours alone, before its heavy imports."""
+    # By default torch's idle threads spin, which starves them all on a server with other work.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # The imports make a million objects that all stay, and each collection would visit them.
+    gc.set_threshold(200_000)
+
+
+def _visible_cores() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return count or 1
+
+
+def _limits(*names: str) -> list[list[int]]:
+    """Return the numbers in these files, for our control group and each one above it."""
+    groups, found = {Path()}, []
+    with suppress(OSError):
+        for line in OWN_CGROUP.read_text().splitlines():
+            own = Path(line.split(":", 2)[2].lstrip("/"))
+            groups |= {own, *own.parents}
+    for group in groups:
+        files = [CGROUPS / name.parent / group / name.name for name in map(Path, names)]
+        with suppress(OSError, ValueError):  # No such file, or "max": there is no limit.
+            found.append([int(word) for file in files for word in file.read_text().split()])
+    return found

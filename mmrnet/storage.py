@@ -12,7 +12,7 @@ from pathlib import Path
 
 import platformdirs
 
-__all__ = ["cache_folder", "digest", "safe_name", "whole", "write_json"]
+__all__ = ["cache_folder", "checksum", "digest", "safe_name", "whole", "write_json"]
 
 
 @contextmanager
@@ -48,6 +48,12 @@ def safe_name(text: str) -> str:
 def digest(value: object) -> str:
     """Return the SHA-256 of a JSON-like value, for use as a key. Paths count as their text."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def checksum(file: Path) -> str:
+    """Return a file's SHA-256."""
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def cache_folder(name: str) -> Path:

@@ -19,8 +19,8 @@ import numpy as np
 
 from mmrnet.core.modality import Bag, Case, Evidence, Listing, Prepared, Progress
 from mmrnet.core.result import Result
-from mmrnet.core.runtime import checksum
 from mmrnet.errors import ImageError, RecipeError
+from mmrnet.storage import checksum
 from mmrnet.tables.matching import Kind
 from wsi_bridge.cases import Specimen, find_cases, given_mpp, read_slides
 from wsi_bridge.finding import find_sources, looks_like_slides

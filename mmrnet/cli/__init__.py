@@ -1,7 +1,7 @@
 """The `mmrnet` command. Each subcommand imports what it needs when it runs."""
 
+import gc
 import logging
-import os
 import sys
 from importlib.metadata import entry_points
 from importlib.metadata import version as installed_version
@@ -12,6 +12,7 @@ import typer
 from mmrnet.cli import cohorts, modelling, pacs, reports, studies
 from mmrnet.cli.terminal import LogLines, complain
 from mmrnet.errors import MmrnetError
+from mmrnet.hardware import is_out_of_memory, tune_process
 
 __all__ = ["app", "main"]
 
@@ -52,8 +53,7 @@ def _options(
 
 def main() -> None:
     """Run the command. A refusal is one line on standard error, and exit status 1."""
-    # By default torch's idle threads spin, which starves them all on a server with other work.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    tune_process()
     log = logging.getLogger("mmrnet")
     log.setLevel(logging.INFO)
     log.addHandler(LogLines())
@@ -70,3 +70,13 @@ def main() -> None:
     except OSError as error:
         complain(f"{error.filename}: {error.strerror}." if error.filename else str(error))
         sys.exit(1)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        complain(
+            "Out of memory. Close other programs or lower MMRNET_THREADS; in training, also lower "
+            "training.batch_size or training.images_per_bag."
+        )
+        sys.exit(1)
+    finally:
+        gc.freeze()  # Collecting every library's objects as Python ends would take a second.

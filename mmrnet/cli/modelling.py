@@ -16,6 +16,7 @@ from mmrnet.cli.options import (
     Overwrite,
     Positive,
     RuntimeOption,
+    Scheduler,
     Subgroups,
 )
 from mmrnet.cli.reports import show_run
@@ -67,6 +68,7 @@ def train(
     positive: Positive = None,
     subgroup: Subgroups = None,
     clinical: Clinical = None,
+    scheduler: Scheduler = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Train a model and test it. The same command resumes a run that was stopped."""
@@ -87,6 +89,7 @@ def train(
             positive=positive,
             subgroups=subgroup or (),
             clinical=clinical or (),
+            scheduler=scheduler,
             overwrite=overwrite,
             progress=progress,
         )
@@ -100,6 +103,7 @@ def evaluate(
     positive: Positive = None,
     subgroup: Subgroups = None,
     clinical: Clinical = None,
+    scheduler: Scheduler = None,
     runtime: RuntimeOption = "auto",
     overwrite: Overwrite = False,
 ) -> None:
@@ -113,6 +117,7 @@ def evaluate(
             positive=positive,
             subgroups=subgroup or (),
             clinical=clinical or (),
+            scheduler=scheduler,
             overwrite=overwrite,
             progress=progress,
         )

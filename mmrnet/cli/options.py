@@ -20,6 +20,9 @@ Positive = Annotated[str | None, typer.Option(help="The label of the positive cl
 RuntimeOption = Annotated[
     RuntimeName, typer.Option(help="What runs the networks; torch is the float32 reference.")
 ]
+Scheduler = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Use this Dask scheduler's workers.")
+]
 Subgroups = Annotated[
     list[str] | None,
     typer.Option(metavar="COL[=CUTS]", help="Also report by this column, as in age=50,70."),

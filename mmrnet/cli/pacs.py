@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import mmrnet
-from mmrnet.cli.options import ModelFolder, Out, RuntimeOption
+from mmrnet.cli.options import ModelFolder, Out, RuntimeOption, Scheduler
 from mmrnet.cli.terminal import complain, printable, progress_display
 from mmrnet.errors import PeerError
 from mmrnet.pacs import defaults
@@ -59,6 +59,7 @@ def batch(
     ] = defaults.SETTLE_S,
     time_limit: TimeLimit = defaults.TIME_LIMIT_S,
     runtime: RuntimeOption = "auto",
+    scheduler: Scheduler = None,
 ) -> None:
     """Score the new and changed studies under a folder, and write results.csv."""
     with _stopping() as stop, progress_display() as progress:
@@ -80,6 +81,7 @@ def batch(
             subtype=read_subtypes(subtypes, by) if subtypes and by else "",
             settle_s=settle,
             time_limit_s=time_limit,
+            scheduler=scheduler,
             progress=progress,
             stop=stop,
         )

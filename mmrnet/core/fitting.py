@@ -1,23 +1,21 @@
 """Carrying out a split plan: every network, then each fit's fusion, calibration and cut-off."""
 
-import json
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count, product
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from mmrnet.core.decision import Decision, fit_decision
-from mmrnet.core.ensemble import Scores
-from mmrnet.core.gate import Gate, fit_gate
+from mmrnet.core.gate import Gate, Look, fit_gate, gate_sample
+from mmrnet.core.jobs import Job, carry_out
 from mmrnet.core.modality import Progress
 from mmrnet.core.networks import Networks
-from mmrnet.errors import RunError
-from mmrnet.storage import whole, write_json
-from mmrnet.tables import Fit, Fold
+from mmrnet.execution import TRAINING, Pool
+from mmrnet.tables import Fit
 
 __all__ = ["Fitted", "fit_all"]
 
@@ -28,15 +26,16 @@ log = logging.getLogger(__name__)
 class Fitted:
     """One finished fit.
 
-    `weights` are the files of its networks, `scores` gives the view scores of each test
-    patient and the out-of-fold ones of each held-out patient,
-    and `losses` gives the epochs of each view's networks, fold by fold.
+    `weights` are the files of its networks. `scores` gives the view scores of each test patient
+    and the out-of-fold ones of each held-out patient, and `look` such a patient's for the gate.
+    `losses` gives the epochs of each view's networks, fold by fold.
     """
 
     decision: Decision
     gate: Gate
     weights: tuple[Path, ...]
-    scores: dict[int, Scores]
+    scores: dict[int, dict[str, float]]
+    look: Callable[[int], Look]
     losses: dict[str, list[list[dict[str, float]]]]
 
 
@@ -46,86 +45,91 @@ def fit_all(
     *,
     subtypes: Sequence[str],
     work: Path,
+    pool: Pool,
     progress: Progress,
 ) -> dict[str, Fitted]:
     """Carry out each named fit in a folder under `work`. Networks finished there are kept."""
-    views, seed = networks.modality.views, networks.recipe.seed
-
-    def record(name: str, view: str, number: int) -> Path:
-        return work / name / f"{view}-{number + 1}.json"
-
-    def unseen(name: str, fold: Fold) -> list[int]:
-        return np.concatenate([fold.held_out, *fits[name].test.values()]).tolist()
-
-    jobs = [
+    places = [
         (name, view, number, fold)
         for name, fit in fits.items()
-        for view in views
+        for view in networks.modality.views
         for number, fold in enumerate(fit.folds)
     ]
-    waiting = [(i, job) for i, job in enumerate(jobs) if not record(*job[:3]).exists()]
+    jobs = [
+        Job(
+            folder=work / name,
+            view=view,
+            number=number,
+            fold=fold,
+            unseen=np.concatenate([fold.held_out, *fits[name].test.values()]).tolist(),
+            seed=int(np.random.SeedSequence([networks.recipe.seed, index]).generate_state(1)[0]),
+        )
+        for index, (name, view, number, fold) in enumerate(places)
+    ]
+    waiting = [job for job in jobs if not job.is_finished()]
     if len(waiting) < len(jobs):
         log.info("Resuming: %d of %d networks are finished.", len(jobs) - len(waiting), len(jobs))
-    done, total = 0, sum(networks.steps(job[3]) for _, job in waiting)
-    scored, to_score = count(1), sum(len(unseen(job[0], job[3])) for _, job in waiting)
-    for index, (name, view, number, fold) in waiting:
-        scores, looks, losses = networks.train(
-            view,
-            number,
-            fold,
-            unseen(name, fold),
-            on_score=lambda: progress("Scoring", next(scored), to_score),
-            folder=work / name,
-            seed=int(np.random.SeedSequence([seed, index]).generate_state(1)[0]),
-            on_step=lambda step, before=done: progress("Training", before + step, total),  # type: ignore[misc]
-        )
-        done += networks.steps(fold)
-        if not np.isfinite([*scores, *(e["held_out"] for e in losses)]).all():
-            raise RunError(f"The {view} network diverged. Lower training.learning_rate.")
-        with whole(record(name, view, number).with_suffix(".npy")) as draft:
-            np.save(draft, looks)
-        write_json({"scores": scores.tolist(), "losses": losses}, record(name, view, number))
-        for checkpoint in (work / name).glob("*.checkpoint"):
-            checkpoint.unlink()
+    totals = {
+        "Training": sum(networks.steps(job.fold) for job in waiting),
+        "Scoring": sum(len(job.unseen) for job in waiting),
+    }
+    shown = dict.fromkeys(totals, 0)
 
-    def gathered(name: str, fit: Fit) -> Fitted:
-        scores: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-        looks: dict[int, dict[str, np.ndarray]] = defaultdict(dict)
-        losses = defaultdict(list)
-        for view, (number, fold) in product(views, enumerate(fit.folds)):
-            saved = json.loads(record(name, view, number).read_bytes())
-            own_looks = np.load(record(name, view, number).with_suffix(".npy"))
-            losses[view].append(saved["losses"])
-            for patient, score, look in zip(
-                unseen(name, fold), saved["scores"], own_looks, strict=True
-            ):
-                scores[patient][view].append(score)
-                # The gate sees through the first fold's encoder, which only frozen folds share.
-                if number == 0 or networks.frozen:
-                    looks[patient][view] = look
-        means = {
-            p: {view: float(np.mean(own[view])) for view in views} for p, own in scores.items()
-        }
-        held_out = np.concatenate([fold.held_out for fold in fit.folds]).tolist()
-        development = np.concatenate([fit.folds[0].fit, fit.folds[0].held_out])
-        weights = [*(work / name).glob("*.safetensors"), *work.glob(networks.shared_encoder.name)]
-        return Fitted(
-            decision=fit_decision(
-                np.array([list(means[patient].values()) for patient in held_out]),
-                networks.labels[held_out],
-                networks.recipe,
-                subtypes=[subtypes[patient] for patient in held_out],
-            ),
-            gate=fit_gate(
-                [case.about["measures"] for p in development for case in networks.images[p]],
-                [networks.frozen_look(patient) for patient in development]
-                if networks.frozen
-                else [looks[patient] for patient in fit.folds[0].held_out],
-                networks.modality.tolerances,
-            ),
-            weights=tuple(sorted(file for file in weights if not file.name.startswith("."))),
-            scores={patient: Scores(means[patient], looks[patient], {}) for patient in means},
-            losses=dict(losses),
-        )
+    def show() -> None:
+        tallies = np.sum([job.tally() for job in waiting], axis=0).tolist()
+        for stage, done in zip(totals, tallies, strict=True):
+            if done > shown[stage]:
+                shown[stage] = done
+                progress(stage, done, totals[stage])
 
-    return {name: gathered(name, fit) for name, fit in fits.items()}
+    train = partial(carry_out, networks, show if pool.is_single(TRAINING) else None)
+    for _ in pool.map(train, waiting, TRAINING, tick=show):
+        show()
+    return {
+        name: _gathered(networks, fit, [job for job in jobs if job.folder.name == name], subtypes)
+        for name, fit in fits.items()
+    }
+
+
+def _gathered(networks: Networks, fit: Fit, jobs: list[Job], subtypes: Sequence[str]) -> Fitted:
+    scores: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    looks: dict[int, dict[str, tuple[Job, int]]] = defaultdict(dict)
+    losses = defaultdict(list)
+    for job in jobs:
+        saved = job.record()
+        losses[job.view].append(saved["losses"])
+        for patient, score, at in zip(job.unseen, saved["scores"], saved["offsets"], strict=True):
+            scores[patient][job.view].append(score)
+            # The gate sees through the first fold's encoder, which only frozen folds share.
+            if job.number == 0 or networks.frozen:
+                looks[patient][job.view] = job, at
+
+    def look(patient: int) -> Look:
+        return {view: job.look(offset) for view, (job, offset) in looks[patient].items()}
+
+    means = {
+        patient: {view: float(np.mean(own[view])) for view in networks.modality.views}
+        for patient, own in scores.items()
+    }
+    held_out = np.concatenate([fold.held_out for fold in fit.folds]).tolist()
+    development = np.concatenate([fit.folds[0].fit, fit.folds[0].held_out])
+    new_to_encoder = development if networks.frozen else fit.folds[0].held_out
+    sample = new_to_encoder[gate_sample(len(new_to_encoder))].tolist()
+    weights = [*jobs[0].folder.glob("[!.]*.safetensors"), *networks.shared_weights]
+    return Fitted(
+        decision=fit_decision(
+            np.array([list(means[patient].values()) for patient in held_out]),
+            networks.labels[held_out],
+            networks.recipe,
+            subtypes=[subtypes[patient] for patient in held_out],
+        ),
+        gate=fit_gate(
+            [case.about["measures"] for p in development for case in networks.images[p]],
+            list(map(networks.frozen_look if networks.frozen else look, sample)),
+            networks.modality.tolerances,
+        ),
+        weights=tuple(sorted(weights)),
+        scores=means,
+        look=look,
+        losses=dict(losses),
+    )

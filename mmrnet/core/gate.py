@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from mmrnet.core.modality import Tolerance
 
-__all__ = ["Gate", "Look", "fit_gate", "look_of"]
+__all__ = ["Gate", "Look", "fit_gate", "gate_sample", "look_of"]
 
 FALSE_REJECTIONS = 0.01
 # A distance of 1 is the usual one between two images of the development patients. A case whose
@@ -15,6 +15,7 @@ FALSE_REJECTIONS = 0.01
 LEAST_LIMIT = 1.0
 DISTANCE_MARGIN = 1.3
 FEW_PATIENTS = 10
+MAX_PATIENTS = 2000  # Their looks are held in memory together.
 
 Look = Mapping[str, np.ndarray]
 """For each view, the mean and the mean square of a case's features: (2, features)."""
@@ -23,6 +24,11 @@ Look = Mapping[str, np.ndarray]
 def look_of(features: np.ndarray) -> np.ndarray:
     """Sum up a bag's features (images, features) for the gate."""
     return np.stack([features.mean(axis=0), np.square(features).mean(axis=0)])
+
+
+def gate_sample(patients: int) -> np.ndarray:
+    """Return the indices of the patients whose looks a gate is fitted on: all, or a sample."""
+    return np.linspace(0, patients - 1, min(patients, MAX_PATIENTS)).round().astype(int)
 
 
 class Gate(BaseModel, frozen=True, extra="forbid"):

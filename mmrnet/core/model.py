@@ -14,7 +14,7 @@ from mmrnet.core.model_folder import MANIFEST, Manifest, read_manifest
 from mmrnet.core.recipe import parse_recipe
 from mmrnet.core.result import Result
 from mmrnet.errors import ImageError, ModelError
-from mmrnet.hardware import RuntimeName
+from mmrnet.hardware import RuntimeName, limit_threads
 from mmrnet.stats import Band
 from mmrnet.tables import level_key
 
@@ -46,6 +46,10 @@ class Model:
             runtime,
             approved,
         )
+
+    def __reduce__(self) -> tuple:
+        """Have another process open the folder for itself."""
+        return _reopened, (self.folder.absolute(), self.runtime, self.id)
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -208,6 +212,13 @@ class Model:
         )
 
 
+def _reopened(folder: Path, runtime: RuntimeName, model_id: str) -> Model:
+    model = load_model(folder, runtime=runtime)
+    if model.id != model_id:
+        raise ModelError(f"The model in {folder} was changed while in use. Start again.")
+    return model
+
+
 def _looked_up(case: Case, subtypes: Mapping[str, str]) -> str:
     """Return a case's subtype, or "" if it has none or its names disagree."""
     found = {level_key(subtypes[name]) for name in case.names if name in subtypes}
@@ -233,6 +244,7 @@ def load_model(
             "No model: give --model DIR or set MMRNET_MODEL. None ships with mmrnet; "
             "'mmrnet train' makes one, and 'mmrnet demo' makes one from phantoms."
         )
+    limit_threads()
     path = Path(folder)
     if (path / "model" / MANIFEST).is_file():
         path /= "model"

@@ -11,9 +11,8 @@ from pydantic import BaseModel, StringConstraints, ValidationError
 
 from mmrnet.core.decision import Decision
 from mmrnet.core.gate import Gate
-from mmrnet.core.runtime import checksum
 from mmrnet.errors import ModelError
-from mmrnet.storage import digest, whole, write_json
+from mmrnet.storage import checksum, digest, whole, write_json
 from mmrnet.tables import Classes
 
 __all__ = [

@@ -1,9 +1,9 @@
 """Training one network, for one view and one fold, with a tuned or a frozen encoder."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,27 +13,23 @@ from torch.nn import functional
 from mmrnet.core.augment import augmented
 from mmrnet.core.batches import BagBatches
 from mmrnet.core.cache import CachedCase
+from mmrnet.core.device import best_device, seeded
 from mmrnet.core.encoder import Encoder, new_encoder, save_weights
+from mmrnet.core.features import encode_cohort
 from mmrnet.core.gate import look_of
 from mmrnet.core.head import Head
 from mmrnet.core.modality import Modality, Progress, weights_of
 from mmrnet.core.model_folder import SHARED_ENCODER, weight_names
 from mmrnet.core.recipe import AugmentConfig, Recipe
-from mmrnet.core.runtime import Runtime, SavedEncoder, checksum, open_runtime
-from mmrnet.core.trainer import best_device, fit, seeded
-from mmrnet.hardware import RuntimeName
-from mmrnet.storage import cache_folder, digest, whole
+from mmrnet.core.runtime import SavedEncoder, open_runtime
+from mmrnet.core.trainer import fit
+from mmrnet.execution import Pool
 from mmrnet.tables import Fold
 
 __all__ = ["Networks"]
 
 
-class Trained(NamedTuple):
-    """A network's score and `look_of` each patient that it was run on, and its epochs' losses."""
-
-    scores: np.ndarray
-    looks: np.ndarray
-    losses: list[dict[str, float]]
+STANDARDISING_PATIENTS = 1000
 
 
 class Networks:
@@ -52,14 +48,21 @@ class Networks:
         *,
         strata: Sequence[str],
         work: Path,
+        pool: Pool,
         progress: Progress,
     ) -> None:
         self.recipe, self.modality, self.images, self.labels = recipe, modality, images, labels
         self.groups = np.array([f"{y} {s}" for y, s in zip(labels, strata, strict=True)])
         self.frozen = recipe.network.frozen
         self._draws_evenly = recipe.training.balance == "batches" or any(strata)
-        self.shared_encoder = work / SHARED_ENCODER
-        self._feature_files = self._encode_cohort(progress) if self.frozen else []
+        self.shared_weights = [work / SHARED_ENCODER] * self.frozen
+        for weights in self.shared_weights:
+            if not weights.exists():
+                with seeded(recipe.seed):
+                    save_weights(new_encoder(recipe.network, modality.image_shape), weights)
+            self._feature_files = encode_cohort(
+                weights, modality, images, pool=pool, progress=progress
+            )
 
     def steps(self, fold: Fold) -> int:
         """Return how many steps one network of this fold takes."""
@@ -73,18 +76,23 @@ class Networks:
         patients: Sequence[int],
         *,
         folder: Path,
+        checkpoint: Path,
         seed: int,
         on_step: Callable[[int], None],
-        on_score: Callable[[], None],
-    ) -> Trained:
-        """Train a network and save it in `folder`. Then run it on `patients`."""
+        on_look: Callable[[np.ndarray], None],
+    ) -> tuple[list[float], list[dict[str, float]]]:
+        """Train a network and save it in `folder`. Return its scores of `patients`, and its losses.
+
+        `on_look` is given `look_of` each of those patients in turn.
+        """
         recipe, shape = self.recipe, self.modality.image_shape
         encoder_name, head_name = weight_names(view, number, frozen=self.frozen)
         module: nn.Module
         with seeded(seed):
             if self.frozen:
                 rng = np.random.default_rng(seed)
-                sample = np.concatenate([self._draw(view, p, 8, rng) for p in fold.fit])
+                some = fold.fit[:: math.ceil(len(fold.fit) / STANDARDISING_PATIENTS)]
+                sample = np.concatenate([self._draw(view, patient, 8, rng) for patient in some])
                 module = head = Head(recipe.head, sample.shape[1])
                 head.standardise(sample)
             else:
@@ -99,7 +107,6 @@ class Networks:
             weights = torch.where(labels > 0, 0.5 / prevalence, 0.5 / (1 - prevalence))
             return functional.binary_cross_entropy_with_logits(logits, labels, weights)
 
-        checkpoint = (folder / head_name).with_suffix(".checkpoint")
         history = fit(
             module,
             self._batches(view, fold.fit, seed),
@@ -114,10 +121,9 @@ class Networks:
         if not self.frozen:
             save_weights(encoder, folder / encoder_name)
             # Converting a network for OpenVINO would not pay for a single pass.
-            run = self._open(
-                folder / encoder_name, "cuda-float32" if torch.cuda.is_available() else "torch"
-            )
-        marks, weights, looks = {}, {}, []
+            saved = SavedEncoder(weights=folder / encoder_name, checksum="", image_shape=shape)
+            run = open_runtime(saved, "cuda-float32" if torch.cuda.is_available() else "torch")
+        marks, weights = {}, {}
         for patient in patients:
             bags = []
             if not self.frozen or recipe.head.pooling == "weighted":
@@ -127,12 +133,11 @@ class Networks:
             )
             features = np.concatenate(parts)
             marks[patient], weights[patient] = head.marks(features), weights_of(bags)
-            looks.append(look_of(features))
-            on_score()
+            on_look(look_of(features))
         head.level_counts([marks[p] for p in fold.held_out.tolist()], np.random.default_rng(seed))
         save_weights(head, folder / head_name)
         scores = [head.view_score(marks[patient], weights[patient]) for patient in patients]
-        return Trained(np.array(scores), np.array(looks), history)
+        return scores, history
 
     def frozen_look(self, patient: int) -> dict[str, np.ndarray]:
         """Return a patient's look through the frozen encoder, to which every patient is new."""
@@ -159,35 +164,6 @@ class Networks:
     def _features(self, view: str, patient: int) -> np.ndarray:
         return _mapped(self._feature_files[patient][view])
 
-    def _open(self, weights: Path, runtime: RuntimeName) -> Runtime:
-        saved = SavedEncoder(
-            weights=weights,
-            checksum=checksum(weights),
-            image_shape=self.modality.image_shape,
-        )
-        return open_runtime(saved, runtime)
-
-    def _encode_cohort(self, progress: Progress) -> list[dict[str, Path]]:
-        """Return each patient's file of features for each view, making those that are absent."""
-        if not self.shared_encoder.exists():
-            with seeded(self.recipe.seed):
-                encoder = new_encoder(self.recipe.network, self.modality.image_shape)
-            save_weights(encoder, self.shared_encoder)
-        run = self._open(self.shared_encoder, "auto")
-        encoding = [checksum(self.shared_encoder), run.description]
-        folder = cache_folder("features")
-        files = []
-        for cases in self.images:
-            key = digest([encoding, self.modality.settings, [case.file.name for case in cases]])
-            files.append({view: folder / f"{key}-{view}.npy" for view in self.modality.views})
-            if not all(map(_is_whole, files[-1].values())):
-                bags = [self.modality.bags(case.open()) for case in cases]
-                for view, file in files[-1].items():
-                    with whole(file) as draft:
-                        np.save(draft, np.concatenate([run(bag[view].images) for bag in bags]))
-            progress("Encoding images", len(files), len(self.images))
-        return files
-
 
 class _Tuned(nn.Module):
     """An encoder and a head trained together on bags (bags, images, height, width, channels)."""
@@ -202,14 +178,6 @@ class _Tuned(nn.Module):
         if self.training:
             images = augmented(images, self.augment)
         return self.head(self.encoder(images).unflatten(0, bags.shape[:2]))
-
-
-def _is_whole(file: Path) -> bool:
-    try:
-        np.load(file, mmap_mode="r")
-    except (OSError, ValueError, EOFError):
-        return False
-    return True
 
 
 @lru_cache(maxsize=128)  # Each map holds a file open.

@@ -13,10 +13,10 @@ from mmrnet.core.ensemble import Ensemble
 from mmrnet.core.modality import Modality, Progress
 from mmrnet.core.model_folder import Manifest, PrecisionCheck, int8_name, weight_names
 from mmrnet.core.recipe import Recipe, parse_recipe
-from mmrnet.core.runtime import checksum, faster_runtimes
+from mmrnet.core.runtime import faster_runtimes
 from mmrnet.errors import RunError
 from mmrnet.hardware import RuntimeName
-from mmrnet.storage import whole
+from mmrnet.storage import checksum, whole
 
 __all__ = ["Reference", "with_precisions"]
 
@@ -93,9 +93,9 @@ def with_precisions(
 def _save_int8(weights: Path, images: np.ndarray, work: Path) -> Path:
     from safetensors.torch import save_file
 
+    from mmrnet.core.device import best_device
     from mmrnet.core.encoder import load_encoder
     from mmrnet.core.quantise import quantise
-    from mmrnet.core.trainer import best_device
 
     target = work / int8_name(weights.name)
     with whole(target) as draft:

@@ -4,56 +4,39 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from pathlib import Path
-from typing import Protocol
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
+from mmrnet.core.device import (
+    Batches,
+    compile_encoders,
+    half_precision,
+    loader,
+    rows_that_fit,
+    seeded,
+    stepping,
+)
 from mmrnet.core.recipe import TrainingConfig
 from mmrnet.errors import RunError
-from mmrnet.hardware import cpu_count, memory_bytes
+from mmrnet.hardware import is_out_of_memory, limit_threads
 from mmrnet.storage import whole
 
-__all__ = ["Batches", "Loss", "best_device", "fit", "seeded"]
+__all__ = ["Loss", "fit"]
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_EVERY_S = 5
+CHECKPOINT_EVERY_S = 60
 HELD_OUT_BATCHES = 8
 SETTLING_BATCHES = 16
-# Activations kept for the backward pass may take this share of memory; the rest is for the
-# weights, the gradients, the optimiser and the allocator's slack.
-ACTIVATION_SHARE = 0.3
+# Below this many images, compiling for a GPU takes longer than it saves.
+WORTH_COMPILING_IMAGES = 250_000
 
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """Given a module's outputs and their targets, returns their mean loss."""
-
-
-class Batches(Protocol):
-    """Inputs and targets for any step number; the length is the number of steps in an epoch."""
-
-    def __len__(self) -> int: ...
-    def __getitem__(self, step: int) -> tuple[torch.Tensor, torch.Tensor]: ...
-
-
-def best_device() -> torch.device:
-    """Return the accelerator that torch can use, or the CPU."""
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Make torch repeatable inside the block, and give the caller's random state back after it."""
-    with (
-        torch.random.fork_rng(devices=range(torch.cuda.device_count())),
-        torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True),
-    ):
-        torch.manual_seed(seed)
-        yield
 
 
 def fit(
@@ -74,9 +57,10 @@ def fit(
     exists, training goes on from it, to the weights that an unbroken run would reach. A batch that
     does not fit in memory is taken in several passes, whose gradients are added.
     """
+    limit_threads()
     module.to(device)
     optimizer = _optimizer(module, config)
-    half = _half_precision(device) if config.mixed_precision else None
+    half = half_precision(device) if config.mixed_precision else None
     scaler = torch.amp.GradScaler(device.type, enabled=half is torch.float16)
     stateful = {"module": module, "optimizer": optimizer, "scaler": scaler}
 
@@ -98,12 +82,42 @@ def fit(
             part.load_state_dict(saved[name])  # type: ignore[attr-defined]
         history, rows = saved["history"], saved["rows"]
         log.info("Resuming after epoch %d of %d.", len(history), config.epochs)
+    elif config.images_per_pass:
+        rows = max(1, config.images_per_pass * len(batches[0][0]) // config.batch_size)
     else:
         with seeded(seed):
-            rows = _rows_per_pass(module, forward, batches[0][0], config, device)
+            rows = rows_that_fit(module, forward, batches[0][0], device)
+    images = config.epochs * len(batches) * config.batch_size
+    if is_compiled := device.type == "cuda" and images >= WORTH_COMPILING_IMAGES:
+        compile_encoders(module)
+
+    def running(*, compiled: bool) -> AbstractContextManager:
+        return stepping(compiled=compiled) if is_compiled else nullcontext()
+
+    def learn(batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+        """Take one step, in more passes if memory runs out, and return its loss."""
+        nonlocal rows
+        while True:
+            optimizer.zero_grad()
+            value = torch.zeros((), device=device)
+            try:
+                # A CUDA graph would overwrite the gradients of the pass before.
+                with running(compiled=rows >= len(batch[0])):
+                    for part in passes(batch):
+                        scaler.scale(part).backward()
+                        value += part.detach()
+                break
+            except RuntimeError as error:
+                rows = min(rows, len(batch[0])) // 2
+                if not (rows and is_out_of_memory(error)):
+                    raise
+                log.warning("Out of memory; each batch now takes more passes.")
+        scaler.step(optimizer)
+        scaler.update()
+        return value
 
     steps = range(len(history) * len(batches), config.epochs * len(batches))
-    stream = zip(steps, _loader(batches, steps, device), strict=True)
+    stream = zip(steps, loader(batches, steps, device), strict=True)
     saved_at = time.monotonic()
     for epoch in range(len(history), config.epochs):
         total = torch.zeros((), device=device)
@@ -115,12 +129,7 @@ def fit(
                     group["lr"] = config.learning_rate * (
                         cosine if config.schedule == "cosine" else 1
                     )
-                for part in passes(batch):
-                    scaler.scale(part).backward()
-                    total += part.detach()
-                scaler.step(optimizer)
-                scaler.update()
-                optimizer.zero_grad()
+                total += learn(batch)
                 on_step(step + 1)
             if not total.isfinite():
                 raise RunError(
@@ -128,9 +137,10 @@ def fit(
                     "training.learning_rate, or set training.mixed_precision=false."
                 )
             if epoch == config.epochs - 1:
-                _settle_batch_norm(module, forward, batches, rows)
+                with running(compiled=False):
+                    _settle_batch_norm(module, forward, batches, rows)
         module.eval()
-        with torch.no_grad():
+        with torch.no_grad(), running(compiled=False):
             count = min(len(held_out), HELD_OUT_BATCHES)
             held = sum(part.item() for step in range(count) for part in passes(held_out[step]))
         history.append({"training": total.item() / len(batches), "held_out": held / count})
@@ -139,6 +149,7 @@ def fit(
             with whole(checkpoint) as draft, draft.open("wb") as file:
                 torch.save({**state, "history": history, "rows": rows}, file)
             saved_at = time.monotonic()
+    optimizer.zero_grad()
     module.eval().cpu()
     return history
 
@@ -152,62 +163,6 @@ def _optimizer(module: nn.Module, config: TrainingConfig) -> torch.optim.Optimiz
         return torch.optim.RMSprop(weights, rate, config.momentum, weight_decay=decay, foreach=True)
     adam = torch.optim.Adam if config.optimizer == "adam" else torch.optim.AdamW
     return adam(weights, rate, weight_decay=decay, foreach=True)
-
-
-def _half_precision(device: torch.device) -> torch.dtype | None:
-    """Return the 16-bit type that the hardware computes in. Emulating one is slower than none."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if native else torch.float16
-    if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16"):
-        return torch.bfloat16
-    return None
-
-
-def _loader(batches: Batches, steps: range, device: torch.device) -> DataLoader:
-    # On a CPU the cores are all needed for the network, which dwarfs the loading.
-    on_gpu = device.type == "cuda"
-    return DataLoader(
-        batches,  # type: ignore[arg-type]
-        batch_size=None,
-        sampler=steps,
-        num_workers=min(cpu_count() - 1, 12) if on_gpu else 0,
-        pin_memory=on_gpu,
-        generator=torch.Generator(),  # Or starting it would draw from the seeded global one.
-    )
-
-
-def _rows_per_pass(
-    module: nn.Module,
-    forward: Callable[[torch.Tensor], torch.Tensor],
-    inputs: torch.Tensor,
-    config: TrainingConfig,
-    device: torch.device,
-) -> int:
-    """Return how many rows of a batch go through the network at once.
-
-    It is measured, not found by trial, because a CPU that runs out of memory kills the process.
-    It follows total and not free memory, so that a run repeats on the same machine.
-    """
-    if config.images_per_pass:
-        return max(1, config.images_per_pass * len(inputs) // config.batch_size)
-    weights = {weight.data_ptr() for weight in module.parameters()}
-    kept: dict[int, int] = {}
-
-    def record(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.data_ptr() not in weights:
-            kept[tensor.data_ptr()] = tensor.nbytes
-        return tensor.detach()
-
-    module.eval()  # Leaves the running statistics alone.
-    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
-        forward(inputs[:1])
-    on_gpu = device.type == "cuda"
-    memory = torch.cuda.get_device_properties(device).total_memory if on_gpu else memory_bytes()
-    rows = max(1, int(ACTIVATION_SHARE * memory / max(1, sum(kept.values()))))
-    if rows < len(inputs):
-        log.info("Each batch takes %d passes, to fit in memory.", math.ceil(len(inputs) / rows))
-    return rows
 
 
 def _settle_batch_norm(

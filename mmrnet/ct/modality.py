@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from mmrnet.dicom import (
     find_studies,
     find_study,
     iter_studies,
+    read_ct,
 )
 from mmrnet.errors import ImageError
 
@@ -141,17 +143,18 @@ class CtModality:
         )
 
     def prepare(self, case: Case) -> Prepared:
-        from mmrnet.ct.transforms import preparation
-
         mask = case.options.get("mask")
         if self.config.roi and not mask:
             raise ImageError(
                 f"{case.path} has no mask. Give it in the 'mask' column, or by --mask."
             )
+        rules, series = self.config.selection, case.options.get("series")
+        with ThreadPoolExecutor(1) as reader:  # It works while MONAI is first imported.
+            reading = reader.submit(read_ct, case.handle, rules=rules, series=series)
+            from mmrnet.ct.transforms import loaded, preparation
         try:
-            volume = preparation(self.config, series=case.options.get("series"), mask=mask)(
-                case.handle
-            )
+            read = loaded(reading.result(), str(case.path))
+            volume = preparation(self.config, series=series, mask=mask)(read, start=1)
         except RuntimeError as error:  # MONAI wraps whatever a transform raises.
             if isinstance(error.__cause__, ImageError):
                 raise error.__cause__ from None

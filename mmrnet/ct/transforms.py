@@ -25,7 +25,7 @@ from mmrnet.core.modality import Bag
 from mmrnet.ct.body import body_mask, body_measures
 from mmrnet.ct.recipe import CtConfig
 from mmrnet.ct.slices import AXES, even_indices, resized, spacing_zyx_mm, take_slices
-from mmrnet.dicom import SelectionRules, Study, read_ct
+from mmrnet.dicom import SelectionRules, Study, Volume, read_ct
 from mmrnet.errors import ImageError
 
 __all__ = [
@@ -63,25 +63,8 @@ class LoadCT(Transform):
 
     def __call__(self, data: str | os.PathLike[str] | Study) -> MetaTensor:
         source = data if isinstance(data, Study) else os.fspath(data)
-        volume = read_ct(source, rules=self.rules, series=self.series)
-        chosen = volume.choice and volume.choice.series
-        meta = {
-            "filename_or_obj": str(data.path) if isinstance(data, Study) else source,
-            "original_channel_dim": 0,
-            "series": volume.series,
-            "warnings": "\n".join(volume.warnings),
-            "facts": dict(volume.facts),
-            "phantom": volume.phantom,
-            "enhanced": volume.enhanced,
-            "identifiers": {"series": chosen.id, "series_uid": chosen.uid} if chosen else {},
-            "original_affine": volume.affine,
-            "spatial_shape": np.array(volume.hu.shape),
-        }
-        voxels = volume.hu
-        if min(voxels.strides) < 0 or not voxels.flags.writeable:  # torch cannot wrap those.
-            voxels = voxels.copy(order="F")
-        hu = torch.from_numpy(voxels)[None]
-        return MetaTensor(hu.to(self.dtype or hu.dtype), torch.tensor(volume.affine), meta)
+        name = data.path if isinstance(data, Study) else source
+        return loaded(read_ct(source, rules=self.rules, series=self.series), str(name), self.dtype)
 
 
 class LoadCTd(MapTransform):
@@ -240,6 +223,28 @@ def preparation(config: CtConfig, *, series: str | None = None, mask: str | None
             Shrink(config.image_px),
         ]
     )
+
+
+def loaded(volume: Volume, name: str, dtype: torch.dtype | None = None) -> MetaTensor:
+    """Return what `LoadCT` gives for a volume that has been read."""
+    chosen = volume.choice and volume.choice.series
+    meta = {
+        "filename_or_obj": name,
+        "original_channel_dim": 0,
+        "series": volume.series,
+        "warnings": "\n".join(volume.warnings),
+        "facts": dict(volume.facts),
+        "phantom": volume.phantom,
+        "enhanced": volume.enhanced,
+        "identifiers": {"series": chosen.id, "series_uid": chosen.uid} if chosen else {},
+        "original_affine": volume.affine,
+        "spatial_shape": np.array(volume.hu.shape),
+    }
+    voxels = volume.hu
+    if min(voxels.strides) < 0 or not voxels.flags.writeable:  # torch cannot wrap those.
+        voxels = voxels.copy(order="F")
+    hu = torch.from_numpy(voxels)[None]
+    return MetaTensor(hu.to(dtype or hu.dtype), torch.tensor(volume.affine), meta)
 
 
 def as_meta_tensor(

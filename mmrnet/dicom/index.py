@@ -7,27 +7,26 @@ can change it. The cache only fills that database sooner, and any fault in it is
 import hashlib
 import json
 import logging
-import multiprocessing
 import sqlite3
 import threading
 import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 
 from mmrnet.dicom.files import Skipped, Source
 from mmrnet.dicom.records import Record, decode, encode_files, read_record, record_version
-from mmrnet.hardware import cpu_count
+from mmrnet.execution import HEADERS, Pool
 from mmrnet.storage import cache_folder, digest
 
 Progress = Callable[[str, int, int], None]
 
-MANY_FILES = 4000  # Fewer are read in less time than worker processes would save.
+MANY_FILES = 4000  # Fewer are read in less time than the database would take.
 _BATCH_FILES = 250
-_MAX_WORKERS = 16
+_FILES_AT_ONCE = 16_000
 _KEPT_DAYS, _KEPT_INDEXES = 30, 64
 _log = logging.getLogger(__name__)
 
@@ -120,18 +119,17 @@ class Index:
     def _read_the_rest(self, progress: Progress) -> None:
         total = self._count - self._db.execute("SELECT count(*) FROM records").fetchone()[0]
         progress("Reading headers", 0, total)
-        workers = min(cpu_count(), _MAX_WORKERS)
         query = """SELECT row, source FROM files WHERE row > ?
             AND NOT EXISTS (SELECT 1 FROM records WHERE records.row = files.row) LIMIT ?"""
         done, last = 0, -1
-        with _mapping(workers if total >= MANY_FILES else 1) as mapped:
-            while found := self._db.execute(query, (last, 8 * workers * _BATCH_FILES)).fetchall():
+        with Pool() as pool:
+            while found := self._db.execute(query, (last, _FILES_AT_ONCE)).fetchall():
                 rows = [row for row, _ in found]
                 sources = [Source(*json.loads(source)) for _, source in found]
                 batches = [
                     sources[at : at + _BATCH_FILES] for at in range(0, len(rows), _BATCH_FILES)
                 ]
-                records = chain.from_iterable(mapped(encode_files, batches))
+                records = chain.from_iterable(pool.map(encode_files, batches, HEADERS))
                 with self._db:
                     self._db.executemany(
                         "INSERT INTO records VALUES (?,?)", zip(rows, records, strict=True)
@@ -168,15 +166,3 @@ def _remove_unused(folder: Path) -> None:
         for rank, (moment, file) in enumerate(used):
             if rank >= _KEPT_INDEXES or time.time() - moment > _KEPT_DAYS * 86_400:
                 file.unlink()
-
-
-@contextmanager
-def _mapping(workers: int) -> Iterator[Callable]:
-    """Yield a `map` on fresh processes, which neither fork the caller nor run its script again."""
-    with ExitStack() as stack:
-        if workers == 1 or multiprocessing.current_process().daemon:  # It may have no children.
-            yield map
-        else:
-            from joblib.externals.loky import ProcessPoolExecutor
-
-            yield stack.enter_context(ProcessPoolExecutor(workers)).map

@@ -13,6 +13,7 @@ from pathlib import Path
 from mmrnet.core.modality import Progress, silent
 from mmrnet.core.model import Model, Subtype, load_model
 from mmrnet.errors import ImageError, RunError
+from mmrnet.execution import SCORING, StoppedError
 from mmrnet.pacs.changes import Part, look, part_of
 from mmrnet.pacs.defaults import SETTLE_S, TIME_LIMIT_S
 from mmrnet.pacs.eligibility import Eligibility
@@ -21,7 +22,6 @@ from mmrnet.pacs.folders import RESULTS
 from mmrnet.pacs.overview import Status, status
 from mmrnet.pacs.peers import Destination
 from mmrnet.pacs.tasks import Found
-from mmrnet.pacs.worker import StoppedError
 from mmrnet.storage import digest
 
 __all__ = ["Batch", "batch"]
@@ -65,6 +65,7 @@ def batch(
     subtype: Subtype = "",
     settle_s: float = SETTLE_S,
     time_limit_s: float = TIME_LIMIT_S,
+    scheduler: str | None = None,
     progress: Progress = silent,
     stop: threading.Event | None = None,
 ) -> Batch:
@@ -89,6 +90,8 @@ def batch(
         A study whose files change within this time is still being copied, and is left.
     time_limit_s
         A study that takes longer than this, twice, is set aside.
+    scheduler
+        The address of a Dask scheduler, whose workers then read and score the studies.
     stop
         Set it to end the run early. What was finished is kept.
 
@@ -114,7 +117,16 @@ def batch(
     )
     model = model if isinstance(model, Model) else load_model(model)
     stop = stop or threading.Event()
-    with running(out, model, policy, stop, wait_s=_WAIT_FOR_OTHER_RUN_S) as engine:
+    with running(
+        out,
+        model,
+        policy,
+        stop,
+        need=SCORING,
+        scheduler=scheduler,
+        shared=[root],
+        wait_s=_WAIT_FOR_OTHER_RUN_S,
+    ) as engine:
         run = _Run(engine, root)
         with suppress(StoppedError):
             run.work(settle_s, stop, progress)

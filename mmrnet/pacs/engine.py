@@ -7,20 +7,24 @@ import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import pandas as pd
 
 from mmrnet.core.model import Model, Subtype
 from mmrnet.core.result import Result
+from mmrnet.execution import Lost, Need, Pool
 from mmrnet.pacs.courier import Courier
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.folders import DRAFTS, INCOMING, OUTBOX, RESULTS, claimed
 from mmrnet.pacs.ledger import Delivery, Ledger, Sighting, Verdict
 from mmrnet.pacs.peers import Destination, parse_destination
-from mmrnet.pacs.tasks import Find, Found, Score, Scored, is_news
-from mmrnet.pacs.worker import Failure, Worker
+from mmrnet.pacs.tasks import Find, Found, Score, Scored, is_news, perform
 from mmrnet.tables import write_table
+
+_Task = TypeVar("_Task", Find, Score)
 
 _FINDING_S_A_FILE = 0.05
 _IDENTIFIERS = ("patient_id", "accession", "study_uid")
@@ -43,11 +47,11 @@ class Engine:
     """Use `running` to get one. It logs keys and never paths, which may name a patient."""
 
     def __init__(
-        self, folder: Path, model: Model, policy: Policy, ledger: Ledger, worker: Worker
+        self, folder: Path, model: Model, policy: Policy, ledger: Ledger, pool: Pool, need: Need
     ) -> None:
         self.folder, self.model, self.policy, self.ledger = folder, model, policy, ledger
         self.courier: Courier | None = None
-        self._worker = worker
+        self._pool, self._need = pool, need
 
     def find(self, places: Iterable[tuple[Path, str, int]]) -> Generator[list[Found], None, None]:
         """Yield what lies under each path, given with its stamp and its number of files."""
@@ -60,9 +64,9 @@ class Engine:
             )
             for path, stamp, files in places
         )
-        with closing(self._worker.map(tasks)) as answers:
+        with closing(self._perform(tasks)) as answers:
             for task, answer in answers:
-                if isinstance(answer, Failure):
+                if isinstance(answer, Lost):
                     answer = [task.set_aside(_set_aside(answer))]
                 yield answer
 
@@ -83,9 +87,9 @@ class Engine:
             if not found.packed:
                 self._refuse(found, found.refusal, found.state)
                 yield found
-        with closing(self._worker.map(self._task(one) for one in due if one.packed)) as answers:
+        with closing(self._perform(self._task(one) for one in due if one.packed)) as answers:
             for task, answer in answers:
-                if isinstance(answer, Failure):
+                if isinstance(answer, Lost):
                     self._refuse(task.found, _set_aside(answer), "set-aside")
                 elif answer:
                     self._record(task, answer)
@@ -114,6 +118,11 @@ class Engine:
         columns = [*_IDENTIFIERS, *blank, "delivery", "key"]
         write_table(pd.DataFrame(rows, columns=columns), self.folder / RESULTS)
         (self.folder / RESULTS).chmod(0o600)
+
+    def _perform(self, tasks: Iterable[_Task]) -> Generator[tuple[_Task, Any], None, None]:
+        """Yield each task's answer from another process, so that no decoder can stop the queue."""
+        work = partial(perform, self.model)
+        return self._pool.isolated(work, tasks, self._need, limit_s=lambda task: task.time_limit_s)
 
     def _is_due(self, study: Sighting, verdict: Verdict | None) -> bool:
         if verdict is None or verdict.stamp != study.stamp:
@@ -159,7 +168,15 @@ class Engine:
 
 @contextmanager
 def running(
-    folder: Path, model: Model, policy: Policy, stop: threading.Event, *, wait_s: float = 0
+    folder: Path,
+    model: Model,
+    policy: Policy,
+    stop: threading.Event,
+    *,
+    need: Need,
+    scheduler: str | None = None,
+    shared: Sequence[Path] = (),
+    wait_s: float = 0,
 ) -> Iterator[Engine]:
     """Yield the one engine of a folder. Its work raises `StoppedError` once `stop` is set."""
     if policy.time_limit_s <= 0:
@@ -171,8 +188,9 @@ def running(
             claimed(folder, stop, wait_s=wait_s, own=(INCOMING, DRAFTS, OUTBOX, RESULTS))
         )
         ledger = stack.enter_context(closing(Ledger(folder)))
-        worker = stack.enter_context(closing(Worker(model, stop)))
-        engine = Engine(folder, model, policy, ledger, worker)
+        shared = [folder, model.folder, *shared]
+        pool = stack.enter_context(Pool(scheduler, shared=shared, stop=stop))
+        engine = Engine(folder, model, policy, ledger, pool, need)
         if policy.retry:
             ledger.retry_set_aside()
         if destination:
@@ -188,5 +206,5 @@ def running(
         yield engine
 
 
-def _set_aside(failure: Failure) -> str:
+def _set_aside(failure: Lost) -> str:
     return f"Set aside: its reading or scoring {failure.what}. Give --retry to try it again."

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from mmrnet.core.model import Model, load_model
 from mmrnet.errors import ModelError
+from mmrnet.execution import SERVING, StoppedError
 from mmrnet.pacs import defaults
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.engine import Engine, Policy, running
@@ -19,7 +20,6 @@ from mmrnet.pacs.peers import Destination, Tls, parse_destination
 from mmrnet.pacs.receiver import parse_callers, receiving
 from mmrnet.pacs.spool import Spool
 from mmrnet.pacs.tasks import Found
-from mmrnet.pacs.worker import StoppedError
 
 __all__ = ["serve"]
 
@@ -81,7 +81,7 @@ def serve(
     if model.recipe.modality != "ct":
         raise ModelError(f"A node takes CT, and {model.folder} is for another kind of image.")
     folder, stop = Path(os.path.abspath(spool)), stop or threading.Event()  # noqa: PTH100
-    with running(folder, model, policy, stop) as engine, suppress(StoppedError):
+    with running(folder, model, policy, stop, need=SERVING) as engine, suppress(StoppedError):
         store = Spool(folder)
         queue = _Queue(engine, store, quiet_s=quiet_s, keep_s=3600 * keep_hours)
         with receiving(store, (host, port), ae_title=ae_title, callers=callers, tls=tls) as port:

@@ -1,4 +1,4 @@
-"""What the child process is asked: to find the cases under a path, and to score one."""
+"""What a worker process is asked: to find the cases under a path, and to score one."""
 
 import pickle
 import zlib
@@ -16,7 +16,9 @@ from mmrnet.core.result import Result
 from mmrnet.dicom import Study
 from mmrnet.dicom.files import Skipped, Source, list_files, stamp_of
 from mmrnet.dicom.records import read_record
-from mmrnet.errors import ImageError
+from mmrnet.errors import ImageError, ModelError, RecipeError, RunError
+from mmrnet.execution import Lost
+from mmrnet.hardware import is_out_of_memory
 from mmrnet.pacs.eligibility import Order
 from mmrnet.pacs.folders import sync
 from mmrnet.pacs.ledger import Delivery, Sighting
@@ -24,6 +26,10 @@ from mmrnet.storage import digest
 
 _CODES = ("ProcedureCodeSequence", "RequestedProcedureCodeSequence")
 _DESCRIPTIONS = ("StudyDescription", "RequestedProcedureDescription")
+
+
+class _NoFaultOfTheStudyError(OSError):
+    pass
 
 
 class Found(NamedTuple):
@@ -58,14 +64,11 @@ class Find:
     subtype: Subtype
     time_limit_s: float
 
-    def read(self, model: Model) -> list[Found]:
+    def __call__(self, model: Model) -> list[Found]:
         cases = []
         with suppress(ImageError):  # If that is for damage, it is reported below.
             cases = model.modality.find(self.path, {})
         return [*(_found(case, self.subtype) for case in cases), *self._ruins(cases)]
-
-    def finish(self, model: Model, read: list[Found]) -> list[Found]:
-        return read
 
     def set_aside(self, reason: str) -> Found:
         """Return the stand-in for whatever lies at a path that could not be searched."""
@@ -105,19 +108,23 @@ class Score:
     last: Delivery | None
     time_limit_s: float
 
-    def read(self, model: Model) -> tuple[Case, Prepared | str] | None:
+    def __call__(self, model: Model) -> Scored | None:
         case: Case = pickle.loads(zlib.decompress(self.found.packed))
         prepared: Prepared | str
         try:
             prepared = model.modality.prepare(case)
         except ImageError as error:
             prepared = str(error)
-        return (case, prepared) if _stamp(case, self.subtype) == self.found.study.stamp else None
-
-    def finish(self, model: Model, read: tuple[Case, Prepared | str] | None) -> Scored | None:
-        if read is None:
+        if _stamp(case, self.subtype) != self.found.study.stamp:
             return None
-        case, prepared = read
+        try:
+            return self._scored(model, case, prepared)
+        except OSError as error:  # A full disk is no fault of the study.
+            raise _NoFaultOfTheStudyError(
+                error.errno, error.strerror or "A result could not be written"
+            ) from None
+
+    def _scored(self, model: Model, case: Case, prepared: Prepared | str) -> Scored:
         if isinstance(prepared, str):
             result = model.refusal(str(case.path), prepared, case.identifiers)
         else:
@@ -145,6 +152,20 @@ class Score:
             file.rename(file.with_name(f"{number}.dcm"))
         sync(self.folder, self.folder.parent)
         return Scored(result, content, is_written=True)
+
+
+def perform(model: Model, task: Find | Score) -> object:
+    """Return a task's answer, or `Lost` if it raises. A fault of the model or disk ends all."""
+    try:
+        return task(model)
+    except (ModelError, RecipeError, RunError, _NoFaultOfTheStudyError):
+        raise
+    except Exception as error:  # Decoders raise errors of many types on damage.
+        return Lost(
+            "ran out of memory"
+            if is_out_of_memory(error)
+            else f"failed with {type(error).__name__}"
+        )
 
 
 def is_news(state: str, content: str, last: Delivery | None) -> bool:

@@ -13,9 +13,10 @@ from mmrnet.storage import digest
 from mmrnet.tables import read_cohort
 from mmrnet.workflows.auditing import audit
 from mmrnet.workflows.description import describe
-from mmrnet.workflows.intake import take_in
+from mmrnet.workflows.intake import pool_for, take_in
 from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of, probabilities
 from mmrnet.workflows.run_folder import Run, claim, finish, locked
+from mmrnet.workflows.scoring import score_each
 
 __all__ = ["evaluate"]
 
@@ -31,6 +32,7 @@ def evaluate(
     subgroups: Sequence[str] = (),
     clinical: Sequence[str] = (),
     overwrite: bool = False,
+    scheduler: str | None = None,
     progress: Progress = silent,
 ) -> Run:
     """Score a cohort with a model and its frozen cut-off, and write predictions and a report.
@@ -52,9 +54,9 @@ def evaluate(
         log.info("%s", note)
     outputs = Outputs(folder, Path(cohort), table, subgroups, model.recipe.decision.by)
     baseline = [outputs.column(name) for name in clinical]
-    with locked(folder):
+    with locked(folder), pool_for(table.patients, folder, scheduler) as pool:
         seen = set(model.manifest.fingerprints)
-        intake = take_in(table.patients, model.modality, seen=seen, progress=progress)
+        intake = take_in(table.patients, model.modality, seen=seen, pool=pool, progress=progress)
         excluded = [*table.excluded, *intake.excluded]
         if not intake.patients:
             why = f" The first, {excluded[0].patient_id}: {excluded[0].reason}" if excluded else ""
@@ -64,14 +66,11 @@ def evaluate(
             log.info("%s already holds this evaluation.", folder)
             outputs.report_again(intake, baseline)
             return Run(folder)
-        results = []
-        for patient, cases in zip(intake.patients, intake.images, strict=True):
+        results, scored = [], score_each(model, intake.images, pool, progress)
+        for patient, cases, scores in zip(intake.patients, intake.images, scored, strict=True):
             images = [case.open() for case in cases]
-            result = model.result(
-                path_of(patient), images, model.score(images), outputs.subtype(patient)
-            )
+            result = model.result(path_of(patient), images, scores, outputs.subtype(patient))
             results.append((patient, result))
-            progress("Scoring", len(results), len(intake.patients))
         results += [(p, model.refusal(path_of(p), reason)) for p, reason in intake.refused]
         tested = [Tested(patient, patient.split or "all", result) for patient, result in results]
         left_out = outputs.exclusions(excluded, (case.patient for case in tested))

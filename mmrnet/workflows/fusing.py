@@ -14,6 +14,7 @@ from mmrnet.core.model import PHANTOM_WARNING, Model, load_model
 from mmrnet.core.recipe import Recipe
 from mmrnet.core.result import Result
 from mmrnet.errors import ModelError, TableError
+from mmrnet.execution import Pool
 from mmrnet.report import RunFacts
 from mmrnet.storage import digest
 from mmrnet.tables import (
@@ -28,6 +29,7 @@ from mmrnet.tables import (
 from mmrnet.workflows.intake import take_in
 from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of
 from mmrnet.workflows.run_folder import Run, claim, finish, locked
+from mmrnet.workflows.scoring import score_each
 
 __all__ = ["fuse"]
 
@@ -73,10 +75,10 @@ def fuse(
         for cohort, model in zip(cohorts, loaded, strict=True)
     ]
     outputs = Outputs(folder, Path(cohorts[0]), tables[0], subgroups, None)
-    with locked(folder):
+    with locked(folder), Pool() as pool:
         excluded: list[Exclusion] = []
         first, second = (
-            _scored(*pair, excluded, progress) for pair in zip(tables, loaded, strict=True)
+            _scored(*pair, excluded, pool, progress) for pair in zip(tables, loaded, strict=True)
         )
         pairs = {}
         for key, (patient, result) in {**second, **first}.items():
@@ -141,21 +143,21 @@ def fuse(
 
 
 def _scored(
-    table: Cohort, model: Model, excluded: list[Exclusion], progress: Progress
+    table: Cohort, model: Model, excluded: list[Exclusion], pool: Pool, progress: Progress
 ) -> dict[tuple[str, str], tuple[Patient, Result]]:
     """Return each new, usable patient's result by id and site, and add the rest to `excluded`."""
     seen = set(model.manifest.fingerprints)
-    intake = take_in(table.patients, model.modality, seen=seen, progress=progress)
+    intake = take_in(table.patients, model.modality, seen=seen, pool=pool, progress=progress)
     excluded += [*table.excluded, *intake.excluded]
     scored = {}
-    for done, (patient, cases) in enumerate(zip(intake.patients, intake.images, strict=True), 1):
+    each = score_each(model, intake.images, pool, progress)
+    for patient, cases, scores in zip(intake.patients, intake.images, each, strict=True):
         images = [case.open() for case in cases]
-        result = model.result(path_of(patient), images, model.score(images))
+        result = model.result(path_of(patient), images, scores)
         if result.status == "ok":
             scored[patient.id, patient.site] = patient, result
         else:
             excluded.append(_exclusion(patient, str(result.reason), result.status))
-        progress(f"Scoring {model.recipe.modality}", done, len(intake.patients))
     return scored
 
 

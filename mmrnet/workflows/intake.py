@@ -2,24 +2,24 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import date
+from functools import partial
+from pathlib import Path
 
 from mmrnet.core.cache import CachedCase, prepare_once
 from mmrnet.core.modality import Modality, Progress
 from mmrnet.errors import ImageError
-from mmrnet.hardware import cpu_count
+from mmrnet.execution import READING, Lost, Pool
 from mmrnet.storage import digest
 from mmrnet.tables import CohortRow, Exclusion, Patient
 
-__all__ = ["Intake", "take_in"]
+__all__ = ["Intake", "pool_for", "take_in"]
 
 log = logging.getLogger(__name__)
 
-# Each holds a whole study in memory, which can be 2 GB.
-MAX_READERS = 8
 LOGGED_EXCLUSIONS = 5
+SAMPLED_PATHS = 20
 SEEN = "used to make the model"
 COPY = "copy of another patient"
 
@@ -41,11 +41,18 @@ class Intake:
         return digest([people, images, [one.patient_id for one in self.excluded]])
 
 
+def pool_for(patients: Sequence[Patient], out: Path, scheduler: str | None) -> Pool:
+    """Return a pool whose workers must see the output folder and a sample of the images."""
+    sample = patients[:: max(1, len(patients) // SAMPLED_PATHS)]
+    return Pool(scheduler, shared=[out, *(patient.rows[0].path for patient in sample)])
+
+
 def take_in(
     patients: Sequence[Patient],
     modality: Modality,
     *,
     seen: Collection[str] = (),
+    pool: Pool,
     progress: Progress,
 ) -> Intake:
     """Prepare every row of every patient. A bad one is listed, and stops nothing.
@@ -53,16 +60,6 @@ def take_in(
     The same images count once: of the ids that share them, a training patient or else the earliest
     is kept, and none if their labels disagree. Patients with a fingerprint in `seen` are left out.
     """
-
-    def read(row: CohortRow) -> CachedCase | str:
-        options = {name: row.cells[name] for name in modality.options if row.cells.get(name)}
-        try:
-            cases = modality.find(row.path, options)
-            if len(cases) > 1:
-                return f"{row.path} holds {len(cases)} studies. Give each row the path of one."
-            return prepare_once(modality, cases[0])
-        except ImageError as error:
-            return str(error)
 
     rows = [(index, row) for index, patient in enumerate(patients) for row in patient.rows]
     images: list[dict[str, CachedCase]] = [{} for _ in patients]
@@ -78,18 +75,17 @@ def take_in(
             )
         )
 
-    pool = ThreadPoolExecutor(min(cpu_count(), MAX_READERS))
-    try:
-        outcomes = zip(rows, pool.map(read, [row for _, row in rows]), strict=True)
-        for done, ((index, row), outcome) in enumerate(outcomes, 1):
-            if isinstance(outcome, str):
-                faults[index].append(outcome)
-                exclude(patients[index], row, outcome, "unusable images")
-            else:
-                images[index][outcome.fingerprint] = outcome
-            progress("Reading images", done, len(rows))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    def lost(row: CohortRow, how: Lost) -> str:
+        return f"The process that read {row.path} {how.what}, twice. Export it again."
+
+    outcomes = pool.map(partial(_read, modality), [row for _, row in rows], READING, if_lost=lost)
+    for done, ((index, row), outcome) in enumerate(zip(rows, outcomes, strict=True), 1):
+        if isinstance(outcome, str):
+            faults[index].append(outcome)
+            exclude(patients[index], row, outcome, "unusable images")
+        else:
+            images[index][outcome.fingerprint] = outcome
+        progress("Reading images", done, len(rows))
 
     owners: dict[str, list[Patient]] = {}
     known_by = [[mark for case in own.values() for mark in case.fingerprints] for own in images]
@@ -125,6 +121,17 @@ def take_in(
         refused=[(p, " ".join(faults[i])) for i, p in enumerate(patients) if not images[i]],
         excluded=excluded,
     )
+
+
+def _read(modality: Modality, row: CohortRow) -> CachedCase | str:
+    options = {name: row.cells[name] for name in modality.options if row.cells.get(name)}
+    try:
+        cases = modality.find(row.path, options)
+        if len(cases) > 1:
+            return f"{row.path} holds {len(cases)} studies. Give each row the path of one."
+        return prepare_once(modality, cases[0])
+    except ImageError as error:
+        return str(error)
 
 
 def _precedence(patient: Patient) -> tuple[bool, date, str, str]:

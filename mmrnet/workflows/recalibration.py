@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from mmrnet.core.decision import decision_for
-from mmrnet.core.gate import fit_gate
+from mmrnet.core.gate import fit_gate, gate_sample
 from mmrnet.core.modality import Progress, silent
 from mmrnet.core.model import Model, load_model
 from mmrnet.core.model_folder import write_model
@@ -17,9 +17,11 @@ from mmrnet.core.precision import Reference, with_precisions
 from mmrnet.core.recipe import DecisionConfig
 from mmrnet.core.runtime import exact_runtime
 from mmrnet.errors import RunError, TableError
+from mmrnet.execution import Pool
 from mmrnet.stats.guarantee import CONFIDENCE, guaranteed_band, patients_needed
 from mmrnet.tables import read_cohort
 from mmrnet.workflows.intake import take_in
+from mmrnet.workflows.scoring import score_each
 
 __all__ = ["Recalibrated", "calibrate"]
 
@@ -67,20 +69,22 @@ def calibrate(
     table = read_cohort(
         Path(cohort), positive=positive, classes=old.classes, exclude=recipe.exclude_labels
     )
-    intake = take_in(table.patients, model.modality, seen=set(old.fingerprints), progress=progress)
-    labels = np.array([patient.label for patient in intake.patients], int)
-    negatives, positives = np.bincount(labels, minlength=2)
-    if min(negatives, positives) < MIN_OF_EACH_CLASS:
-        raise TableError(
-            f"{Path(cohort).name} has {positives} {old.classes.positive} and {negatives} "
-            f"{old.classes.negative} usable patients that are new to the model. Calibration needs "
-            f"{MIN_OF_EACH_CLASS} of each."
-        )
-    scored = []
-    for cases in intake.images:
-        scored.append(model.score([case.open() for case in cases]))
-        progress("Scoring", len(scored), len(labels))
-    views = np.array([list(scores.views.values()) for scores in scored])
+    with Pool() as pool:
+        seen = set(old.fingerprints)
+        intake = take_in(table.patients, model.modality, seen=seen, pool=pool, progress=progress)
+        labels = np.array([patient.label for patient in intake.patients], int)
+        negatives, positives = np.bincount(labels, minlength=2)
+        if min(negatives, positives) < MIN_OF_EACH_CLASS:
+            raise TableError(
+                f"{Path(cohort).name} has {positives} {old.classes.positive} and {negatives} "
+                f"{old.classes.negative} usable patients that are new to the model. Calibration "
+                f"needs {MIN_OF_EACH_CLASS} of each."
+            )
+        sample, scored, looks = set(gate_sample(len(labels))), [], []
+        for index, scores in enumerate(score_each(model, intake.images, pool, progress)):
+            scored.append(scores.views)
+            looks += [scores.look] * (index in sample)
+    views = np.array([list(own.values()) for own in scored])
 
     config = recipe.decision.model_copy(
         update={"sensitivity": sensitivity, "specificity": specificity}
@@ -113,7 +117,7 @@ def calibrate(
             "decision": decision,
             "gate": fit_gate(
                 [case.about["measures"] for case in cases],
-                [scores.look for scores in scored],
+                looks,
                 model.modality.tolerances,
             ),
             "recalibration": f"Calibration, cut-offs and domain gate were refitted on "
@@ -124,7 +128,7 @@ def calibrate(
             ),
         }
     )
-    references = [Reference(own, one.views) for own, one in zip(intake.images, scored, strict=True)]
+    references = [Reference(own, one) for own, one in zip(intake.images, scored, strict=True)]
     with TemporaryDirectory() as work:
         manifest, files = with_precisions(
             manifest,

@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from mmrnet.core.ensemble import Scores
 from mmrnet.core.modality import Modality, Progress, modality_named, modality_of, silent
 from mmrnet.core.model import Model
 from mmrnet.core.model_folder import Manifest, write_model
 from mmrnet.core.precision import Reference, with_precisions
 from mmrnet.core.recipe import Recipe, load_recipe
-from mmrnet.core.runtime import checksum
 from mmrnet.errors import TableError
-from mmrnet.storage import digest
+from mmrnet.hardware import limit_threads
+from mmrnet.storage import checksum, digest
 from mmrnet.tables import (
     TRAIN,
     Classes,
@@ -31,7 +32,7 @@ from mmrnet.tables import (
 )
 from mmrnet.workflows.auditing import audit
 from mmrnet.workflows.description import describe
-from mmrnet.workflows.intake import Intake, take_in
+from mmrnet.workflows.intake import Intake, pool_for, take_in
 from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of, probabilities
 from mmrnet.workflows.run_folder import SPLITS, WORK, Run, claim, finish, locked
 
@@ -55,6 +56,7 @@ def train(
     subgroups: Sequence[str] = (),
     clinical: Sequence[str] = (),
     overwrite: bool = False,
+    scheduler: str | None = None,
     progress: Progress = silent,
 ) -> Run:
     """Train a model, test it on patients who influenced nothing, and write a run folder.
@@ -79,6 +81,8 @@ def train(
         Columns for a clinical baseline, which the audit sets the model against.
     overwrite
         Replace what an earlier run left in `out`.
+    scheduler
+        The address of a Dask scheduler, whose workers then read the images and train the networks.
 
     Raises
     ------
@@ -100,8 +104,9 @@ def train(
     balance_by = config.training.balance_by and outputs.column(config.training.balance_by)
     baseline = [outputs.column(name) for name in clinical]
 
-    with locked(folder):
-        intake = take_in(table.patients, modality, progress=progress)
+    limit_threads()
+    with locked(folder), pool_for(table.patients, folder, scheduler) as pool:
+        intake = take_in(table.patients, modality, pool=pool, progress=progress)
         try:
             plan = plan_splits(
                 intake.patients, config.split, seed=config.seed, classes=table.classes
@@ -130,20 +135,28 @@ def train(
             for patient in intake.patients
         ]
         networks = Networks(
-            config, modality, intake.images, labels, strata=strata, work=work, progress=progress
+            config,
+            modality,
+            intake.images,
+            labels,
+            strata=strata,
+            work=work,
+            pool=pool,
+            progress=progress,
         )
         for name, file in modality.assets.items():
             shutil.copyfile(file, work / name)
         fits = _named(plan)
         subtypes = [outputs.subtype(patient) for patient in intake.patients]
-        fitted = fit_all(networks, fits, subtypes=subtypes, work=work, progress=progress)
+        fitted = fit_all(networks, fits, subtypes=subtypes, work=work, pool=pool, progress=progress)
+        pool.release()
         models = {
             name: _model(work, modality, table.classes, intake, fits[name], fitted[name])
             for name in fits
         }
         folds = plan.final.folds
         held_out = [
-            Reference(intake.images[index], fitted[FINAL].scores[index].views, number)
+            Reference(intake.images[index], fitted[FINAL].scores[index], number)
             for number, fold in enumerate(folds)
             for index in fold.held_out
         ]
@@ -162,7 +175,7 @@ def train(
         apparent = [(FINAL, TRAIN, i) for i in sorted(fitted[FINAL].scores)]
         for name, split, index in list(_tests(plan)) or apparent:
             patient, images = intake.patients[index], [c.open() for c in intake.images[index]]
-            scores = fitted[name].scores[index]
+            scores = Scores(fitted[name].scores[index], fitted[name].look(index), {})
             result = models[name].result(path_of(patient), images, scores, subtypes[index])
             tested.append(Tested(patient, split, result, name.partition("-")[2]))
         meant_for = {id(table.patients[index]): split for _, split, index in _tests(intended)}
@@ -254,5 +267,5 @@ def _roles(patients: Sequence[Patient], plan: SplitPlan, final: "Fitted") -> pd.
             roles.loc[fold.held_out, name] = f"held out in fold {number}"
         for split, indices in fit.test.items():
             roles.loc[indices, name] = split
-    views = pd.DataFrame.from_dict({p: own.views for p, own in final.scores.items()}, "index")
+    views = pd.DataFrame.from_dict(final.scores, "index")
     return roles.join(views.add_prefix("view_"))

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from mmrnet.core.device import seeded
 from mmrnet.core.head import Head
 from mmrnet.core.recipe import HeadConfig
-from mmrnet.core.trainer import seeded
 
 
 def noise_aucs(pooling, labels, counts):

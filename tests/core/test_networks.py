@@ -8,13 +8,13 @@ from safetensors.torch import save_file
 from scipy.special import expit
 
 from mmrnet.core.augment import augmented
+from mmrnet.core.device import seeded
 from mmrnet.core.encoder import load_encoder, new_encoder, save_weights
 from mmrnet.core.head import Head
 from mmrnet.core.recipe import AugmentConfig, HeadConfig, NetworkConfig
-from mmrnet.core.runtime import SavedEncoder, checksum, open_runtime
-from mmrnet.core.trainer import seeded
+from mmrnet.core.runtime import SavedEncoder, open_runtime
 from mmrnet.errors import RecipeError
-from mmrnet.storage import cache_folder
+from mmrnet.storage import cache_folder, checksum
 
 SHAPE = (64, 64, 1)
 IMAGES = np.random.default_rng(0).integers(0, 256, (5, *SHAPE), dtype=np.uint8)
@@ -40,7 +40,7 @@ def test_a_damaged_converted_network_is_made_again(tmp_path, monkeypatch):
     monkeypatch.setenv("MMRNET_CACHE", str(tmp_path))
     encoder = saved(tmp_path, "test_resnet")
     expected = open_runtime(encoder, "openvino-float32")(IMAGES)
-    (file,) = cache_folder("compiled").glob("*/encoder.bin")
+    (file,) = cache_folder("compiled").glob("*.blob")
     file.write_bytes(bytes(file.stat().st_size))
     assert np.array_equal(open_runtime(encoder, "openvino-float32")(IMAGES), expected)
 

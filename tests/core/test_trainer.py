@@ -5,6 +5,7 @@ from torch import nn
 
 from mmrnet.core import trainer
 from mmrnet.core.batches import BagBatches
+from mmrnet.core.device import seeded
 from mmrnet.core.recipe import TrainingConfig
 from mmrnet.errors import RunError
 
@@ -19,11 +20,19 @@ def loss(outputs, labels):
     return ((outputs.mean(dim=(1, 2)) - labels) ** 2).mean()
 
 
-def train(folder, *, dropout=0.0, on_step=lambda step: None, **changes):
+class Greedy(nn.Module):
+    """Asks the allocator for a petabyte when it is given more than two bags."""
+
+    def forward(self, bags):
+        torch.empty(10**15 * (len(bags) > 2))
+        return bags
+
+
+def train(folder, *, first=nn.Identity, dropout=0.0, on_step=lambda step: None, **changes):
     values = {"epochs": 4, "batch_size": 16, "images_per_patient": 8, "mixed_precision": False}
     config = TrainingConfig(**{**values, "learning_rate": 0.01, **changes})
-    with trainer.seeded(1):
-        module = nn.Sequential(nn.Linear(3, 8), nn.Dropout(dropout), nn.Linear(8, 1))
+    with seeded(1):
+        module = nn.Sequential(first(), nn.Linear(3, 8), nn.Dropout(dropout), nn.Linear(8, 1))
     batches = BagBatches(draw, np.arange(12), LABELS, config, seed=0)
     history = trainer.fit(
         module,
@@ -43,6 +52,12 @@ def test_a_batch_taken_in_uneven_passes_gives_the_same_weights(tmp_path):
     whole, history = train(tmp_path, batch_size=20)
     assert train(tmp_path, batch_size=20, images_per_pass=8)[0] == pytest.approx(whole, abs=1e-6)
     assert history[-1]["training"] < history[0]["training"]
+
+
+def test_running_out_of_memory_gives_more_passes_and_the_same_weights(tmp_path, caplog):
+    whole = train(tmp_path, batch_size=20)[0]
+    assert train(tmp_path, batch_size=20, first=Greedy)[0] == pytest.approx(whole, abs=1e-6)
+    assert "Out of memory" in caplog.text
 
 
 def test_a_run_stopped_inside_an_epoch_resumes_to_the_same_weights(tmp_path, monkeypatch):

@@ -7,8 +7,9 @@ import torch
 
 from mmrnet.core.encoder import new_encoder, save_weights
 from mmrnet.core.recipe import NetworkConfig
-from mmrnet.core.runtime import SavedEncoder, checksum, open_runtime
+from mmrnet.core.runtime import SavedEncoder, open_runtime
 from mmrnet.errors import RecipeError
+from mmrnet.storage import checksum
 from wsi_bridge.nat import NeighbourhoodAttention
 
 

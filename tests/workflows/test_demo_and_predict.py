@@ -14,12 +14,12 @@ import pytest
 from cohorts import command
 
 import mmrnet
+from mmrnet.core.device import seeded
 from mmrnet.core.encoder import new_encoder, save_weights
 from mmrnet.core.model_folder import write_model
-from mmrnet.core.runtime import checksum
-from mmrnet.core.trainer import seeded
 from mmrnet.ct.phantom import random_abdomen
 from mmrnet.dicom import read_ct, write_nifti
+from mmrnet.storage import checksum
 
 # Loaded by every Python process that the command starts, telemetry's helpers included.
 WATCH_SOCKETS = """

@@ -7,9 +7,9 @@ from torch import nn
 
 import mmrnet
 from mmrnet.core import precision
+from mmrnet.core.device import seeded
 from mmrnet.core.quantise import quantise, quantised
 from mmrnet.core.runtime import faster_runtimes
-from mmrnet.core.trainer import seeded
 from mmrnet.errors import RunError
 
 needs_vnni = pytest.mark.skipif("openvino-int8" not in faster_runtimes(), reason="needs VNNI")

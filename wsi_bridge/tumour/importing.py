@@ -7,9 +7,9 @@ from typing import Any
 import timm
 
 import wsi_bridge.nat  # noqa: F401 (registers its networks)
+from mmrnet.core.device import seeded
 from mmrnet.core.encoder import new_encoder
 from mmrnet.core.recipe import NetworkConfig
-from mmrnet.core.trainer import seeded
 from mmrnet.errors import RecipeError
 from wsi_bridge.recipe import Stain
 from wsi_bridge.tumour.card import Card, tumour_classes

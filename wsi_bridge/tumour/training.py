@@ -15,10 +15,11 @@ from torch import nn
 from torch.nn import functional
 
 from mmrnet.core.augment import augmented
+from mmrnet.core.device import best_device, seeded
 from mmrnet.core.encoder import new_encoder
 from mmrnet.core.modality import Progress, silent
 from mmrnet.core.recipe import AugmentConfig, NetworkConfig, TrainingConfig
-from mmrnet.core.trainer import best_device, fit, seeded
+from mmrnet.core.trainer import fit
 from mmrnet.errors import RecipeError
 from mmrnet.storage import cache_folder, digest
 from wsi_bridge.recipe import Stain

@@ -1,0 +1,19 @@
+"""Packages that only some users install."""
+
+from importlib import import_module
+from types import ModuleType
+
+from mmrnet.errors import RunError
+
+__all__ = ["require"]
+
+
+def require(module: str, *, extra: str, purpose: str) -> ModuleType:
+    """Import an optional package, or name the extra that provides it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise RunError(
+            f"{purpose} needs {error.name}, which is not installed. Install mmrnet again with its "
+            f"'{extra}' extra, as in: pip install '.[{extra}]'"
+        ) from None
