@@ -36,7 +36,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from cohorts import CHEAP, command, write_cohort
 from dicom_writer import encode, make_slices, noise_volume, save
 from nodes import LOOPBACK, Node, Pacs, push, study, until
-from predict import phantom_series, seconds
+from speed import seconds
+from subjects import phantom_series
 
 import mmrnet
 

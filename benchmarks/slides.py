@@ -225,7 +225,8 @@ def main() -> None:
     for side, one in results.items():
         cells = f"{one['seconds']:.1f} s | {one['seconds'] / ours['seconds']:.2f}x"
         print(f"| {SIDES[side]} | {cells} | {one['gb']:.1f} GB | {one['score']:.3f} |")
-    print(f"\nFinding, reading and normalising tiles take {ours['prepare_s']:.1f} s of our time.")
+    print(f"\nFrom the sampled tiles to the call: {ours['call_s']:.2f} s.")
+    print(f"Finding, reading and normalising tiles take {ours['prepare_s']:.1f} s of our time.")
     return None
 
 

@@ -41,17 +41,19 @@ class _Setting(NamedTuple):
     shared: tuple[Path, ...]
 
 
-def connect(address: str) -> Any:
-    """Return a client of the scheduler at an address, or in a scheduler's JSON file."""
+def connect(scheduler: Any) -> Any:
+    """Return a client, given a scheduler's address or JSON file, or a Dask cluster object."""
     distributed = require("distributed", extra="cluster", purpose="A Dask scheduler")
-    where = {"scheduler_file" if address.endswith(".json") else "address": address}
-    if "scheduler_file" in where and not Path(address).is_file():
-        raise RunError(f"There is no scheduler file {address}. Start the scheduler first.")
+    where = {"address": scheduler}
+    if str(scheduler).endswith(".json"):
+        if not Path(scheduler).is_file():
+            raise RunError(f"There is no scheduler file {scheduler}. Start the scheduler first.")
+        where = {"scheduler_file": str(scheduler)}
     try:
         return distributed.Client(**where, timeout=_CONNECT_LIMIT_S, set_as_default=False)
     except (OSError, ValueError, RuntimeError, TypeError) as error:
         raise RunError(
-            f"No Dask scheduler answers at {address} ({error}). Give --scheduler tcp://HOST:PORT."
+            f"No Dask scheduler answers at {scheduler} ({error}). Give --scheduler tcp://HOST:PORT."
         ) from None
 
 

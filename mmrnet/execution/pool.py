@@ -42,7 +42,7 @@ class Pool:
     Parameters
     ----------
     scheduler
-        The address of a Dask scheduler, or its JSON file. Without one, this machine does the work.
+        A Dask scheduler's address or JSON file, or a Dask cluster. Without one, this machine works.
     shared
         Paths that the scheduler's workers must see, or they are refused.
     stop
@@ -51,7 +51,7 @@ class Pool:
 
     def __init__(
         self,
-        scheduler: str | None = None,
+        scheduler: object = None,
         *,
         shared: Sequence[Path] = (),
         stop: threading.Event | None = None,

@@ -65,7 +65,7 @@ def batch(
     subtype: Subtype = "",
     settle_s: float = SETTLE_S,
     time_limit_s: float = TIME_LIMIT_S,
-    scheduler: str | None = None,
+    scheduler: object = None,
     progress: Progress = silent,
     stop: threading.Event | None = None,
 ) -> Batch:
@@ -91,7 +91,7 @@ def batch(
     time_limit_s
         A study that takes longer than this, twice, is set aside.
     scheduler
-        The address of a Dask scheduler, whose workers then read and score the studies.
+        A Dask scheduler's address, or a Dask cluster, whose workers then read and score the studies.
     stop
         Set it to end the run early. What was finished is kept.
 

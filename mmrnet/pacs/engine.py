@@ -174,7 +174,7 @@ def running(
     stop: threading.Event,
     *,
     need: Need,
-    scheduler: str | None = None,
+    scheduler: object = None,
     shared: Sequence[Path] = (),
     wait_s: float = 0,
 ) -> Iterator[Engine]:

@@ -32,7 +32,7 @@ def evaluate(
     subgroups: Sequence[str] = (),
     clinical: Sequence[str] = (),
     overwrite: bool = False,
-    scheduler: str | None = None,
+    scheduler: object = None,
     progress: Progress = silent,
 ) -> Run:
     """Score a cohort with a model and its frozen cut-off, and write predictions and a report.

@@ -41,7 +41,7 @@ class Intake:
         return digest([people, images, [one.patient_id for one in self.excluded]])
 
 
-def pool_for(patients: Sequence[Patient], out: Path, scheduler: str | None) -> Pool:
+def pool_for(patients: Sequence[Patient], out: Path, scheduler: object) -> Pool:
     """Return a pool whose workers must see the output folder and a sample of the images."""
     sample = patients[:: max(1, len(patients) // SAMPLED_PATHS)]
     return Pool(scheduler, shared=[out, *(patient.rows[0].path for patient in sample)])

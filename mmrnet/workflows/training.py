@@ -56,7 +56,7 @@ def train(
     subgroups: Sequence[str] = (),
     clinical: Sequence[str] = (),
     overwrite: bool = False,
-    scheduler: str | None = None,
+    scheduler: object = None,
     progress: Progress = silent,
 ) -> Run:
     """Train a model, test it on patients who influenced nothing, and write a run folder.
@@ -82,7 +82,7 @@ def train(
     overwrite
         Replace what an earlier run left in `out`.
     scheduler
-        The address of a Dask scheduler, whose workers then read the images and train the networks.
+        A Dask scheduler's address, or a Dask cluster, whose workers then read and train.
 
     Raises
     ------
