@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mmrnet.pacs.batching import batch
     from mmrnet.pacs.node import serve
     from mmrnet.pacs.overview import status
+    from mmrnet.workflows.checkup import doctor
     from mmrnet.workflows.cohort_building import build_cohort
     from mmrnet.workflows.conversion import convert
     from mmrnet.workflows.demonstration import demo
@@ -32,6 +33,7 @@ __all__ = [
     "calibrate",
     "convert",
     "demo",
+    "doctor",
     "evaluate",
     "fuse",
     "inspect",
@@ -56,6 +58,7 @@ __getattr__ = lazy_exports(
         "pacs.batching": ["batch"],
         "pacs.node": ["serve"],
         "pacs.overview": ["status"],
+        "workflows.checkup": ["doctor"],
         "workflows.cohort_building": ["build_cohort"],
         "workflows.conversion": ["convert"],
         "workflows.inspection": ["inspect"],

@@ -15,5 +15,5 @@ def require(module: str, *, extra: str, purpose: str) -> ModuleType:
     except ModuleNotFoundError as error:
         raise RunError(
             f"{purpose} needs {error.name}, which is not installed. Install mmrnet again with its "
-            f"'{extra}' extra, as in: pip install '.[{extra}]'"
+            f"'{extra}' extra: pip install '.[{extra}]' in its source folder."
         ) from None

@@ -2,6 +2,8 @@
 
 import gc
 import logging
+import os
+import signal
 import sys
 from importlib.metadata import entry_points
 from importlib.metadata import version as installed_version
@@ -9,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from mmrnet.cli import cohorts, modelling, pacs, reports, studies
+from mmrnet.cli import checkups, cohorts, modelling, pacs, reports, studies
 from mmrnet.cli.terminal import LogLines, complain
 from mmrnet.errors import MmrnetError
 from mmrnet.hardware import is_out_of_memory, tune_process
@@ -31,6 +33,7 @@ _COMMANDS = (
     pacs.batch,
     pacs.serve,
     pacs.status,
+    checkups.doctor,
 )
 for command in _COMMANDS:
     app.command()(command)
@@ -51,9 +54,25 @@ def _options(
     """Predict a tumour's molecular status from routine CT or H&E slides. For research use."""
 
 
+def _noting_interrupts() -> list[int]:
+    """Return a list that grows with each Ctrl-C."""
+    interrupts: list[int] = []
+
+    def interrupt(number: int, frame: object) -> None:
+        interrupts.append(number)
+        if len(interrupts) > 1:  # Cleaning up is taking too long for the user.
+            os._exit(130)
+        raise KeyboardInterrupt
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
+    return interrupts
+
+
 def main() -> None:
     """Run the command. A refusal is one line on standard error, and exit status 1."""
     tune_process()
+    interrupts = _noting_interrupts()
     log = logging.getLogger("mmrnet")
     log.setLevel(logging.INFO)
     log.addHandler(LogLines())
@@ -63,7 +82,14 @@ def main() -> None:
         for entry in entry_points(group="mmrnet.commands"):
             app.command(entry.name)(entry.load())
     try:
-        app()
+        try:
+            app()
+        except BaseException:
+            if not interrupts:
+                raise
+            # A library that is interrupted as it loads may raise anything.
+            typer.echo("Stopped.", err=True)
+            sys.exit(130)
     except MmrnetError as error:
         complain(str(error))
         sys.exit(1)

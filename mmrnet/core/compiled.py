@@ -32,7 +32,7 @@ class Compiled:
     def __init__(self, encoder: "SavedEncoder", name: RuntimeName) -> None:
         import torch
 
-        openvino = _import_openvino()
+        self.name, openvino = name, _import_openvino()
         core = openvino.Core()
         settings = {
             "INFERENCE_PRECISION_HINT": "bf16" if name == "openvino-bfloat16" else "f32",

@@ -1,12 +1,14 @@
 """From view scores to a probability, and from that to a call."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
 from mmrnet.core.fusion import Fusion, fit_fusion
-from mmrnet.core.recipe import Recipe
+from mmrnet.core.recipe import DecisionConfig, Recipe
+from mmrnet.core.result import Result
 from mmrnet.stats import (
     Band,
     Calibration,
@@ -16,6 +18,7 @@ from mmrnet.stats import (
     fit_calibration,
     youden_threshold,
 )
+from mmrnet.tables import Classes, level_key
 
 __all__ = ["Decision", "decision_for", "fit_decision"]
 
@@ -36,6 +39,45 @@ class Decision(BaseModel, frozen=True, extra="forbid"):
     def probability(self, scores: np.ndarray) -> np.ndarray:
         """Return the calibrated probability for each row of scores (patients, views)."""
         return self.calibration(self.fusion(scores))
+
+    def result(
+        self,
+        views: Mapping[str, float],
+        classes: Classes,
+        config: DecisionConfig,
+        subtype: str = "",
+        **about: Any,
+    ) -> Result:
+        """Return the figures and call for one patient's view scores, and the rest `about`."""
+        scores = np.array([list(views.values())])
+        probability = float(self.probability(scores)[0])
+        variance = float(self.fusion.variance_at(scores)[0])
+        band = self.bands.get(level_key(subtype)) if config.by else self.band
+        applied = band if config.rule == "double" else Band(low=self.threshold, high=self.threshold)
+        call, reason = "indeterminate", None
+        if not self.calibration.informative:
+            reason = "The model cannot tell the classes apart."
+        elif applied is None:
+            known = ", ".join(self.bands) or "none"
+            given = f"{subtype!r} has no cut-offs" if subtype else "is not given (--subtype)"
+            reason = f"The {config.by} {given}. This model has cut-offs for: {known}."
+        elif applied.low <= probability < applied.high:
+            reason = "The probability lies in the uncertain band."
+        else:
+            call = classes.positive if probability >= applied.high else classes.negative
+        return Result(
+            status="ok",
+            probability=probability,
+            call=call,
+            reason=reason,
+            rule=config.rule,
+            threshold=self.threshold,
+            band_low=band.low if band else None,
+            band_high=band.high if band else None,
+            views=dict(views),
+            variance=None if np.isnan(variance) else variance,
+            **about,
+        )
 
 
 def fit_decision(

@@ -78,6 +78,12 @@ class Ensemble:
                 views[view], images[view] = float(means[0]), means[1:]
         return Scores(views, look, images)
 
+    def start(self, views: Sequence[str]) -> RuntimeName:
+        """Make every network ready to run, and return the name of the runtime."""
+        with self._turn:
+            runtimes = [self._runtime(one) for view in views for one in self._networks(view)]
+        return runtimes[0].name
+
     def maps(self, view: str, images: np.ndarray) -> np.ndarray:
         """Return the class activation maps (n, height, width) of some of a view's images."""
         from mmrnet.core.activation import activation_maps

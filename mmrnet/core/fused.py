@@ -6,16 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, replace
 from pathlib import Path
 
-import numpy as np
 from pydantic import BaseModel
 
 from mmrnet.core.decision import Decision
 from mmrnet.core.modality import modality_of
-from mmrnet.core.model import NO_SIGNAL_WARNING, Model, load_model
+from mmrnet.core.model import Model, load_model
 from mmrnet.core.model_folder import FUSED, read_sealed, seal_of, write_model, write_sealed
+from mmrnet.core.recipe import DecisionConfig
 from mmrnet.core.result import Result
 from mmrnet.errors import ImageError, ModelError, RunError
 from mmrnet.hardware import RuntimeName
+from mmrnet.notices import NO_SIGNAL_WARNING
 from mmrnet.storage import whole
 from mmrnet.tables.identifiers import id_key
 
@@ -82,25 +83,13 @@ class FusedModel:
         views = {
             name: one.probability or 0.0 for name, one in zip(self.members, usable, strict=True)
         }
-        scores, decision = np.array([list(views.values())]), self.decision
-        probability = float(decision.probability(scores)[0])
-        call = self.classes.positive if probability >= decision.threshold else self.classes.negative
-        variance = float(decision.fusion.variance_at(scores)[0])
-        return Result(
+        warnings = (w for result in usable for w in result.warnings if w != NO_SIGNAL_WARNING)
+        return self.decision.result(
+            views,
+            self.classes,
+            DecisionConfig(),
             path=" + ".join(result.path for result in usable),
-            status="ok",
-            probability=probability,
-            call=call if decision.calibration.informative else "indeterminate",
-            threshold=decision.threshold,
-            band_low=decision.band.low,
-            band_high=decision.band.high,
-            views=views,
-            variance=None if np.isnan(variance) else variance,
-            warnings=tuple(
-                dict.fromkeys(
-                    w for result in usable for w in result.warnings if w != NO_SIGNAL_WARNING
-                )
-            ),
+            warnings=tuple(dict.fromkeys(warnings)),
             source=" + ".join(str(result.source) for result in usable),
             identifiers=usable[0].identifiers,
             model=self.id,

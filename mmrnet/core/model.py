@@ -15,17 +15,12 @@ from mmrnet.core.recipe import parse_recipe
 from mmrnet.core.result import Result
 from mmrnet.errors import ImageError, ModelError
 from mmrnet.hardware import RuntimeName, limit_threads
-from mmrnet.stats import Band
+from mmrnet.notices import NO_SIGNAL_WARNING, PHANTOM_WARNING
 from mmrnet.tables import level_key
 
 __all__ = ["Model", "load_model"]
 
 Subtype = str | Mapping[str, str]
-
-PHANTOM_WARNING = "This model was trained on phantoms. Its output says nothing about a patient."
-NO_SIGNAL_WARNING = (
-    "This model did no better than chance on its held-out patients, so it makes no call."
-)
 
 
 class Model:
@@ -59,6 +54,10 @@ class Model:
             NO_SIGNAL_WARNING: not self.manifest.decision.calibration.informative,
         }
         return tuple(warning for warning in applies if applies[warning])
+
+    def start(self) -> RuntimeName:
+        """Load the networks now, and not with the first case. Return the runtime that runs them."""
+        return self._networks.start(self.modality.views)
 
     def predict(
         self,
@@ -145,48 +144,24 @@ class Model:
         self, path: str, images: Sequence[Prepared], scored: Scores, subtype: str = ""
     ) -> Result:
         """Turn a patient's scores into the answer."""
-        scores = np.array([[scored.views[view] for view in self.modality.views]])
-        if not np.isfinite(scores).all():
+        views = {view: scored.views[view] for view in self.modality.views}
+        if not all(map(math.isfinite, views.values())):
             return self.refusal(path, f"The networks gave no finite score for {path}.")
-        decision, classes = self.manifest.decision, self.manifest.classes
-        probability = float(decision.probability(scores)[0])
-        variance = float(decision.fusion.variance_at(scores)[0])
-        rule, by = self.recipe.decision.rule, self.recipe.decision.by
-        band = decision.bands.get(level_key(subtype)) if by else decision.band
-        applied = (
-            band if rule == "double" else Band(low=decision.threshold, high=decision.threshold)
-        )
-        measures, tolerances = [one.measures for one in images], self.modality.tolerances
-        unlike = self.recipe.gate and self.manifest.gate.objection(
-            measures, scored.look, tolerances
-        )
-        call, reason = "indeterminate", None
-        if unlike:
-            reason = unlike
-        elif applied is None:
-            known = ", ".join(decision.bands) or "none"
-            given = f"{subtype!r} has no cut-offs" if subtype else "is not given (--subtype)"
-            reason = f"The {by} {given}. This model has cut-offs for: {known}."
-        elif applied.low <= probability < applied.high:
-            reason = "The probability lies in the uncertain band."
-        elif decision.calibration.informative:
-            call = classes.positive if probability >= applied.high else classes.negative
-        return Result(
+        result = self.manifest.decision.result(
+            views,
+            self.manifest.classes,
+            self.recipe.decision,
+            subtype,
             path=path,
-            status="out-of-domain" if unlike else "ok",
-            probability=probability,
-            call=call,
-            reason=reason,
-            rule=rule,
-            threshold=decision.threshold,
-            band_low=band.low if band else None,
-            band_high=band.high if band else None,
-            views=dict(scored.views),
-            variance=None if math.isnan(variance) else variance,
             warnings=(*self.warnings, *dict.fromkeys(w for p in images for w in p.warnings)),
             source=" + ".join(prepared.source for prepared in images),
             model=self.id,
         )
+        measures, tolerances = [one.measures for one in images], self.modality.tolerances
+        unlike = self.manifest.gate.objection(measures, scored.look, tolerances)
+        if unlike and self.recipe.gate:
+            return replace(result, status="out-of-domain", call="indeterminate", reason=unlike)
+        return result
 
     def refusal(
         self, path: str, reason: str, identifiers: Mapping[str, str] | None = None

@@ -22,7 +22,6 @@ __all__ = [
     "exact_runtime",
     "faster_runtimes",
     "open_runtime",
-    "preferred_runtime",
 ]
 
 log = logging.getLogger(__name__)
@@ -48,6 +47,8 @@ class SavedEncoder:
 
 class Runtime(Protocol):
     """Turns uint8 images (n, height, width, channels) into float32 features (n, features)."""
+
+    name: RuntimeName
 
     def __call__(self, images: np.ndarray) -> np.ndarray: ...
 
@@ -75,7 +76,7 @@ def exact_runtime() -> RuntimeName:
     return "openvino-float32" if platform.machine().lower() in ("x86_64", "amd64") else "torch"
 
 
-def preferred_runtime(approved: Collection[str]) -> RuntimeName:
+def _preferred(approved: Collection[str]) -> RuntimeName:
     """Return the fastest runtime that is native to this machine and approved, or else float32."""
     exact = exact_runtime()
     device = exact.partition("-")[0]
@@ -96,7 +97,7 @@ def open_runtime(
     usable = [one for one in faster_runtimes() if one in approved]
     if name == "auto":
         try:
-            return open_runtime(encoder, preferred_runtime(approved), approved)
+            return open_runtime(encoder, _preferred(approved), approved)
         except RunError as error:
             log.warning("%s Using torch, which is slower.", error)
             name = "torch"
@@ -112,6 +113,7 @@ class _Torch:
     def __init__(self, encoder: SavedEncoder, name: RuntimeName) -> None:
         import torch
 
+        self.name = name
         self.device, self.half = "cpu" if name == "torch" else "cuda", name == "cuda-float16"
         self.module = encoder.load().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.at_once = 128 if self.device == "cuda" else 8

@@ -14,7 +14,8 @@ from mmrnet.dicom.files import Source, brief
 from mmrnet.dicom.geometry import LPS_TO_RAS, plane_of
 from mmrnet.dicom.hounsfield import AIR_HU, clear_padding, compact, rescale_fault
 from mmrnet.dicom.series import Series
-from mmrnet.errors import ImageError
+from mmrnet.errors import ImageError, RunError
+from mmrnet.extras import require
 
 PHANTOM_MARK = "mmrnet phantom"
 _NIFTI_ENDINGS = (".nii", ".nii.gz")
@@ -82,6 +83,8 @@ def _as_value_error() -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
+    except RunError as error:  # One stray file of a format that needs an extra stops nothing else.
+        raise ValueError(str(error)) from None
     except Exception as error:  # nibabel, ITK and gzip raise errors of many types on damage.
         known = type(error) is ValueError
         raise ValueError(brief(error) if known else f"it is damaged ({brief(error)})") from error
@@ -157,8 +160,7 @@ def _open_nifti(file: Source) -> _Opened:
 
 
 def _open_with_itk(path: Path) -> _Opened:
-    import SimpleITK
-
+    itk = require("SimpleITK", extra="nrrd", purpose=f"Reading {path.name}")
     # ITK supplies a spacing of 1 and an orientation where the file has none.
     with path.open("rb") as file:
         text = file.read(65_536)
@@ -166,7 +168,7 @@ def _open_with_itk(path: Path) -> _Opened:
         needed = [rb"space directions:", rb"space: *(left|right|LP|RA|LA)"]
     else:
         needed = [rb"Element(Spacing|Size) *=", rb"(TransformMatrix|Orientation|Rotation) *="]
-    reader = SimpleITK.ImageFileReader()
+    reader = itk.ImageFileReader()
     reader.SetFileName(str(path))
     reader.ReadImageInformation()
     shape = _three_axes(reader.GetSize(), is_scalar=reader.GetNumberOfComponents() == 1)
@@ -179,7 +181,7 @@ def _open_with_itk(path: Path) -> _Opened:
     return _Opened(
         shape,
         LPS_TO_RAS @ affine,
-        lambda: SimpleITK.GetArrayFromImage(reader.Execute()).reshape(shape[::-1]),
+        lambda: itk.GetArrayFromImage(reader.Execute()).reshape(shape[::-1]),
     )
 
 

@@ -91,7 +91,7 @@ def batch(
     time_limit_s
         A study that takes longer than this, twice, is set aside.
     scheduler
-        A Dask scheduler's address, or a Dask cluster, whose workers then read and score the studies.
+        A Dask scheduler's address, or a Dask cluster, whose workers then read and score.
     stop
         Set it to end the run early. What was finished is kept.
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from statistics import fmean
 
+from mmrnet.notices import PHANTOM_WARNING
 from mmrnet.report.cells import Number, Table, cut_off, leading_auc, p_value, percent
 from mmrnet.report.facts import RunFacts
 from mmrnet.report.tables import Metrics
@@ -72,7 +73,7 @@ def _cohort(name: str, cohort: Metrics, metrics: Metrics) -> Iterator[str]:
             yield "That is worse than chance: check which class the score points to."
         elif auc.low is not None and auc.low <= 0.5:
             yield "That cannot be told from chance."
-        elif auc.value == 1 and "phantoms" not in " ".join(metrics["warnings"]):
+        elif auc.value == 1 and PHANTOM_WARNING not in metrics["warnings"]:
             yield "The classes are perfectly separated, which is rare in patients: look for a leak."
     figures = [
         f"{figure} is {percent(cohort[figure])}"

@@ -10,11 +10,12 @@ import numpy as np
 from mmrnet.core.decision import fit_decision
 from mmrnet.core.fused import FusedModel
 from mmrnet.core.modality import Progress, silent
-from mmrnet.core.model import PHANTOM_WARNING, Model, load_model
+from mmrnet.core.model import Model, load_model
 from mmrnet.core.recipe import Recipe
 from mmrnet.core.result import Result
 from mmrnet.errors import ModelError, TableError
 from mmrnet.execution import Pool
+from mmrnet.notices import PHANTOM_WARNING
 from mmrnet.report import RunFacts
 from mmrnet.storage import digest
 from mmrnet.tables import (

@@ -67,7 +67,7 @@ class Outputs:
         clinical.attrs["source"] = source.name
         if by and not optional_column(clinical, by):
             raise TableError(
-                f"The recipe has cut-offs for each {by!r}, and {source.name} has no such column. "
+                f"The model has cut-offs for each {by!r}, and {source.name} has no such column. "
                 "Add it, or train with --set decision.by=null for one pair of cut-offs."
             )
         asked = ({by: ()} if by else {}) | parse_subgroups(subgroups)

@@ -21,6 +21,7 @@ from mmrnet.execution import Pool
 from mmrnet.stats.guarantee import CONFIDENCE, guaranteed_band, patients_needed
 from mmrnet.tables import read_cohort
 from mmrnet.workflows.intake import take_in
+from mmrnet.workflows.outputs import Outputs
 from mmrnet.workflows.scoring import score_each
 
 __all__ = ["Recalibrated", "calibrate"]
@@ -69,6 +70,7 @@ def calibrate(
     table = read_cohort(
         Path(cohort), positive=positive, classes=old.classes, exclude=recipe.exclude_labels
     )
+    outputs = Outputs(folder, Path(cohort), table, (), recipe.decision.by)
     with Pool() as pool:
         seen = set(old.fingerprints)
         intake = take_in(table.patients, model.modality, seen=seen, pool=pool, progress=progress)
@@ -89,8 +91,7 @@ def calibrate(
     config = recipe.decision.model_copy(
         update={"sensitivity": sensitivity, "specificity": specificity}
     )
-    column = "_".join(str(config.by).lower().split())
-    subtypes = [patient.rows[0].cells.get(column, "") for patient in intake.patients]
+    subtypes = list(map(outputs.subtype, intake.patients))
     fusion = old.decision.fusion
     decision = decision_for(fusion, fusion(views), labels, config.targets, subtypes)
     # Calibration keeps the order of the scores, so fitting it on these patients spoils nothing.

@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from mmrnet.errors import RunError, TableError
+from mmrnet.notices import NO_SIGNAL_WARNING, PHANTOM_WARNING
 from mmrnet.report import REPORT_FILES, RunFacts, render
 from mmrnet.stats import Analysis, Band, Targets, levels_of
 from mmrnet.tables import (
@@ -161,5 +162,4 @@ def _development(run: Path, tested: pd.DataFrame) -> pd.DataFrame | None:
 
 def _common_warnings(cells: pd.Series) -> tuple[str, ...]:
     """Return what a model said of itself. Warnings about a case may hold its path."""
-    said = [part for part in cells.iloc[0].split(" | ") if part.startswith("This model")]
-    return tuple(said)
+    return tuple(one for one in (PHANTOM_WARNING, NO_SIGNAL_WARNING) if one in cells.iloc[0])
