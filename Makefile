@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test manual oldest lint bench
 
 install: .venv/installed
 
@@ -15,6 +15,15 @@ demo: install
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+manual: install
+	$(BIN)/python -m pytest tests/manual.py
+
+oldest: install
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv venv --clear --python 3.12 build/oldest
+	$(BIN)/uv pip install --python build/oldest --resolution lowest-direct --editable ".[dev]"
+	OMP_NUM_THREADS=1 build/oldest/bin/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
