@@ -16,13 +16,12 @@ PATIENTS = 64
 # Enough for the last third of each ResNet101 to learn the phantoms' lesion on a CPU.
 SHORT_TRAINING = {
     "network.trainable_share": 0.3,
-    "head.pooling": "top-k",
     "training.optimizer": "adamw",
-    "training.learning_rate": 0.0005,
+    "training.learning_rate": 0.003,
     "training.epochs": 2,
     "training.images_per_patient": 16,
-    "training.images_per_bag": 8,
-    "training.batch_size": 32,
+    "training.images_per_bag": 2,
+    "training.batch_size": 16,
     "split.test_fraction": 0.15,
     "split.held_out_fraction": 0.35,
 }

@@ -41,7 +41,8 @@ class PrecisionCheck(BaseModel, frozen=True, extra="forbid"):
     """How far a faster runtime moved held-out patients' results from float32.
 
     `probability_shift` is the largest change. `logit_shift` is the root mean square change of the
-    worst view's logit, as a share of its spread between patients.
+    worst view's logit, as a share of its spread between patients. `float32_share` is the most of
+    the arithmetic that an 8-bit form leaves in float32.
     """
 
     passed: bool
@@ -49,10 +50,12 @@ class PrecisionCheck(BaseModel, frozen=True, extra="forbid"):
     probability_shift: float
     logit_shift: float
     calls_changed: int
+    float32_share: float = 0
 
     def __str__(self) -> str:
+        wide = f" with up to {self.float32_share:.0%} of it in float32" * (self.float32_share > 0)
         return (
-            f"{'allowed' if self.passed else 'not allowed'}; on {self.patients} held-out "
+            f"{'allowed' if self.passed else 'not allowed'}{wide}; on {self.patients} held-out "
             f"patient(s), probabilities moved by up to {self.probability_shift:.3f} (limit 0.02), "
             f"logits by {self.logit_shift:.3f} of their spread (limit 0.1), and "
             f"{self.calls_changed} call(s) changed"

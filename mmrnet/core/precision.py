@@ -1,9 +1,11 @@
 """Deciding, on held-out patients, which faster number formats a model may run in."""
 
 import logging
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +28,8 @@ MAX_PROBABILITY_SHIFT = 0.02
 MAX_LOGIT_SHIFT = 0.1
 MAX_PATIENTS = 40
 SAMPLE_IMAGES = 96
+# Of the arithmetic, left out of the 8-bit form. A form with more would gain too little.
+FLOAT32_SHARES = (0, 0.08, 0.25)
 # A network this small takes less time than reading its images.
 MIN_ENCODER_BYTES = 8_000_000
 
@@ -64,43 +68,63 @@ def with_precisions(
     patients = [held_out[index] for index in rng.permutation(len(held_out))[:MAX_PATIENTS]]
     checksums = dict(manifest.checksums)
     checks: dict[RuntimeName, PrecisionCheck] = {}
-    for runtime in faster_runtimes() if is_large and recipe.precision == "auto" else ():
-        tried = dict(files)
-        for done, name in enumerate(encoders if runtime == "openvino-int8" else ()):
-            progress("Fitting 8-bit weights", done, len(encoders))
+
+    def attempts(runtime: RuntimeName) -> Iterator[tuple[float, dict[str, Path]]]:
+        """Yield each form to try, fastest first: its share left in float32, and its own files."""
+        if runtime != "openvino-int8":
+            yield 0, {}
+            return
+        forms = {}
+        for name, views in encoders.items():
+            progress("Fitting 8-bit weights", len(forms), len(encoders))
             draws = [
-                modality.draw(sample[index].open(), rng.choice(encoders[name]), 1, rng)
+                modality.draw(sample[index].open(), rng.choice(views), 1, rng)
                 for index in np.resize(rng.permutation(len(sample)), SAMPLE_IMAGES).tolist()
             ]
-            tried[int8_name(name)] = _save_int8(files[name], np.concatenate(draws), work)
-            checksums[int8_name(name)] = checksum(tried[int8_name(name)])
-            progress("Fitting 8-bit weights", done + 1, len(encoders))
-        networks = Ensemble(tried, checksums, recipe, modality.image_shape, runtime, [runtime])
-        try:
-            checks[runtime] = _check(
-                runtime, networks, manifest, recipe, modality, patients, progress
-            )
-        except RunError as error:
-            log.warning("%s It will not run as %s.", error, runtime)
-            continue
-        log.info("%s: %s", runtime, checks[runtime])
-        if checks[runtime].passed:
-            files = tried
+            forms[int8_name(name)] = _Int8(files[name], np.concatenate(draws))
+        progress("Fitting 8-bit weights", len(forms), len(encoders))
+        for share in FLOAT32_SHARES:
+            yield share, {name: form.save(share, work / name) for name, form in forms.items()}
+
+    for runtime in faster_runtimes() if is_large and recipe.precision == "auto" else ():
+        for share, own in attempts(runtime):
+            checksums |= {name: checksum(file) for name, file in own.items()}
+            shape = modality.image_shape
+            networks = Ensemble(files | own, checksums, recipe, shape, runtime, [runtime])
+            try:
+                check = _check(runtime, networks, manifest, recipe, modality, patients, progress)
+            except RunError as error:
+                log.warning("%s It will not run as %s.", error, runtime)
+                break
+            checks[runtime] = check.model_copy(update={"float32_share": share})
+            log.info("%s: %s", runtime, checks[runtime])
+            if check.passed:
+                files |= own
+                break
     checksums = {name: checksums[name] for name in files}
     return manifest.model_copy(update={"precisions": checks, "checksums": checksums}), files
 
 
-def _save_int8(weights: Path, images: np.ndarray, work: Path) -> Path:
-    from safetensors.torch import save_file
+class _Int8:
+    """An encoder's 8-bit form, which can leave more or less of it in float32."""
 
-    from mmrnet.core.device import best_device
-    from mmrnet.core.encoder import load_encoder
-    from mmrnet.core.quantise import quantise
+    def __init__(self, weights: Path, images: np.ndarray) -> None:
+        from mmrnet.core.device import best_device
+        from mmrnet.core.encoder import load_encoder
+        from mmrnet.core.quantise import by_harm, quantise
 
-    target = work / int8_name(weights.name)
-    with whole(target) as draft:
-        save_file(quantise(load_encoder(weights).to(best_device()), images), draft)
-    return target
+        self._arrays = quantise(load_encoder(weights).to(best_device()), images)
+        self._harmful = cache(lambda: by_harm(load_encoder(weights), self._arrays, images))
+
+    def save(self, float32_share: float, target: Path) -> Path:
+        from safetensors.torch import save_file
+
+        from mmrnet.core.quantise import sparing
+
+        harmful = self._harmful() if float32_share else {}
+        with whole(target) as draft:
+            save_file(sparing(self._arrays, harmful, float32_share), draft)
+        return target
 
 
 def _check(
@@ -114,25 +138,23 @@ def _check(
 ) -> PrecisionCheck:
     decision = manifest.decision
     exact = np.array([[one.views[view] for view in modality.views] for one in patients])
-    expected, scores = decision.probability(exact), []
+    expected, spread = decision.probability(exact), _logits(exact).std(axis=0).clip(min=1e-12)
+    scores = []
     for patient in patients:
         bags = [modality.bags(case.open()) for case in patient.cases]
-        scores.append(list(networks.score(bags, patient.fold).views.values()))
+        scores.append(np.nan_to_num(list(networks.score(bags, patient.fold).views.values())))
         progress(f"Checking {runtime}", len(scores), len(patients))
-        found = decision.probability(np.nan_to_num(scores))
+        found = decision.probability(np.array(scores))
         shift = float(np.abs(found - expected[: len(scores)]).max())
-        if shift > MAX_PROBABILITY_SHIFT:
-            break
-
-    def logits(values: object) -> np.ndarray:
-        inside = np.nan_to_num(np.array(values)).clip(1e-12, 1 - 1e-12)
-        return np.log(inside / (1 - inside))
-
-    moved = np.sqrt(np.mean((logits(scores) - logits(exact[: len(scores)])) ** 2, axis=0))
-    logit_shift = float((moved / logits(exact).std(axis=0).clip(min=1e-12)).max())
+        moved = (_logits(np.array(scores)) - _logits(exact[: len(scores)])) / spread
+        squares = float(np.square(moved).sum(axis=0).max())
+        if shift > MAX_PROBABILITY_SHIFT or squares / len(patients) >= MAX_LOGIT_SHIFT**2:
+            break  # No further patient could save it.
+    logit_shift = math.sqrt(squares / len(scores))
     cuts = [decision.threshold]
-    if recipe.decision.rule == "double":
-        cuts = [decision.band.low, decision.band.high]
+    if recipe.decision.rule == "double":  # A call counts as changed if it would be in any subtype.
+        bands = decision.bands.values() if recipe.decision.by else [decision.band]
+        cuts = sorted(end for band in bands for end in (band.low, band.high))
     sides = [np.digitize(probabilities, cuts) for probabilities in (found, expected[: len(scores)])]
     return PrecisionCheck(
         passed=shift <= MAX_PROBABILITY_SHIFT and logit_shift < MAX_LOGIT_SHIFT,
@@ -141,3 +163,8 @@ def _check(
         logit_shift=logit_shift,
         calls_changed=int((sides[0] != sides[1]).sum()),
     )
+
+
+def _logits(scores: np.ndarray) -> np.ndarray:
+    inside = scores.clip(1e-12, 1 - 1e-12)
+    return np.log(inside / (1 - inside))

@@ -1,13 +1,16 @@
 """An encoder in 8 bits, as plain arrays that any version of any runtime can rebuild it from.
 
-Four things keep it accurate. The sum that runs through a residual network stays in float32. The
+Five things keep it accurate. The sum that runs through a residual network stays in float32. The
 ranges of a layer's input channels are evened out. Each weight's rounding error is made up for by
-the weights not yet rounded, as in Frantar and others' "GPTQ". And the first layer and depthwise
-ones, which cost little, are left alone.
+the weights not yet rounded, as in Frantar and others' "GPTQ". The first layer and depthwise
+ones, which cost little, are left alone. And so can be the layers whose rounding does the most harm.
 """
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +19,7 @@ from torch.nn import functional
 
 from mmrnet.core.encoder import Encoder
 
-__all__ = ["quantise", "quantised"]
+__all__ = ["by_harm", "quantise", "quantised", "sparing"]
 
 # How far channels' ranges are evened out; what the activations gain, the weights lose.
 EQUALISATION = 0.5
@@ -26,6 +29,7 @@ MAX_FAN_IN = 5000  # The covariance of a wider layer's inputs would not fit in m
 PLACES_IN_AN_IMAGE = 100
 IMAGES_AT_ONCE = 8
 COLUMNS_AT_ONCE = 64
+IMAGES_FOR_HARM = 24
 
 
 @torch.no_grad()
@@ -78,10 +82,62 @@ def quantise(encoder: Encoder, images: np.ndarray) -> dict[str, torch.Tensor]:
 
 def quantised(encoder: Encoder, arrays: Mapping[str, torch.Tensor]) -> Encoder:
     """Make the encoder's layers round as `quantise` found, in the form that OpenVINO reads."""
-    for name in {key.partition(":")[0] for key in arrays if ":" in key}:
-        own = {part: arrays[f"{name}:{part}"] for part in ("weight", "steps", "gain", "range")}
-        encoder.set_submodule(name, _Rounding(encoder.get_submodule(name), own))
+    for name, rounding in _roundings(encoder, arrays).items():
+        encoder.set_submodule(name, rounding)
     return encoder
+
+
+def by_harm(
+    encoder: Encoder, arrays: Mapping[str, torch.Tensor], images: np.ndarray
+) -> dict[str, float]:
+    """Return each layer's share of the arithmetic, starting with the most harm for its share.
+
+    The harm is how far its rounding alone moves the features, to first order: a gradient gives that
+    for every layer at once. It runs on the CPU.
+    """
+    roundings = _roundings(encoder.cpu().requires_grad_(False), arrays)
+    batches = torch.tensor(images[:IMAGES_FOR_HARM]).split(2)
+    spread = torch.cat([encoder(batch) for batch in batches]).std(dim=0)
+    spread += 0.1 * spread.median() + 1e-12
+    dials = torch.zeros(len(roundings), requires_grad=True)
+    harms, products = torch.zeros(len(roundings)), torch.zeros(len(roundings))
+    rng = torch.Generator().manual_seed(0)
+
+    def add_error(
+        index: int, rounding: nn.Module, layer: Any, inputs: tuple, exact: torch.Tensor
+    ) -> torch.Tensor:
+        products[index] += exact.numel() * layer.weight[0].numel()
+        return exact + dials[index] * (rounding(inputs[0].detach()) - exact).detach()
+
+    with ExitStack() as hooks:
+        for index, (name, rounding) in enumerate(roundings.items()):
+            hook = partial(add_error, index, rounding)
+            hooks.enter_context(encoder.get_submodule(name).register_forward_hook(hook))
+        for batch in batches if roundings else ():
+            features = encoder(batch) / spread
+            along = (features * torch.randn(features.shape, generator=rng)).sum()
+            harms += torch.autograd.grad(along, dials)[0].square()
+    names, shares = list(roundings), (products / products.sum()).tolist()
+    return {names[i]: shares[i] for i in (harms / products).argsort(descending=True).tolist()}
+
+
+def sparing(
+    arrays: Mapping[str, torch.Tensor], harmful: Mapping[str, float], share: float
+) -> dict[str, torch.Tensor]:
+    """Leave the first layers of `by_harm` in float32, up to a share of the arithmetic."""
+    sums = accumulate(harmful.values())
+    spared = {name for name, total in zip(harmful, sums, strict=True) if total <= share}
+    return {key: array for key, array in arrays.items() if key.partition(":")[0] not in spared}
+
+
+def _roundings(encoder: Encoder, arrays: Mapping[str, torch.Tensor]) -> dict[str, nn.Module]:
+    return {
+        name: _Rounding(
+            encoder.get_submodule(name),
+            {part: arrays[f"{name}:{part}"] for part in ("weight", "steps", "gain", "range")},
+        )
+        for name in sorted({key.partition(":")[0] for key in arrays})
+    }
 
 
 def _is_worth_it(layer: nn.Module) -> bool:

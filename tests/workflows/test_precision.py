@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +10,7 @@ from torch import nn
 import mmrnet
 from mmrnet.core import precision
 from mmrnet.core.device import seeded
-from mmrnet.core.quantise import quantise, quantised
+from mmrnet.core.quantise import by_harm, quantise, quantised, sparing
 from mmrnet.core.runtime import faster_runtimes
 from mmrnet.errors import RunError
 
@@ -29,6 +31,23 @@ def test_compensated_rounding_beats_plain_rounding_on_correlated_inputs():
     assert errors[0] < errors[1] / 2
     expected = layer(inputs).detach()
     assert (quantised(layer, arrays)(inputs) - expected).std() < 0.02 * expected.std()
+
+
+def test_the_layer_whose_rounding_does_the_harm_is_the_one_spared():
+    with seeded(0):
+        layers = nn.Sequential(*(nn.Linear(32, 32) for _ in range(3)))
+        inputs = torch.randn(256, 32)
+    with torch.no_grad():  # The middle layer's inputs ride on an offset that uses up their range.
+        layers[0].bias += 100
+        layers[1].bias -= 100 * layers[1].weight.sum(dim=1)
+    layers.mean, expected = torch.zeros(1), layers(inputs).detach()
+    arrays = quantise(layers, inputs.numpy())
+    harmful = by_harm(layers, arrays, inputs.numpy())
+    assert next(iter(harmful)) == "1"
+    assert list(harmful.values()) == pytest.approx([1 / 3] * 3)
+    forms = (quantised(deepcopy(layers), sparing(arrays, harmful, share)) for share in (0, 0.4))
+    whole, spared = ((form(inputs) - expected).std() for form in forms)
+    assert spared < whole / 10
 
 
 @pytest.fixture
