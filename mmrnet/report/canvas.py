@@ -79,10 +79,16 @@ def legend_below(*panels: Axes) -> None:
         )
 
 
+def files_of(stem: Path) -> tuple[Path, Path]:
+    """Return the PNG and the SVG file of a figure."""
+    return stem.with_suffix(".png"), stem.with_suffix(".svg")
+
+
 def save(figure: Figure, stem: Path) -> bytes:
     """Write a figure as SVG and as PNG at 300 dpi, and return the SVG."""
-    with whole(stem.with_suffix(".png")) as draft:
+    png, svg = files_of(stem)
+    with whole(png) as draft:
         figure.savefig(draft, dpi=300, pil_kwargs={"compress_level": 1})
-    with whole(stem.with_suffix(".svg")) as draft:
+    with whole(svg) as draft:
         figure.savefig(draft, metadata={"Date": None})
         return draft.read_bytes()

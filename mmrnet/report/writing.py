@@ -3,6 +3,7 @@
 import base64
 import json
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
@@ -10,25 +11,27 @@ from typing import Any
 
 import jinja2
 
+from mmrnet.errors import RunError
 from mmrnet.report import prose, tables
-from mmrnet.report.canvas import house_style, save
+from mmrnet.report.canvas import files_of, house_style, save
 from mmrnet.report.cells import Number, Table
 from mmrnet.report.facts import RunFacts
 from mmrnet.report.sections import Picture, sections
 from mmrnet.report.workbook import write_workbook
 from mmrnet.stats import Analysis, summarise
-from mmrnet.storage import whole, write_json
+from mmrnet.storage import safe_name, whole, write_json
 from mmrnet.tables import Predictions
 
 REPORT_FILES = ("metrics.json", "report.html", "tables.xlsx")
 
 
 def render(
-    predictions: Predictions, folder: Path, *, analysis: Analysis, facts: RunFacts
+    predictions: Predictions, folder: Path, *, analysis: Analysis, facts: RunFacts, overwrite: bool
 ) -> dict[str, Any]:
     """Write `report.html`, `metrics.json`, `tables.xlsx` and `figures/`, and return the metrics.
 
-    None of them holds a patient's id.
+    None of them holds a patient's id. An earlier report is replaced. Any other file of one of
+    these names is a `RunError`, unless `overwrite` is set.
     """
     exclusions = Counter(facts.excluded) + predictions.excluded
     metrics = summarise(predictions, analysis) | {
@@ -38,19 +41,25 @@ def render(
         "notes": [*facts.notes, *predictions.notes],
     }
     metrics["summary"] = prose.summary(metrics)
-    earlier = _earlier_figures(folder)
+    earlier = _earlier_files(folder)
     with house_style():
         content = sections(predictions, metrics, facts)
         parts = [part for section in content.values() for part in section]
+        figures = {one.name: one.figure for one in parts if isinstance(one, Picture) and one.figure}
+        written = _report_files(folder, figures)
+        foreign = sorted(file for file in written - earlier if file.exists())
+        if foreign and not overwrite:
+            raise RunError(
+                f"{foreign[0]} is not part of an earlier report, and would be replaced. "
+                "Choose another --out, or add --overwrite."
+            )
         drawings = {
-            part.name: base64.b64encode(save(part.figure, folder / "figures" / part.name)).decode()
-            for part in parts
-            if isinstance(part, Picture) and part.figure
+            name: base64.b64encode(save(figure, folder / "figures" / name)).decode()
+            for name, figure in figures.items()
         }
     metrics["figures"] = list(drawings)
-    for file in (folder / "figures").iterdir():
-        if file.stem in earlier - drawings.keys():  # It would pass for one of this report's.
-            file.unlink()
+    for file in earlier - written:  # It would pass for one of this report's.
+        file.unlink(missing_ok=True)
     sheets = [part for part in parts if isinstance(part, Table)]
     write_workbook([*sheets, tables.flow(metrics)], facts.warnings, folder / "tables.xlsx")
 
@@ -69,7 +78,16 @@ def render(
     return metrics
 
 
-def _earlier_figures(folder: Path) -> set[str]:
+def _report_files(folder: Path, figures: Iterable[str]) -> set[Path]:
+    # The names may come from a file, and must not lead out of the folder.
+    stems = (folder / "figures" / safe_name(name) for name in figures)
+    return {folder / name for name in REPORT_FILES}.union(*map(files_of, stems))
+
+
+def _earlier_files(folder: Path) -> set[Path]:
+    """Return the files of the report that the folder holds, if it holds one."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return set(json.loads((folder / "metrics.json").read_bytes())["figures"])
+        metrics = json.loads((folder / "metrics.json").read_bytes())
+        if "cohorts" in metrics:
+            return _report_files(folder, metrics["figures"])
     return set()

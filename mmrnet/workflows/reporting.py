@@ -57,7 +57,7 @@ def write_report(
     prevalences
         At which to give PPV and NPV.
     overwrite
-        Allow `out` to be a run's folder, whose report is then replaced.
+        Replace a run's own report, or files of these names that no earlier report wrote.
     """
     source, folder = Path(table), Path(out)
     if read_record(folder / RECORD) and not overwrite:
@@ -81,14 +81,15 @@ def write_report(
         prevalences=prevalences or Analysis.prevalences,
     )
     columns = {"label": label, "scores": scores, "patient_id": patient_id, "positive": positive}
-    _write(frame, source.parent if facts.card else None, folder, analysis, facts, columns)
+    run = source.parent if facts.card else None
+    _write(frame, run, folder, analysis, facts, columns, overwrite=overwrite)
     return Run(folder)
 
 
 def report_run(folder: Path, facts: RunFacts, subgroups: Sequence[str]) -> None:
     """Write a run's own report, from the tables in its folder."""
     analysis = Analysis(subgroups=parse_subgroups(subgroups), targets=facts.targets)
-    _write(read_table(folder / PREDICTIONS), folder, folder, analysis, facts, {})
+    _write(read_table(folder / PREDICTIONS), folder, folder, analysis, facts, {}, overwrite=True)
 
 
 def parse_subgroups(subgroups: Iterable[str]) -> dict[str, tuple[float, ...]]:
@@ -115,6 +116,8 @@ def _write(
     analysis: Analysis,
     facts: RunFacts,
     columns: dict,
+    *,
+    overwrite: bool,
 ) -> None:
     asked = {find_column(frame, name): cuts for name, cuts in analysis.subgroups.items()}
     by = analysis.targets.by and find_column(frame, analysis.targets.by)
@@ -145,6 +148,7 @@ def _write(
             targets=analysis.targets.model_copy(update={"by": by}),
         ),
         facts=facts,
+        overwrite=overwrite,
     )
 
 
@@ -162,4 +166,6 @@ def _development(run: Path, tested: pd.DataFrame) -> pd.DataFrame | None:
 
 def _common_warnings(cells: pd.Series) -> tuple[str, ...]:
     """Return what a model said of itself. Warnings about a case may hold its path."""
-    return tuple(one for one in (PHANTOM_WARNING, NO_SIGNAL_WARNING) if one in cells.iloc[0])
+    return tuple(
+        one for one in (PHANTOM_WARNING, NO_SIGNAL_WARNING) if one in "".join(cells.head(1))
+    )

@@ -10,7 +10,7 @@ from cohorts import command
 from PIL import Image
 
 import mmrnet
-from mmrnet.errors import TableError
+from mmrnet.errors import RunError, TableError
 
 
 def report(folder, columns, **options):
@@ -105,3 +105,27 @@ def test_reporting_loads_no_torch(tmp_path):
     code = "import sys, mmrnet; mmrnet.write_report(*sys.argv[1:]); print('torch' in sys.modules)"
     line = [sys.executable, "-c", code, tmp_path / "t.csv", tmp_path]
     assert subprocess.check_output(line, text=True) == "False\n"
+
+
+@pytest.mark.parametrize("name", ["metrics.json", "tables.xlsx", "figures/roc.png"])
+def test_a_file_that_no_report_wrote_is_not_replaced(tmp_path, name):
+    (tmp_path / "out/figures").mkdir(parents=True)
+    (tmp_path / "out" / name).write_text("{}")
+    with pytest.raises(RunError, match="--overwrite"):
+        report(tmp_path, {"label": [0, 1], "score": [0.1, 0.9]})
+    assert [file.read_text() for file in (tmp_path / "out").rglob("*.*")] == ["{}"]
+
+
+def test_a_second_report_removes_only_the_first_ones_figures(tmp_path):
+    figures = tmp_path / "out/figures"
+    figures.mkdir(parents=True)
+    for name in ("roc.png", "roc.pdf"):
+        (figures / name).write_text("the user's own")
+    report(tmp_path, {"label": [0, 1], "score": [0.1, 0.9]}, overwrite=True)
+    report(tmp_path, {"label": [1, 1], "score": [0.1, 0.9]})
+    assert [file.name for file in figures.glob("roc.*")] == ["roc.pdf"]
+
+
+def test_a_header_without_rows_is_refused(tmp_path):
+    with pytest.raises(TableError, match="no labels"):
+        report(tmp_path, {"label": [], "probability": [], "warnings": []})
