@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import pairwise
 
 import pandas as pd
@@ -135,7 +136,7 @@ def value_key(text: str) -> str:
     """Like `key`, but signs and decimals count: HER2+ is not HER2-, and -1 is not 1."""
     text = unicodedata.normalize("NFKC", text).replace("−", "-").strip()
     if re.fullmatch(r"[+-]?\d+([.,]\d+)?", text):
-        return f"{float(text.replace(',', '.')):g}"
+        return f"{Decimal(text.replace(',', '.')).normalize():f}"
     signs = "".join(re.findall(r"^[+<>≤≥-]=?|[+?-]+(?=\)?$)", text))
     return "".join(words(text)) + signs or text
 

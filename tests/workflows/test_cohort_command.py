@@ -334,3 +334,10 @@ def test_sex_is_filtered_in_any_spelling_and_an_edited_table_is_kept(ct, build):
     built.path.write_text("my own work")
     with pytest.raises(TableError, match="--overwrite"):
         build(*table)
+
+
+def test_a_filter_tells_long_numbers_apart(ct, build):
+    for id_ in ("40012345", "40012346"):
+        study(ct / id_, id_)
+    built = build("MRN,label", "40012345,dMMR", "40012346,pMMR", where=["MRN!=40012345"])
+    assert labels(built) == {(None, "40012346"): 0}
