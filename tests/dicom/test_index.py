@@ -40,7 +40,7 @@ def cache(tmp_path, monkeypatch):
 def large(monkeypatch, cache):
     """Let 8 files count as many, on one core."""
     monkeypatch.setattr(index, "MANY_FILES", 8)
-    monkeypatch.setattr(index, "_MAX_WORKERS", 1)
+    monkeypatch.setenv("MMRNET_THREADS", "1")
 
 
 def indexed(path):
