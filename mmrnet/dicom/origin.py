@@ -1,10 +1,8 @@
 """Read from a study's own files what a new object needs in order to join that study."""
 
-import datetime
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
 
 from pydicom import Dataset, config, dcmread
 from pydicom.uid import CTImageStorage, generate_uid
@@ -12,7 +10,7 @@ from pydicom.uid import CTImageStorage, generate_uid
 from mmrnet.dicom.files import Source, brief, list_files
 from mmrnet.dicom.header import Header, read_header
 from mmrnet.dicom.series import Series
-from mmrnet.dicom.studies import Study
+from mmrnet.dicom.studies import Study, parse_date
 from mmrnet.errors import ImageError
 
 # Present in every object, if only empty.
@@ -83,9 +81,8 @@ def _text(dataset: Dataset, keyword: str) -> str:
 
 
 def _date(text: str) -> str:
-    with suppress(ValueError):
-        return datetime.date.fromisoformat(text.replace(".", "")).isoformat().replace("-", "")
-    return ""
+    date = parse_date(text)
+    return date.isoformat().replace("-", "") if date else ""
 
 
 def _time(text: str) -> str:

@@ -60,7 +60,7 @@ def build_study(headers: list[Header], *, key: str, path: Path) -> Study:
         patient_id=tags.patient_id,
         accession=tags.accession,
         study_uid=tags.uid,
-        date=_date(tags.date),
+        date=parse_date(tags.date),
         sex=tags.sex,
         age_years=_years(tags.age),
         description=tags.description,
@@ -68,7 +68,7 @@ def build_study(headers: list[Header], *, key: str, path: Path) -> Study:
     )
 
 
-def _date(text: str) -> datetime.date | None:
+def parse_date(text: str) -> datetime.date | None:
     with suppress(ValueError):
         return datetime.date.fromisoformat(text.replace(".", ""))
     return None

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from mmrnet.dicom import SelectionRules, Study, find_study, iter_studies, read_ct, write_nifti
+from mmrnet.dicom.volume_files import is_nifti
 from mmrnet.errors import ImageError, RunError
 from mmrnet.storage import safe_name
 
@@ -34,7 +35,7 @@ class Converted:
 
 def names_one_file(out: Path) -> bool:
     """Tell a NIfTI file's name from a folder's. Another image format's is a `ValueError`."""
-    if out.name.lower().endswith((".nii", ".nii.gz")):
+    if is_nifti(out):
         return True
     if out.suffix.lower() in _OTHER_FORMATS:
         raise ValueError(f"{out.name} is not NIfTI. Give a .nii or .nii.gz file, or a folder.")
