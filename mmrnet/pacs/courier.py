@@ -5,9 +5,10 @@ import sqlite3
 import threading
 from pathlib import Path
 
+from mmrnet.errors import PeerError
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.ledger import Ledger
-from mmrnet.pacs.peers import Destination, PeerError
+from mmrnet.pacs.peers import Destination
 from mmrnet.pacs.sender import send
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 60

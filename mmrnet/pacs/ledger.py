@@ -250,8 +250,8 @@ class Ledger:
 
     def note_deletion(self, folder: Path) -> None:
         """Remember how many images gave a study its answer, since their files are about to go."""
-        change = f"""UPDATE studies SET deleted_images = image_count WHERE {_UNDER}
-            AND key IN (SELECT study FROM results WHERE state IN ('ok', 'out-of-domain'))"""
+        change = f"""UPDATE studies SET deleted_images = image_count WHERE {_UNDER} AND EXISTS
+            (SELECT 1 FROM results WHERE study = key AND state IN ('ok', 'out-of-domain'))"""
         with self._changing() as db:
             db.execute(change, _span(folder))
 

@@ -19,7 +19,7 @@ from mmrnet.pacs.remote import Archive, DimseArchive, Row, WebArchive
 from mmrnet.pacs.search import studies_between, studies_of
 from mmrnet.storage import digest, whole
 
-__all__ = ["Pulled", "discard_pulled", "pull", "pulled_root"]
+__all__ = ["Pulled", "discard_pulled", "pull", "pull_again", "pulled_root"]
 
 _STUDIES, _RECEIPTS, _DRAFTS = "studies", "receipts", "drafts"
 _SERIES_KEYS = dict.fromkeys(
