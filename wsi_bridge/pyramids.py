@@ -21,7 +21,7 @@ from PIL import Image
 
 from mmrnet.errors import ImageError
 
-__all__ = ["DAMAGE", "WHITE", "Pyramid", "open_pyramid"]
+__all__ = ["DAMAGE", "Pyramid", "on_white", "open_pyramid"]
 
 WHITE = 255
 CACHE_BYTES = 32 * 2**20
@@ -83,6 +83,14 @@ def open_pyramid(path: Path) -> Pyramid:
     )
 
 
+def on_white(image: Image.Image) -> np.ndarray:
+    """Return an image as RGB uint8, white where it is transparent."""
+    rgba = image if image.mode == "RGBA" else image.convert("RGBA")
+    canvas = Image.new("RGB", image.size, "white")
+    canvas.paste(rgba, mask=rgba)
+    return np.asarray(canvas)
+
+
 class _OpenSlidePyramid:
     """Coordinates start at the corner of the scanned area, as they do in QuPath."""
 
@@ -104,10 +112,7 @@ class _OpenSlidePyramid:
     def region(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
         factor = self.downsamples[level]
         origin = (self._corner[0] + round(x * factor), self._corner[1] + round(y * factor))
-        scanned = self._slide.read_region(origin, level, (width, height))
-        canvas = Image.new("RGB", scanned.size, "white")
-        canvas.paste(scanned, mask=scanned)
-        return np.asarray(canvas)
+        return on_white(self._slide.read_region(origin, level, (width, height)))
 
     def close(self) -> None:
         self._slide.close()

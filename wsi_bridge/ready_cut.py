@@ -16,6 +16,7 @@ from mmrnet.core.modality import Prepared
 from mmrnet.errors import ImageError, RecipeError
 from mmrnet.storage import digest
 from wsi_bridge.finding import MAX_TILE_PX
+from wsi_bridge.pyramids import on_white
 from wsi_bridge.recipe import SlideConfig
 from wsi_bridge.slide import resized
 from wsi_bridge.stain import stain_measures
@@ -135,8 +136,7 @@ def _read(file: Path) -> np.ndarray | None:
         with Image.open(file) as image:
             if image.width != image.height or image.width > MAX_TILE_PX:
                 return None
-            white = Image.new("RGBA", image.size, "white")
-            tile = np.asarray(Image.alpha_composite(white, image.convert("RGBA")).convert("RGB"))
+            tile = on_white(image)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
         return None
     return tile if (tile != tile[0, 0]).any() else None

@@ -15,6 +15,7 @@ from mmrnet.errors import ImageError, RecipeError
 from wsi_bridge.barcodes import barcode_in
 from wsi_bridge.cases import PHANTOM_MARK
 from wsi_bridge.finding import find_sources
+from wsi_bridge.pyramids import on_white
 from wsi_bridge.recipe import SlideConfig
 from wsi_bridge.slide import MAX_SCAN_MPP, MIN_SCAN_MPP, open_slide, resized
 from wsi_bridge.stain import Macenko, fit_macenko
@@ -124,7 +125,7 @@ def cut(source: Source, px: int, *, normalise: bool, rng: np.random.Generator) -
 
 
 def _cut_image(source: Source, item: Item, px: int, stains: Macenko | None = None) -> Cut:
-    pixels = _pixels(item.image)
+    pixels = on_white(_opened(item.image, load=True))
     scale = (source.mpp or 0) * px / source.tile_um
     height, width = (max(px, round(side * scale)) for side in pixels.shape[:2])
     scaled, parts = resized(pixels, width, height), windows((height, width), px, cover=False)
@@ -232,11 +233,6 @@ def _opened(file: Path, *, load: bool = False) -> Image.Image:
             return image
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise ImageError(f"{file} cannot be read as an image. Replace or remove it.") from error
-
-
-def _pixels(file: Path) -> np.ndarray:
-    image = _opened(file, load=True).convert("RGBA")
-    return np.asarray(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image))[..., :3]
 
 
 def _mask(item: Item) -> np.ndarray:
