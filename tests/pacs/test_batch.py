@@ -155,23 +155,30 @@ def test_a_new_model_sends_nothing_again_unless_asked(first, model_folder, tmp_p
     assert len(first.pacs.current()["listed"]) == 1
 
 
-def test_a_slide_model_gives_rows_and_no_dicom(first, tmp_path):
-    lines = ["patient_id,path,label"]
+def test_a_slide_model_gives_rows_and_no_dicom_and_follows_subtypes(first, tmp_path):
+    lines = ["patient_id,path,label,subtype"]
     for number in range(40):
         (tmp_path / "tiles" / f"p{number}").mkdir(parents=True)
         tile = np.random.default_rng(number).integers(60, 160 + 80 * (number % 2), (64, 64, 3))
         Image.fromarray(tile.astype(np.uint8)).save(tmp_path / "tiles" / f"p{number}" / "1.png")
-        lines.append(f"p{number},tiles/p{number},{('MSS', 'MSI-H')[number % 2]}")
+        lines.append(f"p{number},tiles/p{number},{('MSS', 'MSI-H')[number % 2]},common")
     (tmp_path / "cohort.csv").write_text("\n".join(lines))
-    settings = {"training.epochs": 1}
+    settings = {"training.epochs": 8, "decision.rule": "double", "decision.by": "subtype"}
     mmrnet.train(tmp_path / "cohort.csv", tmp_path / "run", recipe="slide-demo", settings=settings)
     model = mmrnet.load_model(tmp_path / "run", runtime="torch")
-    options = {"send_to": first.pacs.address, "eligible": "all", "settle_s": 0}
+    options = {"send_to": first.pacs.address, "eligible": "all", "settle_s": 0, "subtype": {}}
     run = mmrnet.batch(tmp_path / "tiles", model, tmp_path / "out", **options)
     assert (run.status.done, run.status.delivered, run.status.undelivered) == (40, 0, 0)
     expected = model.predict(tmp_path / "tiles" / "p3")[0]
     row = read_table(run.results).set_index("path").loc[expected.path]
     assert float(row["probability"]) == pytest.approx(expected.probability, abs=1e-4)
+
+    (tmp_path / "subtypes.csv").write_text("patient_id,subtype\np3,rare\n")
+    line = ["batch", tmp_path / "tiles", "--model", tmp_path / "run", "--out", tmp_path / "out"]
+    line += ["--settle", 0, "--runtime", "torch", "--subtypes", tmp_path / "subtypes.csv"]
+    assert ": 1 new" in command(*line).stdout
+    reasons = read_table(run.results).set_index("path")["reason"]
+    assert "'rare' has no cut-offs" in reasons[expected.path]
 
 
 def test_a_study_that_is_being_copied_is_left_for_the_next_run(tmp_path, model_folder):
@@ -207,6 +214,9 @@ def test_a_decoder_that_crashes_or_hangs_sets_its_study_aside(tmp_path, model_fo
     assert (crash.state, hang.state, later.state) == ("set-aside", "set-aside", "refused")
     assert ("status 134" in crash.reason, "no answer" in hang.reason) == (True, True)
     assert mmrnet.batch(tmp_path / "in", model_folder, tmp_path / "out", **options).scored == 0
+    line = ["batch", tmp_path / "in", "--model", model_folder, "--out", tmp_path / "out"]
+    run = command(*line, "--settle", 0, "--runtime", "torch", "--retry")  # Its decoders are sound.
+    assert (": 2 new" in run.stdout, mmrnet.status(tmp_path / "out").set_aside) == (True, 0)
 
 
 def test_a_newer_ledger_and_an_output_within_the_input_are_refused(tmp_path, model_folder):
