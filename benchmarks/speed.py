@@ -9,6 +9,7 @@ trains three ResNet101s on phantoms, which takes a quarter of an hour on two cor
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -127,21 +128,23 @@ def training(options: argparse.Namespace) -> Iterator[str]:
 def batch(options: argparse.Namespace) -> Iterator[str]:
     from plain_stack import PlainStack
 
-    count = 128 if gpus_gb() else 8
+    count = 256 if gpus_gb() else 12
     series = [subjects.phantom_series(options.work, number) for number in range(count)]
-    plain, ticks = PlainStack(options.model), []
 
-    def tick(stage: str, done: int, total: int) -> None:
-        ticks.extend([time.perf_counter()] * (stage == "Scoring studies"))
+    def ours(studies: list[Path]) -> float:
+        with tempfile.TemporaryDirectory(dir=options.work) as folder:
+            root, out = Path(folder, "in"), Path(folder, "out")
+            for number, one in enumerate(studies):
+                shutil.copytree(one, root / str(number), copy_function=os.link)
+            return seconds(lambda: mmrnet.batch(root, options.model, out, settle_s=0))
 
-    with tempfile.TemporaryDirectory() as out:
-        root = series[0].parents[1]
-        whole_s = seconds(lambda: mmrnet.batch(root, options.model, out, progress=tick, settle_s=0))
-    steady = ticks[len(ticks) // 2 :]
-    ours_s = (steady[-1] - steady[0]) / (len(steady) - 1)
+    # The difference between two whole runs leaves out start-up and nothing else.
+    few = count // 3
+    _, few_s, all_s = ours(series[:1]), ours(series[:few]), ours(series)
+    ours_s, plain = (all_s - few_s) / (count - few), PlainStack(options.model)
     (plain_s,) = in_turns(lambda: plain.predict(series[0]))
-    note = f"{1 / ours_s:.2g} a second; {whole_s:.0f} s for {len(ticks)} with finding and start-up"
-    yield row("`batch`, for each study", plain_s, ours_s, "20x on a GPU", note)
+    note = f"{1 / ours_s:.2g} a second; {all_s:.0f} s for {count} with start-up"
+    yield row("`batch`, for each further study", plain_s, ours_s, "20x on a GPU", note)
 
 
 # Whole processes come first: a child's peak memory starts from its parent's.

@@ -1,10 +1,11 @@
-"""Train on a SLURM cluster: this process leads, and each worker is a job of its own.
+r"""Train on a SLURM cluster: this process leads, and each worker is a job of its own.
 
     sbatch --time=24:00:00 --cpus-per-task=4 --mem=16G --wrap \
         "python pipelines/slurm_train.py cohort.csv --out run --jobs 3 --queue gpu --gpus 1"
 
 It needs mmrnet's `cluster` extra. The images, --out, the current folder and $MMRNET_CACHE must have
-the same paths on every node. The same command resumes a run whose jobs ran out of time.
+the same paths on every node. The same command resumes a run whose jobs ran out of time. Give the
+leader a GPU too if the model is to predict in float16: it checks the precisions of its own node.
 """
 
 import argparse

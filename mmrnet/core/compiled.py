@@ -41,7 +41,8 @@ class Compiled:
             "ENABLE_CPU_PINNING": False,
         }
         processor = [core.get_property("CPU", "FULL_DEVICE_NAME"), {**torch.cpu.get_capabilities()}]
-        key = digest([encoder.checksum, encoder.image_shape, name, version("openvino"), processor])
+        makers = [version(one) for one in ("mmrnet", "torch", "timm", "openvino")]
+        key = digest([encoder.checksum, encoder.image_shape, name, makers, processor])
         # The network reads its weights from this memory for as long as it lives.
         self._blob = _recalled(key)
         if self._blob is None:

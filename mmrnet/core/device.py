@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 ACTIVATION_SHARE = 0.3
 SHARE_OF_FREE_MEMORY = 0.6
 MAX_LOADERS = 12
+LOADING_LIMIT_S = 600
 
 
 class Batches(Protocol):
@@ -69,13 +71,18 @@ def half_precision(device: torch.device) -> torch.dtype | None:
 def loader(batches: Batches, steps: range, device: torch.device) -> DataLoader:
     """Return the batches of these steps, made ahead by other processes if a GPU is waiting."""
     # On a CPU the cores are all needed for the network, which dwarfs the loading.
-    workers = min(cpu_count() - 1, MAX_LOADERS) if device.type == "cuda" else 0
+    workers = 0
+    if device.type == "cuda":
+        # Each holds up to three batches in shared memory, of which a container may have little.
+        room = shutil.disk_usage("/dev/shm").free // (3 * batches[0][0].nbytes)
+        workers = min(cpu_count() - 1, MAX_LOADERS, room)
     return DataLoader(
         batches,  # type: ignore[arg-type]
         batch_size=None,
         sampler=steps,
         num_workers=workers,
         multiprocessing_context="fork" if workers else None,
+        timeout=LOADING_LIMIT_S if workers else 0,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # Or starting it would draw from the seeded global one.
     )
@@ -112,24 +119,26 @@ def rows_that_fit(
     It is measured, not found by trial, because a CPU that runs out of memory kills the process.
     It follows total memory, so that a run repeats on the same machine, unless half is taken.
     """
-    weights = {weight.data_ptr() for weight in module.parameters()}
-    kept: dict[int, int] = {}
 
-    def record(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.data_ptr() not in weights:
-            kept[tensor.data_ptr()] = tensor.nbytes
-        return tensor.detach()
+    def kept_bytes(rows: int) -> int:
+        kept: dict[int, torch.Tensor] = {}
+
+        def record(tensor: torch.Tensor) -> torch.Tensor:
+            return kept.setdefault(tensor.data_ptr(), tensor.detach()).detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+            forward(inputs[:rows])
+        return sum(tensor.nbytes for tensor in kept.values())
 
     module.eval()  # Leaves the running statistics alone.
-    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
-        forward(inputs[:1])
+    row_bytes = kept_bytes(2) - kept_bytes(1)  # The weights and their 16-bit copies cancel.
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         free += torch.cuda.memory_reserved(device)
     else:
         free, total = free_memory_bytes(), memory_bytes()
     room = min(ACTIVATION_SHARE * total, SHARE_OF_FREE_MEMORY * free)
-    rows = max(1, int(room / max(1, sum(kept.values()))))
+    rows = max(1, int(room / max(1, row_bytes)))
     if rows < len(inputs):
         log.info("Each batch takes %d passes, to fit in memory.", math.ceil(len(inputs) / rows))
     return rows

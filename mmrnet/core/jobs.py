@@ -57,6 +57,8 @@ class Job:
 
 def carry_out(networks: Networks, told: Callable[[], None] | None, job: Job) -> None:
     """Train, score and save. `told` is called whenever the job's tally has been written."""
+    if job.is_finished():  # Its first worker was lost before it could say so.
+        return
     offsets: list[int] = []
     tallied_at, steps = -float("inf"), networks.steps(job.fold)
 

@@ -88,7 +88,8 @@ def fit(
         with seeded(seed):
             rows = rows_that_fit(module, forward, batches[0][0], device)
     images = config.epochs * len(batches) * config.batch_size
-    if is_compiled := device.type == "cuda" and images >= WORTH_COMPILING_IMAGES:
+    is_worth_it = device.type == "cuda" and images >= WORTH_COMPILING_IMAGES
+    if is_compiled := is_worth_it and rows >= len(batches[0][0]):
         compile_encoders(module)
 
     def running(*, compiled: bool) -> AbstractContextManager:

@@ -94,13 +94,15 @@ class Child:
         self._pipe, theirs = Pipe()
         code = f"from {__name__} import serve; serve({theirs.fileno()})"
         paths = os.pathsep.join(map(os.path.abspath, sys.path))
+        environment = {**os.environ, **self._environment, "PYTHONPATH": paths}
+        environment.pop("MALLOC_TRIM_THRESHOLD_", None)  # Dask's, which slows large allocations.
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-W", "ignore", "-c", code],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **self._environment, "PYTHONPATH": paths},
+                env=environment,
                 cwd=self._folder,
                 umask=0o077,
                 process_group=0,  # Ctrl-C is for the parent to answer.
@@ -127,7 +129,10 @@ class Child:
 def serve(descriptor: int) -> None:
     """Be the child: answer calls until the parent closes the pipe, or has none for an hour."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A service manager sends it to every process.
-    logging.disable()  # Libraries log paths and values of tags, which may name a patient.
+    # Only the networks' own warnings get out. Others may hold paths and tags that name a patient.
+    logging.getLogger().addHandler(handler := logging.StreamHandler())
+    handler.addFilter(logging.Filter("mmrnet.core"))
+    logging.disable(logging.INFO)
     tune_process()
     pipe, calls = Connection(descriptor), SimpleQueue[Call]()
     function = lru_cache(maxsize=1)(pickle.loads)
@@ -144,11 +149,11 @@ def serve(descriptor: int) -> None:
             try:
                 work = function(call.work)
                 pipe.send_bytes(_STARTED)
-                answer = work(pickle.loads(call.item))
+                answer = pickle.dumps(work(pickle.loads(call.item)))
             except Exception as error:  # It is raised again in the parent.
                 if not isinstance(error, MmrnetError | OSError):
                     error.add_note(traceback.format_exc())
-                answer = error
-            pipe.send_bytes(pickle.dumps(answer))
+                answer = pickle.dumps(error)
+            pipe.send_bytes(answer)
     finally:
         os._exit(0)  # Without waiting for a thread that may hang.

@@ -5,6 +5,7 @@ worker's heartbeat. Images and networks travel through a shared file system, not
 """
 
 import logging
+import math
 import secrets
 import threading
 import time
@@ -26,6 +27,7 @@ __all__ = ["Cluster", "connect"]
 
 _CONNECT_LIMIT_S = 20
 _COUNT_EVERY_S = 2
+_PATIENCE_S = 2
 _log = logging.getLogger(__name__)
 _lock = threading.Lock()
 _children: dict[str, Children] = {}  # On a worker: those of each `Cluster` that has called.
@@ -67,21 +69,15 @@ class Cluster:
         self._setting = _Setting(need, version("mmrnet"), Path.cwd(), mark, paths)
         self._client, self._executor = client, client.get_executor(pure=False)
         self._rooms: dict[str, int] = {}
-        self._counted_at = -float("inf")
+        self._counted_at = -math.inf
 
     def width(self) -> int:
         """Return how many calls the workers can run at once; 1 while there are no workers."""
         if time.monotonic() > self._counted_at + _COUNT_EVERY_S:
             try:
-                workers = self._client.nthreads()
+                self._count()
             except (OSError, AttributeError):  # A client that has lost its scheduler forgets it.
                 raise _scheduler_lost() from None
-            if not workers and (self._rooms or self._counted_at < 0):
-                _log.info("Waiting for the scheduler to have a worker.")
-            rooms = {name: self._rooms[name] for name in workers if name in self._rooms}
-            if new := [name for name in workers if name not in rooms]:
-                rooms |= self._client.run(_room, self._setting.need, workers=new, on_error="ignore")
-            self._rooms, self._counted_at = rooms, time.monotonic()
         return max(1, sum(self._rooms.values()))
 
     def submit(self, call: Call) -> Future[bytes]:
@@ -96,6 +92,15 @@ class Cluster:
                 self._executor.shutdown(wait=False)
                 self._client.run(_release, self._setting.mark.name, on_error="ignore")
 
+    def _count(self) -> None:
+        workers = self._client.nthreads()
+        if not workers and (self._rooms or self._counted_at < 0):
+            _log.info("Waiting for the scheduler to have a worker.")
+        rooms = {name: self._rooms[name] for name in workers if name in self._rooms}
+        if new := [name for name in workers if name not in rooms]:
+            rooms |= self._client.run(_room, self._setting.need, workers=new, on_error="ignore")
+        self._rooms, self._counted_at = rooms, time.monotonic()
+
 
 def _scheduler_lost() -> RunError:
     return RunError("The Dask scheduler has gone. Start it, and the same command resumes.")
@@ -106,19 +111,25 @@ def _room(need: Need, dask_worker: Any) -> int:
 
 
 def _answer(setting: _Setting, call: Call) -> bytes:
-    from distributed import get_worker
+    from distributed import Reschedule, get_worker
 
     worker, name = get_worker(), setting.mark.name
     task = worker.state.tasks[worker.get_current_task()]
     with _lock:
         if name not in _children:
             _require_alike(setting, worker.address)
+            for earlier in list(_children.values()):  # Their callers may have been killed.
+                earlier.rest()
             cache = {"MMRNET_CACHE": str(setting.mark.parents[1])}
             cores = worker.state.nthreads
             _children[name] = Children(setting.need, cores, cache, str(setting.folder))
         children = _children[name]
     # A task is cancelled when its caller dies, and must then stop writing to the run's folder.
-    return children.answer(call, lambda: task.state == "cancelled")
+    patience_s = math.inf if setting.need.cores else _PATIENCE_S
+    answer = children.answer(call, lambda: task.state == "cancelled", patience_s)
+    if answer is None:  # Dask counts free threads, and another worker may have a free child.
+        raise Reschedule
+    return answer
 
 
 def _require_alike(setting: _Setting, worker: str) -> None:

@@ -1,5 +1,7 @@
 """The child processes of one machine."""
 
+import math
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -39,13 +41,18 @@ class Children:
     def __len__(self) -> int:
         return len(self._all)
 
-    def answer(self, call: Call, is_unwanted: Callable[[], bool]) -> bytes:
-        """Wait for an idle child, and return its answer."""
+    def answer(
+        self, call: Call, is_unwanted: Callable[[], bool], patience_s: float = math.inf
+    ) -> bytes | None:
+        """Return the answer of the first child to be idle, or None if none is within the time."""
+        deadline = time.monotonic() + patience_s
 
         def is_stopped() -> bool:
             return self._is_closed or is_unwanted()
 
         while not is_stopped():
+            if time.monotonic() > deadline:
+                return None
             with suppress(Empty):
                 child = self._idle.get(timeout=_POLL_S)
                 try:
@@ -53,6 +60,16 @@ class Children:
                 finally:
                     self._idle.put(child)
         raise StoppedError
+
+    def rest(self) -> None:
+        """End the idle ones, to free their memory. They start again if they are needed."""
+        idle = []
+        with suppress(Empty):
+            while True:
+                idle.append(self._idle.get_nowait())
+        for child in reversed(idle):
+            child.kill()
+            self._idle.put(child)
 
     def close(self) -> None:
         """Stop the busy ones, and end them all."""
@@ -72,7 +89,7 @@ class Machine:
     def width(self) -> int:
         return len(self._children)
 
-    def submit(self, call: Call) -> Future[bytes]:
+    def submit(self, call: Call) -> Future:
         return self._threads.submit(self._children.answer, call, lambda: False)
 
     def close(self) -> None:

@@ -6,6 +6,10 @@ from dataclasses import dataclass
 __all__ = ["HEADERS", "READING", "SCORING", "SERVING", "TRAINING", "Need"]
 
 
+# Dask sets the last three to 1 for its workers, and torch obeys the one for MKL.
+_THREAD_VARIABLES = ("MMRNET_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Need:
     """The share of one process.
@@ -42,7 +46,7 @@ class Need:
         count, names = max(count, len(gpus_gb), 1), list(gpus_gb)
         threads = str(max(1, cores // count))
         return [
-            {"MMRNET_THREADS": threads, "OMP_NUM_THREADS": threads}
+            dict.fromkeys(_THREAD_VARIABLES, threads)
             | ({"CUDA_VISIBLE_DEVICES": names[index % len(names)]} if names else {})
             for index in range(count)
         ]

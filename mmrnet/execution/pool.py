@@ -82,17 +82,22 @@ class Pool:
         items: Sequence[_Item],
         need: Need,
         *,
+        may_stay: bool = True,
         if_lost: Callable[[_Item, Lost], _Answer] | None = None,
         tick: Callable[[], object] | None = None,
     ) -> Iterator[_Answer]:
-        """Yield each item's answer. Work that is too short to pay for processes is done here.
+        """Yield each item's answer. Work too short to pay for processes `may_stay` in this one.
 
         `if_lost` answers for an item whose process is lost twice; without it that is a `RunError`.
         `tick` is called now and then while other processes work.
         """
         done, pace_s = 0, deque[float](maxlen=_PACE_ITEMS)
         is_single = self.is_single(need)
-        starts_here = is_single or (need.cores and not self._client and not self._serves(need))
+        if not self._serves(need):
+            self.release()
+        starts_here = may_stay and (
+            is_single or (need.cores and not (self._client or self._running))
+        )
         while starts_here and done < len(items):
             is_long = (
                 len(pace_s) == _PACE_ITEMS
@@ -149,7 +154,9 @@ class Pool:
                     item, future = flying.popleft()
                     yield item, _outcome(future)
                 else:
-                    wait(busy, _POLL_S, FIRST_COMPLETED)
+                    finished = wait(busy, _POLL_S, FIRST_COMPLETED).done
+                    for future in () if need.cores else finished:
+                        _outcome(future)  # A long task's error does not wait for its turn.
                 if tick:
                     tick()
         finally:

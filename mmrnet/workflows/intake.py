@@ -11,7 +11,7 @@ from mmrnet.core.cache import CachedCase, prepare_once
 from mmrnet.core.modality import Modality, Progress
 from mmrnet.errors import ImageError
 from mmrnet.execution import READING, Lost, Pool
-from mmrnet.storage import digest
+from mmrnet.storage import cache_folder, digest
 from mmrnet.tables import CohortRow, Exclusion, Patient
 
 __all__ = ["Intake", "pool_for", "take_in"]
@@ -75,10 +75,18 @@ def take_in(
             )
         )
 
+    # Left behind if a decoder crashes on these files, which are then read in other processes.
+    crashes, warning = [], cache_folder("reading") / digest([row.path for _, row in rows])
+    may_stay = not warning.exists()
+    warning.touch()
+
     def lost(row: CohortRow, how: Lost) -> str:
+        crashes.append(row)
         return f"The process that read {row.path} {how.what}, twice. Export it again."
 
-    outcomes = pool.map(partial(_read, modality), [row for _, row in rows], READING, if_lost=lost)
+    outcomes = pool.map(
+        partial(_read, modality), [row for _, row in rows], READING, may_stay=may_stay, if_lost=lost
+    )
     for done, ((index, row), outcome) in enumerate(zip(rows, outcomes, strict=True), 1):
         if isinstance(outcome, str):
             faults[index].append(outcome)
@@ -86,6 +94,8 @@ def take_in(
         else:
             images[index][outcome.fingerprint] = outcome
         progress("Reading images", done, len(rows))
+    if not crashes:
+        warning.unlink(missing_ok=True)
 
     owners: dict[str, list[Patient]] = {}
     known_by = [[mark for case in own.values() for mark in case.fingerprints] for own in images]

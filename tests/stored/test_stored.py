@@ -1,0 +1,78 @@
+"""What each released format version wrote must go on opening. An archive is never made again.
+
+Each holds a run folder with a CT model, a slide model, a batch's folder with one undelivered
+result, three generated cases, and `recorded.json` with the results that they got at the time.
+"""
+
+import json
+import sqlite3
+import tarfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from nodes import Pacs
+
+import mmrnet
+from mmrnet.core.runtime import faster_runtimes
+from mmrnet.tables import read_table
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda file: file.name)
+def stored(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("recorded.json").read_bytes())
+
+
+def test_each_model_gives_its_recorded_results(stored):
+    for case, recorded in stored.items():
+        (result,) = mmrnet.load_model(recorded["model"], runtime="torch").predict(case)
+        assert (result.model, result.status, result.call) == tuple(
+            recorded[name] for name in ("id", "status", "call")
+        )
+        assert result.probability == pytest.approx(recorded["probability"], abs=1e-4)
+        assert result.views == pytest.approx(recorded["views"], abs=1e-4)
+
+
+@pytest.mark.skipif("openvino-int8" not in faster_runtimes(), reason="needs VNNI")
+def test_the_stored_8_bit_form_stays_within_its_limit(stored):
+    (result,) = mmrnet.load_model("run", runtime="openvino-int8").predict("001.nii")
+    assert result.probability == pytest.approx(stored["001.nii"]["probability"], abs=0.02)
+
+
+def test_the_run_gives_its_report_again(stored):
+    again = mmrnet.write_report("run/predictions.csv", "again")
+    recorded = json.loads(Path("run/metrics.json").read_bytes())["cohorts"]["test"]
+    for figure in ("auc", "sensitivity", "specificity"):
+        assert again.metrics["cohorts"]["test"][figure]["value"] == recorded[figure]["value"]
+    assert stored["000.nii"]["id"] in Path("again/report.html").read_text("utf-8")
+
+
+def test_the_ledger_keeps_its_rows_and_delivers_what_it_owed(stored):
+    before, found = read_table("batch/results.csv"), mmrnet.status("batch")
+    assert (found.done, found.refused, found.undelivered) == (1, 1, 1)
+    Path("empty").mkdir()
+    pacs = Pacs()
+    try:
+        run = mmrnet.batch("empty", "run", "batch", send_to=pacs.address, eligible="all")
+        assert (run.status.delivered, list(pacs.current())) == (1, ["sample"])
+    finally:
+        pacs.stop()
+    kept = ["patient_id", "status", "probability", "call"]
+    assert read_table(run.results)[kept].equals(before[kept])
+
+
+def test_a_newer_version_of_each_is_refused(stored):
+    for file in (Path("run/run.json"), Path("run/model/model.json")):
+        file.write_text(json.dumps(json.loads(file.read_bytes()) | {"format_version": 99}))
+    with closing(sqlite3.connect("batch/ledger.sqlite")) as db:
+        db.execute("PRAGMA user_version = 99")
+    for opening in (
+        lambda: mmrnet.load_model("run"),
+        lambda: mmrnet.write_report("run/predictions.csv", "again"),
+        lambda: mmrnet.status("batch"),
+    ):
+        with pytest.raises(mmrnet.MmrnetError, match=r"format version 99.*Upgrade mmrnet"):
+            opening()

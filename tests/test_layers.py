@@ -1,0 +1,38 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import mmrnet
+
+PACKAGE = Path(mmrnet.__file__).parent
+LAYERS = [
+    "execution",
+    "tables",
+    "stats",
+    "report",
+    "dicom",
+    "core",
+    "ct",
+    "workflows",
+    "pacs",
+    "cli",
+]
+
+
+def test_imports_point_one_way():
+    assert {file.parent.name for file in PACKAGE.glob("*/*.py")} == set(LAYERS)
+    for file in [*PACKAGE.glob("*/*.py"), *PACKAGE.glob("[!_]*.py")]:
+        own = LAYERS.index(file.parent.name) if file.parent != PACKAGE else -1
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            for name in [node.module] if isinstance(node, ast.ImportFrom) else names:
+                package, layer, *_ = [*name.split("."), ""]
+                assert package != "wsi_bridge", file
+                assert package != "mmrnet" or layer not in LAYERS[own + 1 :], f"{file}: {name}"
+
+
+def test_the_first_layers_and_the_command_load_no_torch():
+    light = "; ".join(f"from mmrnet.{layer} import *" for layer in [*LAYERS[:5], "cli"])
+    code = f"{light}; import sys; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
