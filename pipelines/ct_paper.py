@@ -19,7 +19,7 @@ from options import run_script, side_by_side
 
 import mmrnet
 from mmrnet.core.fusion import fit_fusion
-from mmrnet.core.recipe import FusionConfig, KernelName
+from mmrnet.core.recipe import KernelName
 from mmrnet.tables import read_table, write_table
 
 
@@ -32,12 +32,13 @@ def kernels(run: Path, out: Path) -> Path:
     if tested.empty:
         raise SystemExit("Comparing kernels needs a test cohort: leave split.outer_folds out.")
     table = tested[["patient_id", "site", "label", "split", "warnings"]]
+    recipe = mmrnet.load_model(run).recipe
     for kernel in get_args(KernelName):
         fusion, _ = fit_fusion(
             held_out[views].to_numpy(float),
             held_out["label"].to_numpy(int),
-            FusionConfig(kernel=kernel),
-            seed=0,
+            recipe.fusion.model_copy(update={"method": "gp", "kernel": kernel}),
+            seed=recipe.seed,
         )
         if fusion.method != "gp":
             raise SystemExit(f"{fusion.note} Hold more patients out, as with --set split.folds=5.")

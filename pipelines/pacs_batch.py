@@ -54,6 +54,7 @@ def arguments() -> argparse.ArgumentParser:
     parser.add_argument("--out", type=Path, required=True, help="for results and pulled images")
     parser.add_argument("--send-to", metavar="AET@HOST:PORT|URL")
     parser.add_argument("--eligible", action="append", metavar="RULE", help="as for mmrnet batch")
+    parser.add_argument("--retry", action="store_true", help="as for mmrnet batch")
     return parser
 
 
@@ -86,6 +87,7 @@ def run(options: argparse.Namespace) -> bool:
             options.out,
             send_to=send_to,
             eligible=options.eligible,
+            retry=options.retry,
             settle_s=SETTLE_S if options.root else 0,  # A pulled study appears whole.
         )
         if not (options.pull_from and done.wanting):

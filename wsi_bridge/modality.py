@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 __all__ = ["SlideModality"]
 
 # Part of every cache key. Raise it when a change to reading or to a filter alters the tiles.
-PREPARATION_VERSION = 3
+PREPARATION_VERSION = 4
 FINDER_FILE = "tumour-finder.safetensors"
 VIEW = "tiles"
 

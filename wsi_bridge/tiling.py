@@ -32,6 +32,8 @@ MAX_ENLARGEMENT = 2.1
 MIN_SHARP_SHARE = 0.1
 READ_BEFORE_GIVING_UP = 512
 FEW_TILES = 10
+# Fewer tiles than the first are a speck, on a grid of at least the second. A small crop may pass.
+SPECK_TILES, WHOLE_SLIDE = 4, 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,6 +122,9 @@ def cut_tiles(
     examiner.require_sharpness()
     if not len(chosen):
         advice = f"No tumour was found: none scores above {config.tumour.min_score:g}."
+        raise _refusal(slide, examiner.stages, advice)
+    if len(chosen) < min(SPECK_TILES, count) and len(grid.stages["on the grid"]) >= WHOLE_SLIDE:
+        advice = f"Only {len(chosen)} could be sampled, which is too little tissue for a call."
         raise _refusal(slide, examiner.stages, advice)
     chosen.sort()
     stages = examiner.stages | {"sampled": grid.cells[chosen]}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import mmrnet
+from mmrnet.cli.options import Overwrite
 from mmrnet.cli.terminal import complain, printable
 
 if TYPE_CHECKING:
@@ -63,6 +64,7 @@ def convert(
     study: Annotated[str | None, typer.Option(help="Only this study, by key or UID.")] = None,
     recipe: RecipeName = None,
     model: ModelFolder = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write the chosen series as NIfTI, in Hounsfield units."""
     from mmrnet.workflows.conversion import INDEX, names_one_file
@@ -73,7 +75,9 @@ def convert(
         raise typer.BadParameter(str(error), param_hint="--out") from None
     chosen = _recipe(recipe, model)
     rules = chosen.ct.selection if chosen else None
-    converted = mmrnet.convert(path, out, rules=rules, series=series, study=study)
+    converted = mmrnet.convert(
+        path, out, rules=rules, series=series, study=study, overwrite=overwrite
+    )
     if one_file:
         for warning in converted[0].warnings:
             typer.echo(printable(f"Warning: {warning}"), err=True)

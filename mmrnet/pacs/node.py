@@ -26,6 +26,7 @@ __all__ = ["serve"]
 _TICK_S = 0.5
 _PAUSE_AFTER_FAULT_S = 5
 _STUDIES_AT_A_TIME = 16
+_TABLING_SHARE = 0.05
 _log = logging.getLogger(__name__)
 
 
@@ -107,6 +108,7 @@ class _Queue:
         self._quiet_s, self._keep_s = quiet_s, keep_s
         self._is_policy_new = True
         self._tabled: int | None = None
+        self._table_again_at = 0.0
 
     def step(self) -> bool:
         """Do what is due, and tell whether that included any study."""
@@ -125,9 +127,12 @@ class _Queue:
                 quiet[folder] = str(at_ns)
         if quiet:
             self._score(quiet)
-        if (revision := self._ledger.revision) != self._tabled:
+        # The table grows for years, so in a rush it may take only a share of the time.
+        start, revision = time.monotonic(), self._ledger.revision
+        if revision != self._tabled and (not quiet or start > self._table_again_at):
             engine.write_results()
             self._tabled = revision
+            self._table_again_at = start + (time.monotonic() - start) / _TABLING_SHARE
         return bool(quiet)
 
     def _score(self, stamps: dict[Path, str]) -> None:

@@ -1,5 +1,6 @@
 """DICOM to NIfTI, for one study or a whole export."""
 
+import filecmp
 import logging
 import os
 from dataclasses import asdict, dataclass
@@ -9,7 +10,7 @@ from pathlib import Path
 from mmrnet.dicom import SelectionRules, Study, find_study, iter_studies, read_ct, write_nifti
 from mmrnet.dicom.volume_files import is_nifti
 from mmrnet.errors import ImageError, RunError
-from mmrnet.storage import safe_name
+from mmrnet.storage import safe_name, whole
 
 __all__ = ["Converted", "convert", "names_one_file"]
 
@@ -49,11 +50,13 @@ def convert(
     rules: SelectionRules | None = None,
     series: str | None = None,
     study: str | None = None,
+    overwrite: bool = False,
 ) -> list[Converted]:
     """Write the chosen series in HU, on its own grid unless it is tilted or unevenly spaced.
 
     If `out` ends in `.nii` or `.nii.gz`, the path must hold one study, or `study` must give the
-    key or UID of one. Otherwise `out` is a folder that gets a file for each study and
+    key or UID of one, and a file with other content is replaced only with `overwrite`.
+    Otherwise `out` is a folder that gets a file for each study and
     `converted.csv`, which lists the refused ones too.
 
     Raises
@@ -68,7 +71,13 @@ def convert(
         if target.exists() and any(map(target.samefile, one.files)):
             raise RunError(f"{target} is the input. Choose another --out.")
         volume = read_ct(one, rules=rules, series=series)
-        write_nifti(volume, target)
+        with whole(target) as draft:
+            write_nifti(volume, draft)
+            is_at_risk = target == out and out.is_file() and out.stat().st_size and not overwrite
+            if is_at_risk and not filecmp.cmp(draft, out, shallow=False):
+                raise RunError(
+                    f"{out} holds something else. Choose another --out, or add --overwrite."
+                )
         return Converted(**_about(one), file=target, series=volume.series, warnings=volume.warnings)
 
     if names_one_file(out):

@@ -8,6 +8,7 @@ from slide_writer import modality, prepare, section, write_outline, write_tiff, 
 from mmrnet import load_recipe
 from mmrnet.core.modality import silent
 from mmrnet.errors import ImageError, RecipeError
+from mmrnet.execution import Pool
 from mmrnet.tables import read_cohort
 from mmrnet.workflows.cohort_building import build_cohort
 from mmrnet.workflows.intake import take_in
@@ -59,7 +60,7 @@ def test_a_tcga_download_becomes_a_cohort_with_sites(download, tmp_path):
     built = build_cohort(download, tmp_path / "labels.csv", out, recipe=modality().recipe)
     assert built.excluded == {"not a diagnostic tumour slide": 3, "conflicting labels": 1}
     assert pd.read_csv(out).site.tolist() == ["3L", "A6", "A6"]
-    intake = take_in(read_cohort(out).patients, modality(), progress=silent)
+    intake = take_in(read_cohort(out).patients, modality(), pool=Pool(), progress=silent)
     assert [len(cases) for cases in intake.images] == [1, 2]
 
 
@@ -71,7 +72,9 @@ def test_a_cohort_gives_each_slide_its_scale_and_outlines_and_outlasts_a_bad_one
     write_outline(tmp_path / "left.geojson", 0, 0, 128, 256)
     (tmp_path / "7.svs").write_bytes(b"")
     (tmp_path / "cohort.csv").write_text("\n".join(rows))
-    intake = take_in(read_cohort(tmp_path / "cohort.csv").patients, modality(), progress=silent)
+    intake = take_in(
+        read_cohort(tmp_path / "cohort.csv").patients, modality(), pool=Pool(), progress=silent
+    )
     assert [patient.id for patient, _ in intake.refused] == ["P7"]
     assert [len(cases[0].about["layout"]) for cases in intake.images] == [2] * 29
     assert not [file for file in psutil.Process().open_files() if file.path.endswith(".svs")]
@@ -172,3 +175,11 @@ def test_ready_cut_tiles_of_normal_tissue_are_left_out(tmp_path):
     prepared = slides.prepare(*slides.find(tmp_path, {}))
     assert len(prepared.pixels) == 2
     assert "normal tissue by their barcode, and are left out" in " ".join(prepared.warnings)
+
+
+def test_a_speck_on_a_whole_slide_is_refused_and_a_crop_of_it_is_not(tmp_path):
+    image = np.full((1536, 1536, 3), 240, np.uint8)
+    image[256:384, 256:512] = section(256)[:128]
+    with pytest.raises(ImageError, match=r"144 on the grid.*Only 2 could be sampled"):
+        prepare(write_tiff(tmp_path / "speck.svs", image))
+    assert len(prepare(write_tiff(tmp_path / "crop.svs", image[:640, :640])).pixels) == 2

@@ -96,3 +96,13 @@ def test_a_recipe_for_enhanced_ct_refuses_an_unenhanced_study(export):
     with pytest.raises(ImageError, match="no intravenous contrast"):
         prepare()
     assert "unenhanced" in prepare(**{"ct.selection.phase": "any"}).source
+
+
+def test_convert_replaces_another_file_only_when_asked(export, tmp_path):
+    out = tmp_path / "a.nii.gz"
+    out.write_bytes(b"a mask drawn by hand")
+    with pytest.raises(mmrnet.MmrnetError, match="--overwrite"):
+        mmrnet.convert(export / "a", out)
+    assert out.read_bytes() == b"a mask drawn by hand"
+    mmrnet.convert(export / "a", out, overwrite=True)
+    assert mmrnet.convert(export / "a", out)[0].file == out
