@@ -5,7 +5,6 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from scipy import ndimage
 
 from mmrnet.core.modality import Bag, Evidence, Prepared
 from mmrnet.ct.slices import AXES, placement, resized
@@ -50,15 +49,19 @@ def heat_volume(
 def write_heat_nifti(heat_zyx: np.ndarray, prepared: Prepared, target: Path) -> None:
     """Write the heat, from 0 to 100, on the very grid of the series that was read."""
     to_mm, source_to_mm, shape = prepared.layout[:4], prepared.layout[4:8], prepared.layout[8, :3]
-    zyx = np.eye(4)[[2, 1, 0, 3]]
-    resampled = ndimage.affine_transform(
-        100 * heat_zyx,
-        zyx @ np.linalg.inv(to_mm) @ source_to_mm @ zyx,
-        output_shape=tuple(shape[::-1].astype(int)),
-        output=np.uint8,
-        order=1,
-        mode="grid-constant",
-    )
+    # Preparation only swaps, flips, crops and scales axes, so each can be resampled by itself.
+    to_prepared = np.linalg.inv(to_mm) @ source_to_mm
+    axes = np.abs(to_prepared[:3, :3]).argmax(axis=0)
+    (x, y, z), (left, top, first) = to_prepared[axes, range(3)], to_prepared[axes, 3]
+    planes = np.pad(100 * heat_zyx.T.transpose(axes).T, ((1, 1), (0, 0), (0, 0)))
+    in_plane, size = np.array([[x, 0, left], [0, y, top]]), (int(shape[0]), int(shape[1]))
+    resampled = np.empty(shape[::-1].astype(int), np.uint8)
+    for index, target_plane in enumerate(resampled):
+        place = float(np.clip(1 + first + z * index, 0, len(planes) - 1))
+        below = min(int(place), len(planes) - 2)
+        plane = planes[below] + (place - below) * (planes[below + 1] - planes[below])
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        target_plane[:] = cv2.warpAffine(plane, in_plane, size, flags=flags).round()
     write_nifti(Volume(hu=resampled.T, affine=source_to_mm, phantom=prepared.phantom), target)
 
 
