@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import wsi_bridge
-from mmrnet.cli.options import Overwrite
+from mmrnet.cli.options import Overwrite, writable
 from mmrnet.cli.terminal import printable, progress_display
 
 __all__ = ["train_tumour"]
@@ -19,7 +19,9 @@ def _positive(value: float | None) -> float | None:
 
 
 def train_tumour(
-    out: Annotated[Path, typer.Option(help="The file to write, such as finder.safetensors.")],
+    out: Annotated[
+        Path, typer.Option(callback=writable, help="The file to write, such as finder.safetensors.")
+    ],
     data: Annotated[
         Path | None,
         typer.Argument(help="Class folders of tiles; images/ and masks/; or slides with GeoJSON."),

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import mmrnet
-from mmrnet.cli.options import Overwrite, Positive
+from mmrnet.cli.options import Overwrite, Positive, writable
 from mmrnet.cli.terminal import printable, progress_display
 
 __all__ = ["cohort"]
@@ -19,7 +19,9 @@ def cohort(
         list[str], typer.Argument(metavar="[SITE=]FOLDER...", help="Each site's exported images.")
     ],
     labels: Annotated[Path, typer.Option(help="A CSV, TSV or xlsx table with ids and labels.")],
-    out: Annotated[Path, typer.Option(help="The cohort table to write.")] = Path("cohort.csv"),
+    out: Annotated[Path, typer.Option(callback=writable, help="The cohort table to write.")] = Path(
+        "cohort.csv"
+    ),
     id_column: Annotated[
         str | None, typer.Option("--id", metavar="COL", help="The column that matches the images.")
     ] = None,

@@ -18,6 +18,7 @@ from mmrnet.cli.options import (
     RuntimeOption,
     Scheduler,
     Subgroups,
+    out_folder,
 )
 from mmrnet.cli.reports import show_run
 from mmrnet.cli.terminal import complain, printable, progress_display
@@ -28,7 +29,9 @@ Cohort = Annotated[Path, typer.Argument(help="A table with patient_id, path and 
 
 
 def demo(
-    out: Annotated[Path | None, typer.Option(help="The default is mmrnet-demo.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(callback=out_folder, help="The default is mmrnet-demo.")
+    ] = None,
     slides: Annotated[bool, typer.Option("--slides", help="Make slides, and not CT.")] = False,
 ) -> None:
     """Make phantom studies, train a small model on them, test it, and predict one."""
@@ -126,7 +129,7 @@ def evaluate(
 
 def calibrate(
     cohort: Cohort,
-    out: Annotated[Path, typer.Option(help="A new folder for the new model.")],
+    out: Annotated[Path, typer.Option(callback=out_folder, help="A new folder for the new model.")],
     model: ModelFolder = None,
     sensitivity: Annotated[float, typer.Option(help="The share of positives to keep.")] = 0.95,
     specificity: Annotated[float, typer.Option(help="The share of negatives to spare.")] = 0.9,
@@ -182,7 +185,9 @@ def predict(
     ],
     model: ModelFolder = None,
     as_json: Annotated[bool, typer.Option("--json", help="One line of JSON a study.")] = False,
-    out: Annotated[Path | None, typer.Option(help="Also save results and pictures here.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(callback=out_folder, help="Also save results and pictures here.")
+    ] = None,
     series: Annotated[str | None, typer.Option(help="Use this series, by number or UID.")] = None,
     mpp: Annotated[str | None, typer.Option(help="A slide's true microns per pixel.")] = None,
     outlines: Annotated[str | None, typer.Option(help="A slide's tumour, as GeoJSON.")] = None,

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import mmrnet
-from mmrnet.cli.options import ModelFolder, Out, RuntimeOption, Scheduler
+from mmrnet.cli.options import ModelFolder, Out, RuntimeOption, Scheduler, out_folder
 from mmrnet.cli.terminal import complain, printable, progress_display
 from mmrnet.errors import PeerError
 from mmrnet.pacs import defaults
@@ -92,7 +92,10 @@ def batch(
 
 
 def serve(
-    spool: Annotated[Path, typer.Option(help="The folder for images, the ledger and results.")],
+    spool: Annotated[
+        Path,
+        typer.Option(callback=out_folder, help="The folder for images, the ledger and results."),
+    ],
     model: ModelFolder = None,
     port: Annotated[int, typer.Option(min=0, max=65535)] = defaults.PORT,
     host: Annotated[str, typer.Option(help="Any but loopback needs --allow.")] = defaults.HOST,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import mmrnet
-from mmrnet.cli.options import Overwrite
+from mmrnet.cli.options import Overwrite, writable
 from mmrnet.cli.terminal import complain, printable
 
 if TYPE_CHECKING:
@@ -26,7 +26,8 @@ def inspect(
     path: Source,
     as_json: Annotated[bool, typer.Option("--json", help="One line of JSON a study.")] = False,
     picture: Annotated[
-        Path | None, typer.Option(help="Save what the networks will see, as this PNG file.")
+        Path | None,
+        typer.Option(callback=writable, help="Save what the networks will see, as this PNG file."),
     ] = None,
     series: SeriesId = None,
     recipe: RecipeName = None,
@@ -58,7 +59,7 @@ def inspect(
 def convert(
     path: Source,
     out: Annotated[
-        Path, typer.Option(help="A .nii or .nii.gz file for one study, or a folder for them all.")
+        Path, typer.Option(callback=writable, help="A .nii or .nii.gz file, or a folder for many.")
     ],
     series: SeriesId = None,
     study: Annotated[str | None, typer.Option(help="Only this study, by key or UID.")] = None,

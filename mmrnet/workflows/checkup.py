@@ -44,7 +44,7 @@ def doctor(model: str | os.PathLike[str] | None = None) -> Checkup:
         try:
             sections[heading].update(findings)
         except (MmrnetError, ImportError, OSError) as error:
-            faults.append(f"{heading}: {error}")
+            faults.append(str(error))
     return Checkup(sections, faults)
 
 
@@ -68,7 +68,7 @@ def _decoders() -> Iterator[tuple[str, str]]:
 
     for name, codec in _DECODERS.items():
         if not getattr(imagecodecs, codec).available:
-            raise ImportError(f"this build of imagecodecs cannot decode {name}.")
+            raise ImportError(f"This build of imagecodecs cannot decode {name}.")
         yield name, "yes"
     yield "Slides", f"OpenSlide {openslide.__library_version__}, and tifffile"
 
@@ -92,7 +92,7 @@ def _cache() -> Iterator[tuple[str, str]]:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise OSError(
-            f"{error.strerror}. Set MMRNET_CACHE to a folder that can be written."
+            f"The cache cannot be used ({error.strerror}). Set MMRNET_CACHE to a folder of yours."
         ) from None
     size = sum(file.stat().st_size for file in folder.parent.glob("*/*"))
     yield "Folder", f"{folder.parent} ({size / 1e9:.1f} GB)"

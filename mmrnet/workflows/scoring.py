@@ -17,7 +17,7 @@ def score_each(
 ) -> Iterator[Scores]:
     """Yield each patient's scores, in order."""
     for done, scores in enumerate(pool.map(partial(_score, model), images, SCORING), 1):
-        progress(f"Scoring {model.recipe.modality}", done, len(images))
+        progress(f"Scoring with the {model.recipe.modality} model", done, len(images))
         yield scores
 
 

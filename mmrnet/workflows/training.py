@@ -18,7 +18,7 @@ from mmrnet.core.model_folder import Manifest, write_model
 from mmrnet.core.precision import Reference, with_precisions
 from mmrnet.core.recipe import Recipe, load_recipe
 from mmrnet.errors import TableError
-from mmrnet.hardware import limit_threads
+from mmrnet.hardware import gpus_gb, limit_threads
 from mmrnet.storage import checksum, digest
 from mmrnet.tables import (
     TRAIN,
@@ -44,6 +44,7 @@ __all__ = ["train"]
 log = logging.getLogger(__name__)
 
 FINAL = "final"
+MANY_IMAGES = 100_000  # For a ResNet101 on each view, a day on two cores.
 
 
 def train(
@@ -105,6 +106,11 @@ def train(
     baseline = [outputs.column(name) for name in clinical]
 
     limit_threads()
+    images = len(table.patients) * config.training.images_per_patient * config.training.epochs
+    if images > MANY_IMAGES and not (config.network.frozen or scheduler or gpus_gb()):
+        log.warning(
+            "There is no GPU, so this recipe may take days. 'ct-quick' and 'slide-msi' suit a CPU."
+        )
     with locked(folder), pool_for(table.patients, folder, scheduler) as pool:
         intake = take_in(table.patients, modality, pool=pool, progress=progress)
         try:

@@ -1,0 +1,71 @@
+"""What every command owes its user when things go wrong."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from chores import wait_for
+from cohorts import CHEAP, command, write_cohort
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("cohort . --labels absent.csv", 1, "absent.csv"),
+        ("cohort . --labels file --out file/cohort.csv", 1, "file is a file"),
+        ("train absent.csv --out run", 1, "absent.csv"),
+        ("train file --out file", 1, "Give a folder"),
+        ("train file --out run --set epochs", 2, "KEY=VALUE"),
+        ("calibrate file --out file/new", 1, "cannot be written"),
+        ("evaluate file --out run --runtime fast", 2, "--runtime"),
+        ("report absent.csv --out report", 1, "absent.csv"),
+        ("convert absent --out a.nii", 1, "absent"),
+        ("status absent", 1, "no ledger"),
+        ("doctor --model absent", 1, "no folder absent"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_nothing_behind(line, status, message, tmp_path):
+    (tmp_path / "file").write_text("mine")
+    done = command(*line.split(), cwd=tmp_path)
+    assert (done.returncode, message in done.stderr) == (status, True), done.stderr
+    assert "Traceback" not in done.stderr
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"file": "mine"}
+
+
+def test_ctrl_c_stops_training_quietly(tmp_path):
+    write_cohort(tmp_path)
+    line = [sys.executable, "-m", "mmrnet", "train", "cohort.csv", "--out=run", "--recipe=ct-quick"]
+    line += [f"--set={key}={value}" for key, value in CHEAP.items()]
+
+    def as_in_a_terminal():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    options = {"stderr": subprocess.PIPE, "text": True, "preexec_fn": as_in_a_terminal}
+    with subprocess.Popen(line, cwd=tmp_path, **options) as process:
+        wait_for((tmp_path / "run/.lock").exists)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate()[1].endswith("Stopped.\n")
+    assert process.returncode == 130
+
+
+def test_a_missing_extra_is_named(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['SimpleITK'] = None")
+    (tmp_path / "ct.nrrd").write_text("NRRD0004")
+    done = command("inspect", tmp_path / "ct.nrrd", env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert (done.returncode, "'nrrd' extra" in done.stderr) == (1, True)
+
+
+def test_doctor_shows_the_precision_that_a_model_runs_in(tmp_path):
+    sample = Path(__file__).parents[1] / "stored/version-1.tar.xz"
+    subprocess.run(["tar", "-xf", sample], cwd=tmp_path, check=True)
+    done = command("doctor", "--model", tmp_path / "run")
+    assert done.returncode == 0, done.stderr
+    findings = dict(
+        line.strip().split(": ", 1) for line in done.stdout.splitlines() if ": " in line
+    )
+    usable = [one for one in findings["Runtimes"].split(", ") if "16" not in one]
+    assert findings["ct precision in use"] in usable
+    assert findings["JPEG-LS"] == "yes"
