@@ -8,6 +8,7 @@ For pictures, `wsi_bridge.cases.traces(case, config)` yields each slide's thumbn
 positions of the tiles that each filter left.
 """
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -38,6 +39,8 @@ PREPARATION_VERSION = 4
 FINDER_FILE = "tumour-finder.safetensors"
 VIEW = "tiles"
 
+_log = logging.getLogger("mmrnet.slides")
+
 
 class SlideModality:
     """A case is one patient's slides, or a folder of their ready-cut tiles."""
@@ -57,7 +60,7 @@ class SlideModality:
                 f"slide.tumour.finder: there is no file {finder}. "
                 "Give the .safetensors file that 'mmrnet train-tumour' writes."
             )
-        self.recipe = recipe
+        self.recipe, self._has_warned = recipe, False
         self.config = _with_finder(recipe.slide, finder)
         self.assets = {FINDER_FILE: finder} if finder else {}
         self.image_shape = (self.config.image_px, self.config.image_px, 3)
@@ -77,7 +80,11 @@ class SlideModality:
 
     def settled(self, facts: Sequence[Facts]) -> SlideRecipe:
         config = _with_finder(self.config, Path(FINDER_FILE) if self.assets else None)
-        return self.recipe.model_copy(update={"slide": settled_config(config, facts)})
+        settled = settled_config(config, facts)
+        if (why_not := mismatch(slide_facts(settled), settled)) and not self._has_warned:
+            self._has_warned = True
+            _log.warning("%s", why_not)
+        return self.recipe.model_copy(update={"slide": settled})
 
     def find(self, path: Path, options: Mapping[str, str]) -> list[Case]:
         return find_cases(path, options)

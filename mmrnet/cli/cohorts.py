@@ -83,7 +83,9 @@ def cohort(
         lines.append(f"Split: {_counts(built.splits)}")
     if built.excluded:
         total = sum(built.excluded.values())
-        lines.append(f"{built.excluded_path}: {total} left out ({_counts(built.excluded)})")
+        lines.append(
+            f"{built.excluded_path}: {total} studies or rows left out ({_counts(built.excluded)})"
+        )
     typer.echo("\n".join(map(printable, lines)))
 
 

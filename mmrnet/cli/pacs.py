@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 import signal
 import threading
 from collections.abc import Iterator
@@ -86,6 +87,9 @@ def batch(
             stop=stop,
         )
     typer.echo(printable(f"{run.results}: {run.scored} new. In all: {_counts(run.status)}."))
+    _show_declined(run.status)
+    if run.status.problems:
+        typer.echo(printable(f"For the reasons: mmrnet status {shlex.quote(str(out))}"))
     if run.unsent and not stop.is_set():
         complain(f"{run.unsent} result(s) could not be delivered. The next run tries again.")
         raise typer.Exit(1)
@@ -166,10 +170,16 @@ def status(
         typer.echo(json.dumps(asdict(found)))
         return
     typer.echo(_counts(found))
+    _show_declined(found)
     for one in found.problems[:_PROBLEMS_SHOWN]:
         typer.echo(printable(f"  {one.key} {one.accession or '-'} {one.state}: {one.reason}"))
     if len(found.problems) > _PROBLEMS_SHOWN:
         typer.echo(f"  And {len(found.problems) - _PROBLEMS_SHOWN} more: see --json.")
+
+
+def _show_declined(found: "Status") -> None:
+    if found.out_of_domain:
+        typer.echo(f"Of those done, {found.out_of_domain} are out of domain and have no call.")
 
 
 def _counts(found: "Status") -> str:

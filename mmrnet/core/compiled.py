@@ -81,7 +81,7 @@ def _import_openvino() -> Any:
 def _graph(encoder: "SavedEncoder", int8: Path | None) -> Any:
     import torch
 
-    log.info("Compiling %s for this processor; this is done once.", encoder.weights.stem)
+    log.info("Compiling %s for this processor.", encoder.weights.stem)
     example = torch.zeros(1, *encoder.image_shape, dtype=torch.uint8)
     module = encoder.load()
     if int8:

@@ -87,6 +87,7 @@ def with_precisions(
             yield share, {name: form.save(share, work / name) for name, form in forms.items()}
 
     for runtime in faster_runtimes() if is_large and recipe.precision == "auto" else ():
+        log.info("Checking whether %s keeps the answers; precision=float32 skips this.", runtime)
         for share, own in attempts(runtime):
             checksums |= {name: checksum(file) for name, file in own.items()}
             shape = modality.image_shape
@@ -97,10 +98,12 @@ def with_precisions(
                 log.warning("%s It will not run as %s.", error, runtime)
                 break
             checks[runtime] = check.model_copy(update={"float32_share": share})
-            log.info("%s: %s", runtime, checks[runtime])
             if check.passed:
                 files |= own
                 break
+        if runtime in checks:
+            outcome = "" if checks[runtime].passed else " No harm is done: it will not be used."
+            log.info("%s: %s.%s", runtime, checks[runtime], outcome)
     checksums = {name: checksums[name] for name in files}
     return manifest.model_copy(update={"precisions": checks, "checksums": checksums}), files
 

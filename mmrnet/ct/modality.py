@@ -106,7 +106,13 @@ class CtModality:
     def find(self, path: Path, options: Mapping[str, str]) -> list[Case]:
         wanted = options.get("study")
         studies = [find_study(path, wanted)] if wanted else find_studies(path)
-        return [self.case(study, options) for study in studies]
+        # A mask that lies beside its study is not another case.
+        scans = [
+            one
+            for one in studies
+            if not _is_named_as_mask(one, Path(os.path.relpath(one.path / one.member, path)))
+        ]
+        return [self.case(study, options) for study in scans or studies]
 
     def survey(self, folder: Path, progress: Progress) -> Iterator[Listing]:
         # Telling phases and regions apart can take pixels.
@@ -201,7 +207,7 @@ def _listing(study: Study, folder: Path, rules: SelectionRules) -> Listing:
         problem = str(error)
     sources = {str(frame.source) for one in study.series for frame in one.frames}
     name = Path(os.path.relpath(_shared_start(sources) or study.path / study.member, folder))
-    if series and not sources and _MASK_NAME.search(f"{name.parent.name}/{name.name}"):
+    if _is_named_as_mask(study, name):
         problem = f"{name} is named as a mask, not as a CT image."
     thickness_mm = series and (series.thickness_mm or series.step_mm)
     return Listing(
@@ -219,6 +225,11 @@ def _listing(study: Study, folder: Path, rules: SelectionRules) -> Listing:
         },
         problem=problem,
     )
+
+
+def _is_named_as_mask(study: Study, name: Path) -> bool:
+    is_volume_file = all(not one.frames for one in study.series) and not study.study_uid
+    return is_volume_file and bool(_MASK_NAME.search(f"{name.parent.name}/{name.name}"))
 
 
 def _shared_start(paths: set[str]) -> str:

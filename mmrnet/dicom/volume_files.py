@@ -191,6 +191,8 @@ def _as_hu(values: np.ndarray, axis: int) -> np.ndarray:
     if values.dtype.kind == "f":
         np.nan_to_num(values, copy=False, nan=AIR_HU, posinf=np.inf)
     low, high = float(values.min()), float(values.max())
+    if low == 0 and 0 < high <= 255 and (values == 0).mean() > 0.5:
+        raise ValueError(f"its values run from 0 to {high:g}, so it is a mask and not raw HU")
     # A scan holds air or at least fat, and tissue. A window or a mask leaves a narrower range.
     if low > -200 or not -100 < high < 1e6 or (low > -500 and (values == low).mean() > 0.1):
         raise ValueError(f"its values run from {low:g} to {high:g}, so they are not raw HU")

@@ -32,6 +32,8 @@ class Status:
         Still arriving, or in the queue to be scored, perhaps for a second time.
     done
         With an answer, `out-of-domain` included.
+    out_of_domain
+        Those of `done` that the model declined.
     set_aside
         They crashed or hung the scoring process.
     delivered, undelivered
@@ -40,6 +42,7 @@ class Status:
 
     waiting: int
     done: int
+    out_of_domain: int
     refused: int
     set_aside: int
     delivered: int
@@ -80,6 +83,7 @@ def status(folder: str | os.PathLike[str]) -> Status:
     return Status(
         waiting=len(arriving) + sum(arriving.isdisjoint((path, path.parent)) for path in waiting),
         done=len(results) - states["refused"] - states["set-aside"],
+        out_of_domain=sum(state == "out-of-domain" for _, state, _ in results),
         refused=states["refused"],
         set_aside=states["set-aside"],
         delivered=len(deliveries) - states["undelivered"],

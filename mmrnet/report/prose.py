@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from statistics import fmean
 
-from mmrnet.notices import PHANTOM_WARNING
+from mmrnet.notices import NO_SIGNAL_WARNING, PHANTOM_WARNING
 from mmrnet.report.cells import Number, Table, cut_off, leading_auc, p_value, percent
 from mmrnet.report.facts import RunFacts
 from mmrnet.report.tables import Metrics
@@ -80,6 +80,9 @@ def _cohort(name: str, cohort: Metrics, metrics: Metrics) -> Iterator[str]:
         for figure in ("sensitivity", "specificity")
         if cohort[figure]["value"] is not None
     ]
+    if NO_SIGNAL_WARNING in metrics["warnings"]:
+        yield "The model makes no call, so ignore its cut-offs. More patients are the usual remedy."
+        return
     if figures:
         which = "the cut-off of" if len(cohort["thresholds"]) == 1 else "cut-offs from"
         yield f"At {which} {cut_off(cohort['thresholds'])}, {' and '.join(figures)}."

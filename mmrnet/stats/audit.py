@@ -152,13 +152,17 @@ def _cross_validated(
 
 
 def _auc_within(labels: pd.Series, scores: pd.Series, values: pd.Series) -> float | None:
-    """Return the AUC over the pairs of patients who share a level, or a bin of the numbers."""
+    """Return the AUC over the pairs of patients who share a level, or a bin of the numbers.
+
+    It is None unless those pairs take in five patients of each class.
+    """
     if not isinstance(values.dtype, pd.CategoricalDtype):
         values = _binned(values)
     tested = scores.notna() & (values != MISSING)
-    areas, pairs = [], []
+    areas, pairs, paired = [], [], np.zeros(2, int)
     for _, own in labels[tested].groupby(values[tested], observed=True):
         if own.nunique() == 2:
             areas.append(auc(own, scores[own.index]).value)
             pairs.append(own.value_counts().prod())
-    return float(np.average(areas, weights=pairs)) if areas else None
+            paired += np.bincount(own.to_numpy(int))
+    return float(np.average(areas, weights=pairs)) if paired.min() >= FOLDS else None

@@ -119,7 +119,10 @@ def read_cohort(
     """
     path = Path(path)
     table = read_table(path, expect=_REQUIRED)
-    headers = {name: find_column(table, name) for name in _REQUIRED}
+    try:
+        headers = {name: find_column(table, name) for name in _REQUIRED}
+    except TableError as error:
+        raise TableError(f"{error} 'mmrnet cohort' makes this table from a spreadsheet.") from None
     headers |= {name: found for name in _OPTIONAL if (found := optional_column(table, name))}
     blank = pd.Series("", table.index, dtype=str)
     column = {name: table[headers[name]] if name in headers else blank for name in _OPTIONAL}

@@ -208,7 +208,7 @@ def _group(column: pd.Series, *, explained: bool) -> _Groups:
             f"is not a known label (the column holds {_spellings(groups)}). "
             + (
                 "Keep two classes: correct the other cells, or leave them blank to exclude them. "
-                "Or set some against all others, as in --positive 'MSI|EBV vs rest'."
+                "If all are true classes, set some against the others: --positive 'A|B vs rest'."
                 if len(groups) > 2
                 else "Correct it, or name the positive class with --positive VALUE."
             ),

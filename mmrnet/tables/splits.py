@@ -307,7 +307,7 @@ def _describe(final: Fit, developing: int, rule: str, config: SplitConfig) -> st
     if config.folds == 1:
         text += f"Of the development patients, {len(final.folds[0].held_out)} were held out "
     else:
-        text += f"Each development patient was held out in one of {config.folds} folds "
+        text += f"In {config.folds} folds, each development patient was held out once "
     text += (
         "from network training, stratified by label, to fit the fusion, calibration and cut-off."
     )

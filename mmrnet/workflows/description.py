@@ -53,11 +53,13 @@ def describe(model: Model, *, notes: tuple[str, ...], split: str = "") -> RunFac
         rule = "Indeterminate " + "; ".join(
             f"from {band.low:.4g} to {band.high:.4g} for {level}" for level, band in bands.items()
         )
-    limits = [
-        f"{name} from {low:.0f} to {high:.0f}{model.modality.tolerances[name].unit}"
-        for name, (low, high) in manifest.gate.ranges.items()
-    ]
-    gate = f"Declines unless {', '.join(limits)}, with usual features" if recipe.gate else "Off"
+    limits = []
+    for name, (low, high) in manifest.gate.ranges.items():
+        unit = model.modality.tolerances[name].unit
+        low, high = (max(low, 0), min(high, 100)) if "share" in name else (low, high)
+        limits.append(f"{name} is from {low:.0f} to {high:.0f}{unit}")
+    usual = "; ".join([*limits, "and its features are usual"])
+    gate = f"A case is declined unless: {usual}." if recipe.gate else "Off"
     precisions = [f"{name}: {check}." for name, check in manifest.precisions.items()]
     subjects = "phantoms" if manifest.phantom else "patients"
     libraries = ", ".join(

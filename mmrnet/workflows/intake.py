@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 LOGGED_EXCLUSIONS = 5
 SAMPLED_PATHS = 20
+UNUSABLE = "unusable images"
 SEEN = "used to make the model"
 COPY = "copy of another patient"
 
@@ -68,7 +69,8 @@ def take_in(
 
     def exclude(patient: Patient, row: CohortRow, reason: str, kind: str) -> None:
         if len(excluded) < LOGGED_EXCLUSIONS:
-            log.warning("Left out %s: %s", patient.id, reason)
+            what = "a study of " * (kind == UNUSABLE and len(patient.rows) > 1)
+            log.warning("Left out %s%s: %s", what, patient.id, reason)
         excluded.append(
             Exclusion(
                 patient_id=patient.id, site=patient.site, path=row.path, reason=reason, kind=kind
@@ -90,7 +92,7 @@ def take_in(
     for done, ((index, row), outcome) in enumerate(zip(rows, outcomes, strict=True), 1):
         if isinstance(outcome, str):
             faults[index].append(outcome)
-            exclude(patients[index], row, outcome, "unusable images")
+            exclude(patients[index], row, outcome, UNUSABLE)
         else:
             images[index][outcome.fingerprint] = outcome
         progress("Reading images", done, len(rows))

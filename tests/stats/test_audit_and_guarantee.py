@@ -83,3 +83,10 @@ def test_the_guarantee_holds_through_calibration_on_the_same_patients(positives)
     print(positives, np.mean(held, axis=0))
     # 1,000 repeats measure a share of 0.95 to within 0.014.
     assert ((np.mean(held, axis=0) > 0.936) & (np.mean(held, axis=0) < 0.995)).all()
+
+
+def test_no_auc_is_given_within_strata_that_pair_only_a_few_patients():
+    labels = pd.Series([1] * 12 + [0] * 12)
+    sites = pd.DataFrame({"site": ["A"] * 10 + ["B"] * 4 + ["C"] * 10})
+    finding = acquisition_audit(labels, sites, labels.astype(float))[1]
+    assert (finding["flagged"], finding["model_auc_within"]) == (True, None)

@@ -107,3 +107,13 @@ def test_kernels_are_compared_on_one_runs_scores(site, tmp_path):
     subprocess.run(line, check=True, capture_output=True)
     metrics = json.loads((tmp_path / "kernels/metrics.json").read_bytes())
     assert len(metrics["cohorts"]["test"]["comparison"]["scores"]) == 4
+
+
+def test_a_mask_beside_a_scan_is_not_another_case(site, tmp_path):
+    image = nibabel.load(site / "100.nii")
+    nibabel.save(image, tmp_path / "ct.nii")
+    mask = nibabel.Nifti1Image((image.get_fdata() > 80).astype(np.uint8), image.affine)
+    nibabel.save(mask, tmp_path / "Segmentation.nii")
+    model = mmrnet.load_model(site / "run", runtime="torch")
+    assert [Path(result.path).name for result in model.predict(tmp_path)] == ["ct.nii"]
+    assert "it is a mask" in model.predict(tmp_path / "Segmentation.nii")[0].reason

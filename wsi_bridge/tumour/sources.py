@@ -26,7 +26,7 @@ from wsi_bridge.tumour.outlines import read_outlines
 
 __all__ = ["Cut", "Item", "Source", "cut", "find_source"]
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("mmrnet.slides")
 
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp"}
 USUAL_TILE_UM = 256.0

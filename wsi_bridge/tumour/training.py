@@ -32,7 +32,7 @@ from wsi_bridge.tumour.sources import find_source
 
 __all__ = ["train_tumour"]
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("mmrnet.slides")
 
 # A segmenter's tiles move only together with their masks, in `TileBatches`.
 RECOLOUR = AugmentConfig(rotate_deg=0, shift=0, zoom=0, saturation=0.2, hue=0.04)
