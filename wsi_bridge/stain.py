@@ -68,13 +68,16 @@ def fit_macenko(tiles: np.ndarray, light: ArrayLike = REFERENCE_LIGHT) -> Macenk
     Where they show too little stain, or only one, the reference's colours stand in.
     """
     light = np.broadcast_to(np.asarray(light, float), 3)
+    reference = Macenko(stains=REFERENCE_STAINS, amounts=REFERENCE_AMOUNTS, light=light)
+    if not tiles.size:
+        return reference
     pixels = tiles.reshape(-1, 3)
     pixels = pixels[:: (len(pixels) // FITTED_PIXELS) | 1]  # An odd step visits every column.
     density = optical_density(np.ascontiguousarray(pixels)[None], light)[0].astype(float)
     # In any one channel: asking it of all three would lose pure eosin, which lets red through.
     density = density[density.max(axis=1) > MIN_DENSITY]
     if len(density) < MIN_STAINED_PIXELS:
-        return Macenko(stains=REFERENCE_STAINS, amounts=REFERENCE_AMOUNTS, light=light)
+        return reference
     stains = _extreme_colours(density)
     amounts = np.percentile(density @ np.linalg.pinv(stains).T, 100 - EXTREME_PERCENT, axis=0)
     return Macenko(stains=stains, amounts=np.maximum(amounts, 1e-3), light=light)

@@ -74,7 +74,7 @@ def with_precisions(
         if runtime != "openvino-int8":
             yield 0, {}
             return
-        forms = {}
+        forms: dict[str, _Int8] = {}
         for name, views in encoders.items():
             progress("Fitting 8-bit weights", len(forms), len(encoders))
             draws = [

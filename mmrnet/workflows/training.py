@@ -106,8 +106,8 @@ def train(
     baseline = [outputs.column(name) for name in clinical]
 
     limit_threads()
-    images = len(table.patients) * config.training.images_per_patient * config.training.epochs
-    if images > MANY_IMAGES and not (config.network.frozen or scheduler or gpus_gb()):
+    drawn = len(table.patients) * config.training.images_per_patient * config.training.epochs
+    if drawn > MANY_IMAGES and not (config.network.frozen or scheduler or gpus_gb()):
         log.warning(
             "There is no GPU, so this recipe may take days. 'ct-quick' and 'slide-msi' suit a CPU."
         )
