@@ -22,6 +22,7 @@ from mmrnet.pacs.folders import DRAFTS, INCOMING, OUTBOX, RESULTS, claimed
 from mmrnet.pacs.ledger import Delivery, Ledger, Sighting, Verdict
 from mmrnet.pacs.peers import Destination, parse_destination
 from mmrnet.pacs.tasks import Find, Found, Score, Scored, is_news, perform
+from mmrnet.storage import whole
 from mmrnet.tables import write_table
 
 _Task = TypeVar("_Task", Find, Score)
@@ -116,8 +117,9 @@ class Engine:
             rows.append(whose | result.to_row() | {"delivery": sent, "key": key})
         blank = self.model.refusal("", "").to_row()
         columns = [*_IDENTIFIERS, *blank, "delivery", "key"]
-        write_table(pd.DataFrame(rows, columns=columns), self.folder / RESULTS)
-        (self.folder / RESULTS).chmod(0o600)
+        with whole(self.folder / RESULTS) as draft:
+            write_table(pd.DataFrame(rows, columns=columns), draft)
+            draft.chmod(0o600)
 
     def _perform(self, tasks: Iterable[_Task]) -> Generator[tuple[_Task, Any], None, None]:
         """Yield each task's answer from another process, so that no decoder can stop the queue."""

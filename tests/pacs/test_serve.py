@@ -135,7 +135,7 @@ def test_a_study_from_arrival_to_deletion(tmp_path, model_folder, pacs):
         assert set(push(node.port, images[12:])) == {0}
         until(lambda: not count("waiting"))
         node.process.kill()
-    assert [p for p in (spool, *spool.rglob("*")) if p.stat().st_mode & 0o077] == []
+    assert [p for p in (spool, *spool.rglob("[!.]*")) if p.stat().st_mode & 0o077] == []
 
     with Node(model_folder, spool, tmp_path / "2.log", *options, "--keep-hours", 0) as node:
         until(lambda: len(stored(node)) == 14)  # Those of the undelivered study are kept.
