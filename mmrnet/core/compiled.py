@@ -18,20 +18,25 @@ from mmrnet.storage import cache_folder, digest, whole
 if TYPE_CHECKING:
     from mmrnet.core.runtime import SavedEncoder
 
-__all__ = ["Compiled"]
+__all__ = ["Compiled", "processor_features"]
 
 log = logging.getLogger(__name__)
 
 KEPT_NETWORKS = 48  # The least recently used go first.
 _CHECK_BYTES = 4
+# oneDNN's names for the most that it may use, from the oldest instructions up.
+_CAPS = "SSE41 AVX AVX2 AVX512_CORE AVX2_VNNI AVX512_CORE_VNNI AVX512_CORE_BF16".split()  # noqa: SIM905
+_LEAST_CAPS = {
+    "avx_vnni": "AVX2_VNNI",
+    "avx512_vnni": "AVX512_CORE_VNNI",
+    "avx512_bf16": "AVX512_CORE_BF16",
+}
 
 
 class Compiled:
     """A `Runtime`. Each core takes one image at a time, so that none waits for another."""
 
     def __init__(self, encoder: "SavedEncoder", name: RuntimeName) -> None:
-        import torch
-
         self.name, openvino = name, _import_openvino()
         core = openvino.Core()
         settings = {
@@ -40,7 +45,7 @@ class Compiled:
             "INFERENCE_NUM_THREADS": cpu_count(),
             "ENABLE_CPU_PINNING": False,
         }
-        processor = [core.get_property("CPU", "FULL_DEVICE_NAME"), {**torch.cpu.get_capabilities()}]
+        processor = [core.get_property("CPU", "FULL_DEVICE_NAME"), processor_features()]
         makers = [version(one) for one in ("mmrnet", "torch", "timm", "openvino")]
         key = digest([encoder.checksum, encoder.image_shape, name, makers, processor])
         # The network reads its weights from this memory for as long as it lives.
@@ -67,6 +72,18 @@ class Compiled:
         finally:
             self._queue.wait_all()
         return features
+
+
+def processor_features() -> dict[str, Any]:
+    """Return what torch finds in this processor, less what an administrator has denied OpenVINO."""
+    import torch
+
+    features = dict(torch.cpu.get_capabilities())
+    cap = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "DEFAULT"
+    for feature, least_cap in _LEAST_CAPS.items():
+        if cap.upper() in _CAPS[: _CAPS.index(least_cap)]:
+            features[feature] = False
+    return features | {"cap": cap}
 
 
 def _import_openvino() -> Any:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol, get_args
 
 import numpy as np
 
-from mmrnet.core.compiled import Compiled
+from mmrnet.core.compiled import Compiled, processor_features
 from mmrnet.errors import RunError
 from mmrnet.hardware import RuntimeName, is_out_of_memory
 
@@ -57,7 +57,7 @@ def faster_runtimes() -> list[RuntimeName]:
     """Return the runtimes below float32 that this machine computes natively, fastest first."""
     import torch
 
-    able = torch.cpu.get_capabilities()
+    able = processor_features()
     has: dict[RuntimeName, bool] = {
         "cuda-float16": torch.cuda.is_available(),
         # Without VNNI, sums of 8-bit products saturate, unlike those that were checked.

@@ -1,9 +1,11 @@
 """What every command owes its user when things go wrong."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -58,10 +60,15 @@ def test_a_missing_extra_is_named(tmp_path):
     assert (done.returncode, "'nrrd' extra" in done.stderr) == (1, True)
 
 
-def test_doctor_shows_the_precision_that_a_model_runs_in(tmp_path):
-    sample = Path(__file__).parents[1] / "stored/version-1.tar.xz"
-    subprocess.run(["tar", "-xf", sample], cwd=tmp_path, check=True)
-    done = command("doctor", "--model", tmp_path / "run")
+@pytest.fixture
+def sample(tmp_path):
+    with tarfile.open(Path(__file__).parents[1] / "stored/version-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def test_doctor_shows_the_precision_that_a_model_runs_in(sample):
+    done = command("doctor", "--model", sample / "run")
     assert done.returncode == 0, done.stderr
     findings = dict(
         line.strip().split(": ", 1) for line in done.stdout.splitlines() if ": " in line
@@ -69,3 +76,13 @@ def test_doctor_shows_the_precision_that_a_model_runs_in(tmp_path):
     usable = [one for one in findings["Runtimes"].split(", ") if "16" not in one]
     assert findings["ct precision in use"] in usable
     assert findings["JPEG-LS"] == "yes"
+
+
+def test_a_model_with_8_bit_weights_runs_in_float32_without_vnni(sample):
+    done = command(
+        *("predict", "001.nii", "--model=run", "--json"),
+        cwd=sample,
+        env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"},
+    )
+    recorded = json.loads((sample / "recorded.json").read_bytes())["001.nii"]
+    assert json.loads(done.stdout)["views"] == pytest.approx(recorded["views"], abs=1e-5)

@@ -10,7 +10,9 @@ from torch import nn
 import mmrnet
 from mmrnet.core import precision
 from mmrnet.core.device import seeded
+from mmrnet.core.encoder import new_encoder
 from mmrnet.core.quantise import by_harm, quantise, quantised, sparing
+from mmrnet.core.recipe import NetworkConfig
 from mmrnet.core.runtime import faster_runtimes
 from mmrnet.errors import RunError
 
@@ -85,3 +87,18 @@ def test_int8_that_moves_the_scores_is_left_out_and_cannot_be_forced(train, tmp_
     assert not np.any(["int8" in name for name in model.files])
     with pytest.raises(RunError, match="has not passed"):
         mmrnet.load_model(tmp_path / "run", runtime="openvino-int8").predict(tested["path"])
+
+
+@pytest.mark.parametrize("name", ["test_convnext", "test_efficientnet", "test_vit"])
+def test_sparing_layers_brings_other_kinds_of_network_nearer_to_float32(name):
+    images = np.random.default_rng(0).integers(0, 256, (8, 64, 64, 3), dtype=np.uint8)
+    with seeded(0):
+        config = NetworkConfig(name=name, pretrained=False, features="stages")
+        encoder = new_encoder(config, (64, 64, 3))
+    arrays, expected = quantise(encoder, images), encoder(torch.tensor(images)).detach()
+    harmful = by_harm(encoder, arrays, images)
+    forms = (quantised(deepcopy(encoder), sparing(arrays, harmful, share)) for share in (0, 0.6))
+    whole, spared = (
+        ((form(torch.tensor(images)) - expected) / expected.std(0)).std() for form in forms
+    )
+    assert spared < whole
