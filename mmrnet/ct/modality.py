@@ -1,11 +1,8 @@
 """CT as the core sees it."""
 
 import os
-import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,17 +10,11 @@ import numpy as np
 from mmrnet.core.modality import Bag, Case, Evidence, Listing, Prepared, Progress
 from mmrnet.core.result import Result
 from mmrnet.ct.body import TOLERANCES
+from mmrnet.ct.listing import list_studies
+from mmrnet.ct.mask_files import is_named_as_mask
 from mmrnet.ct.recipe import CtRecipe
 from mmrnet.ct.slices import AXES, take_slices
-from mmrnet.dicom import (
-    SelectionRules,
-    Study,
-    choose_series,
-    find_studies,
-    find_study,
-    iter_studies,
-    read_ct,
-)
+from mmrnet.dicom import Study, find_studies, find_study, read_ct
 from mmrnet.errors import ImageError
 
 __all__ = ["CtModality"]
@@ -31,8 +22,6 @@ __all__ = ["CtModality"]
 # Part of every cache key. Raise it when a change to reading or to a transform alters pixels.
 PREPARATION_VERSION = 3
 DEMO_PATIENTS = 120
-
-_MASK_NAME = re.compile(r"(?<![a-z])(seg|segmentation|mask|label|roi|voi)s?(?![a-z])", re.I)
 
 
 class CtModality:
@@ -110,27 +99,12 @@ class CtModality:
         scans = [
             one
             for one in studies
-            if not _is_named_as_mask(one, Path(os.path.relpath(one.path / one.member, path)))
+            if not is_named_as_mask(one, Path(os.path.relpath(one.path / one.member, path)))
         ]
         return [self.case(study, options) for study in scans or studies]
 
     def survey(self, folder: Path, progress: Progress) -> Iterator[Listing]:
-        # Telling phases and regions apart can take pixels.
-        rules = self.config.selection.model_copy(update={"phase": "any", "region": "any"})
-        listings = []
-        studies_under: Counter[Path] = Counter()
-        for study in iter_studies(folder, progress=progress):
-            listings.append((_listing(study, folder, rules), study.key))
-            folders = {file.parent for file in study.files}
-            above = {place for one in folders for place in (one, *one.parents)}
-            studies_under.update({study.path, *above})
-        for listing, key in listings:
-            if studies_under[listing.path] == 1:
-                yield listing
-            else:
-                # Without a UID, a study's key holds only under the folder that was searched.
-                path = listing.path if listing.study_uid else folder
-                yield replace(listing, path=path, options={"study": key})
+        return list_studies(folder, self.config.selection, progress)
 
     def case(self, study: Study, options: Mapping[str, str]) -> Case:
         """Return the case of a study that has been found."""
@@ -197,42 +171,3 @@ class CtModality:
         length = prepared.pixels.shape[AXES[view]]
         indices = ((np.arange(count) + rng.random(count)) * length / count).astype(int)
         return take_slices(prepared.pixels, prepared.layout, view, indices, self.config.image_px)
-
-
-def _listing(study: Study, folder: Path, rules: SelectionRules) -> Listing:
-    series = problem = None
-    try:
-        series = choose_series(study, rules).series
-    except ImageError as error:
-        problem = str(error)
-    sources = {str(frame.source) for one in study.series for frame in one.frames}
-    name = Path(os.path.relpath(_shared_start(sources) or study.path / study.member, folder))
-    if _is_named_as_mask(study, name):
-        problem = f"{name} is named as a mask, not as a CT image."
-    thickness_mm = series and (series.thickness_mm or series.step_mm)
-    return Listing(
-        path=study.path,
-        name=str(name),
-        patient_id=study.patient_id,
-        accession=study.accession,
-        study_uid=study.study_uid,
-        date=study.date,
-        facts={
-            "thickness": f"{thickness_mm:.3g}" if thickness_mm else "",
-            "scanner": series.scanner if series else "",
-            "sex": study.sex,
-            "age": f"{study.age_years:.3g}" if study.age_years else "",
-        },
-        problem=problem,
-    )
-
-
-def _is_named_as_mask(study: Study, name: Path) -> bool:
-    is_volume_file = all(not one.frames for one in study.series) and not study.study_uid
-    return is_volume_file and bool(_MASK_NAME.search(f"{name.parent.name}/{name.name}"))
-
-
-def _shared_start(paths: set[str]) -> str:
-    """Return the whole words that all paths start with: `a/P1_` of `a/P1_09` and `a/P1_10`."""
-    start = os.path.commonprefix(list(paths))  # noqa: RUF071
-    return start if len(paths) < 2 else re.sub(r"[^\W_]+$", "", start)
