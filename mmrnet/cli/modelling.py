@@ -192,6 +192,9 @@ def predict(
     mpp: Annotated[str | None, typer.Option(help="A slide's true microns per pixel.")] = None,
     outlines: Annotated[str | None, typer.Option(help="A slide's tumour, as GeoJSON.")] = None,
     mask: Annotated[str | None, typer.Option(help="The tumour, for a model that needs it.")] = None,
+    segment: Annotated[
+        str | None, typer.Option(help="Which label of the mask is the tumour, by number or name.")
+    ] = None,
     subtype: Annotated[str, typer.Option(help="For a model with cut-offs by subtype.")] = "",
     subtypes: Annotated[Path | None, typer.Option(help="A table of ids and subtypes.")] = None,
     runtime: RuntimeOption = "auto",
@@ -199,7 +202,7 @@ def predict(
     """Give one result for each study. Exit status 1 means that one was refused."""
     from mmrnet.core.model_folder import is_fused
 
-    options = {"series": series, "mpp": mpp, "outlines": outlines, "mask": mask}
+    options = {"series": series, "mpp": mpp, "outlines": outlines, "mask": mask, "segment": segment}
     if model and is_fused(model):
         if any([*options.values(), subtype, subtypes]):
             raise typer.BadParameter("a fused model takes no option about the images.")
@@ -208,6 +211,12 @@ def predict(
     loaded = mmrnet.load_model(model, runtime=runtime)
     if unknown := [name for name in options.keys() - loaded.modality.options if options[name]]:
         raise typer.BadParameter(f"a {loaded.recipe.modality} model takes no --{unknown[0]}.")
+    if segment and not mask:
+        raise typer.BadParameter("--segment names a label of a mask. Give --mask too.")
+    if (mask or outlines) and len(paths) > 1:
+        raise typer.BadParameter(
+            f"--{'mask' if mask else 'outlines'} belongs to one patient. Give one path with it."
+        )
     by = loaded.recipe.decision.by
     if (subtype or subtypes) and not by:
         raise typer.BadParameter("this model's cut-offs do not depend on a subtype.")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mmrnet.core.modality import Listing, Progress
-from mmrnet.ct.mask_files import is_named_as_mask
+from mmrnet.ct.mask_files import is_mask
 from mmrnet.dicom import SelectionRules, Study, choose_series, iter_studies
 from mmrnet.errors import ImageError
 
@@ -43,8 +43,8 @@ def _listing(study: Study, folder: Path, rules: SelectionRules) -> Listing:
         problem = str(error)
     sources = {str(frame.source) for one in study.series for frame in one.frames}
     name = Path(os.path.relpath(_shared_start(sources) or study.path / study.member, folder))
-    if is_named_as_mask(study, name):
-        problem = f"{name} is named as a mask, not as a CT image."
+    if is_mask(study):
+        problem = f"{name} holds a mask, not a CT image."
     thickness_mm = series and (series.thickness_mm or series.step_mm)
     return Listing(
         path=study.path,

@@ -1,15 +1,111 @@
-"""Telling a mask that lies beside its study from a scan."""
+"""Read a mask from a NIfTI, NRRD or MHA file, and tell such a file from a scan by its voxels."""
 
-import re
+import os
+from collections.abc import Mapping
+from itertools import count, takewhile
 from pathlib import Path
 
+import numpy as np
+
+from mmrnet.ct.masks import Mask, Segment, choose_segment
 from mmrnet.dicom import Study
+from mmrnet.dicom.files import Source
+from mmrnet.dicom.volume_formats import ENDINGS, as_value_error, open_volume_file
+from mmrnet.errors import ImageError
 
-__all__ = ["is_named_as_mask"]
+__all__ = ["is_mask", "read_mask"]
 
-_MASK_NAME = re.compile(r"(?<![a-z])(seg|segmentation|mask|label|roi|voi)s?(?![a-z])", re.I)
+_FEW_LABELS = 16
 
 
-def is_named_as_mask(study: Study, name: Path) -> bool:
-    is_volume_file = all(not one.frames for one in study.series) and not study.study_uid
-    return is_volume_file and bool(_MASK_NAME.search(f"{name.parent.name}/{name.name}"))
+def read_mask(path: str | os.PathLike[str], segment: str | int | None = None) -> Mask:
+    """Read the only segment of a file, or the one with this number or name.
+
+    Raises
+    ------
+    ImageError
+        If the file is no mask, has no geometry, or leaves the choice of segment open.
+    """
+    path = Path(path)
+    if not path.is_file() or not path.name.lower().endswith(ENDINGS):
+        fault = "is of another kind" if path.exists() else "does not exist"
+        raise ImageError(f"The mask {path} {fault}. Give a NIfTI, NRRD or MHA file.")
+    try:
+        with as_value_error():
+            opened = open_volume_file(Source(str(path)))
+            if opened.geometry_fault:
+                raise ValueError(opened.geometry_fault)
+            values = opened.load(opened.shape[2])
+            labels = _labels(values)
+            segments = _slicer_segments(opened.fields)
+            if any(layer >= opened.layers for layer, _ in segments.values()):
+                raise ValueError("it lists segments that it does not hold")
+            if not segments and opened.layers > 1:
+                raise ValueError("its voxels are colours or vectors, not labels")
+    except ValueError as error:
+        raise ImageError(
+            f"{path} cannot be used as a mask: {error}. "
+            "Export the tumour's outline again, as a label map with the scan's geometry."
+        ) from error
+    # A program that knows nothing of Slicer's fields may have copied them and changed the labels.
+    if opened.layers == 1 and not {*labels} <= {label for _, label in segments.values()}:
+        segments = {Segment(round(label)): (0, label) for label in labels}
+    layer, label = segments[choose_segment(list(segments), segment, str(path))]
+    return Mask(marked=(values[..., layer] == label).T, affine=opened.affine, source=str(path))
+
+
+def is_mask(study: Study) -> bool:
+    """Tell whether a study is really a volume file of labels. A damaged file is not one."""
+    if not (study.member or study.path.name).lower().endswith(ENDINGS):
+        return False
+    try:
+        with as_value_error():
+            opened = open_volume_file(Source(str(study.path), study.member))
+            values = opened.load(1)  # One slice settles it for nearly every scan.
+            _labels(values[len(values) // 2 :][:1])
+            values = values if len(values) == opened.shape[2] else opened.load(opened.shape[2])
+            _labels(values)
+            return not (values < 0).any()
+    except ValueError:
+        return False
+
+
+def _labels(values: np.ndarray) -> list[float]:
+    """Return the labels of voxels [z, y, x, layer], or raise `ValueError` if they are an image.
+
+    The background is 0 or NaN. Around a single label it may also be one negative value.
+    """
+    levels = np.unique(np.concatenate([np.unique(plane[plane != 0]) for plane in values]))
+    labels = levels[levels > 0]
+    span = f"its values run from {np.nanmin(values):g} to {np.nanmax(values):g}"
+    if (levels < 0).sum() > (len(labels) == 1) or (
+        len(labels) > _FEW_LABELS and _is_grainy(values)
+    ):
+        raise ValueError(f"{span}, so it is an image")
+    if len(labels) > 1 and (np.abs(labels - np.rint(labels)).max() > 0.01 or labels[0] < 0.5):
+        raise ValueError(f"{span} in fractions, so it is an image or a map of probabilities")
+    return labels.tolist()
+
+
+def _is_grainy(values: np.ndarray) -> bool:
+    """Tell whether neighbouring voxels often differ, as they do not within labelled regions."""
+    left, right = values[:, :, :-1], values[:, :, 1:]
+    both = (left > 0) & (right > 0)
+    return np.count_nonzero(both & (left != right)) > np.count_nonzero(both) / 3
+
+
+def _slicer_segments(fields: Mapping[str, str]) -> dict[Segment, tuple[int, float]]:
+    """Return the layer and label of each segment that a `.seg.nrrd` header lists.
+
+    Segments that overlap lie in separate layers. Before Slicer 4.11 each had a layer of its own.
+    """
+    listed = list(takewhile(lambda n: f"Segment{n}_ID" in fields, count()))
+    labels = [int(fields.get(f"Segment{n}_LabelValue", 1)) for n in listed]
+    numbers = labels if len(set(labels)) == len(labels) else [n + 1 for n in listed]
+    return {
+        Segment(numbers[n], fields.get(f"Segment{n}_Name", "")): (
+            int(fields.get(f"Segment{n}_Layer", n)),
+            labels[n],
+        )
+        for n in listed
+    }

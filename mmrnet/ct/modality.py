@@ -1,6 +1,6 @@
 """CT as the core sees it."""
 
-import os
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,13 +11,15 @@ from mmrnet.core.modality import Bag, Case, Evidence, Listing, Prepared, Progres
 from mmrnet.core.result import Result
 from mmrnet.ct.body import TOLERANCES
 from mmrnet.ct.listing import list_studies
-from mmrnet.ct.mask_files import is_named_as_mask
+from mmrnet.ct.mask_files import is_mask
 from mmrnet.ct.recipe import CtRecipe
 from mmrnet.ct.slices import AXES, take_slices
 from mmrnet.dicom import Study, find_studies, find_study, read_ct
 from mmrnet.errors import ImageError
 
 __all__ = ["CtModality"]
+
+log = logging.getLogger(__name__)
 
 # Part of every cache key. Raise it when a change to reading or to a transform alters pixels.
 PREPARATION_VERSION = 3
@@ -31,7 +33,8 @@ class CtModality:
     """
 
     recipe_type = CtRecipe
-    options = frozenset({"series", "study", "mask"})
+    options = frozenset({"series", "study", "mask", "segment"})
+    seen: frozenset[str] = frozenset()
     views = tuple(AXES)
     tolerances = TOLERANCES
     default_recipe = "mmrnet"
@@ -95,13 +98,15 @@ class CtModality:
     def find(self, path: Path, options: Mapping[str, str]) -> list[Case]:
         wanted = options.get("study")
         studies = [find_study(path, wanted)] if wanted else find_studies(path)
-        # A mask that lies beside its study is not another case.
-        scans = [
-            one
-            for one in studies
-            if not is_named_as_mask(one, Path(os.path.relpath(one.path / one.member, path)))
-        ]
-        return [self.case(study, options) for study in scans or studies]
+        scans = [one for one in studies if len(studies) == 1 or not is_mask(one)] or studies
+        if masks := len(studies) - len(scans):
+            log.info("Passed over %d file(s) in %s that hold a mask and no scan.", masks, path)
+        if self.config.roi and "mask" in options and len(scans) > 1:
+            raise ImageError(
+                f"{path} holds {len(scans)} studies, and a mask belongs to one. "
+                "Give the path of the study that the mask was drawn on."
+            )
+        return [self.case(study, options) for study in scans]
 
     def survey(self, folder: Path, progress: Progress) -> Iterator[Listing]:
         return list_studies(folder, self.config.selection, progress)
@@ -111,6 +116,7 @@ class CtModality:
         options = {**options, "study": study.key}
         if not self.config.roi:
             options.pop("mask", None)
+            options.pop("segment", None)
         files = (*study.files, *([Path(options["mask"])] if "mask" in options else []))
         known = {name: getattr(study, name) for name in ("patient_id", "accession", "study_uid")}
         identifiers = {name: text for name, text in known.items() if text} | {"study": study.key}
@@ -123,7 +129,7 @@ class CtModality:
         )
 
     def prepare(self, case: Case) -> Prepared:
-        mask = case.options.get("mask")
+        mask, segment = case.options.get("mask"), case.options.get("segment")
         if self.config.roi and not mask:
             raise ImageError(
                 f"{case.path} has no mask. Give it in the 'mask' column, or by --mask."
@@ -134,7 +140,9 @@ class CtModality:
             from mmrnet.ct.transforms import loaded, preparation
         try:
             read = loaded(reading.result(), str(case.path))
-            volume = preparation(self.config, series=series, mask=mask)(read, start=1)
+            volume = preparation(self.config, series=series, mask=mask, segment=segment)(
+                read, start=1
+            )
         except RuntimeError as error:  # MONAI wraps whatever a transform raises.
             if isinstance(error.__cause__, ImageError):
                 raise error.__cause__ from None

@@ -6,23 +6,21 @@ out, which spares the float32 copies of the whole volume that general transforms
 """
 
 import os
-import zlib
 from collections.abc import Hashable, Mapping
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import cv2
-import nibabel
 import numpy as np
 import torch
 from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.transforms import Compose, MapTransform, Transform
 from nibabel import orientations
-from nibabel.filebasedimages import ImageFileError
 from scipy import ndimage
 
 from mmrnet.core.modality import Bag
 from mmrnet.ct.body import body_mask, body_measures
+from mmrnet.ct.mask_files import read_mask
 from mmrnet.ct.recipe import CtConfig
 from mmrnet.ct.slices import AXES, even_indices, resized, spacing_zyx_mm, take_slices
 from mmrnet.dicom import SelectionRules, Study, Volume, read_ct
@@ -121,36 +119,19 @@ class CropToBody(Transform):
 
 
 class CropToMask(Transform):
-    """Crop a volume in HU to a NIfTI mask, and turn what lies outside the mask into air.
+    """Crop a volume in HU to a mask in NIfTI, NRRD or MHA, and turn what lies outside it into air.
 
-    The mask may be on any grid: it is placed by its own affine.
+    The mask may be on any grid: it is placed by its own affine. If it has several labels,
+    `segment` gives the number or name of one.
     """
 
-    def __init__(self, mask: str | os.PathLike[str]) -> None:
-        self.mask = mask
+    def __init__(self, mask: str | os.PathLike[str], segment: str | int | None = None) -> None:
+        self.mask, self.segment = mask, segment
 
     def __call__(self, data: MetaTensor) -> MetaTensor:
-        try:
-            image = cast(nibabel.Nifti1Image, nibabel.load(self.mask))
-            marked = (np.asanyarray(image.dataobj) > 0).reshape(image.shape[:3])
-        except (OSError, EOFError, ValueError, zlib.error, ImageFileError) as error:
-            raise ImageError(
-                f"{self.mask} cannot be read as a NIfTI mask of one volume."
-            ) from error
         affine = data.affine.numpy().copy()
-        to_mask = np.linalg.inv(image.affine) @ affine
-        inside = ndimage.affine_transform(
-            marked.view(np.uint8),
-            to_mask,
-            output_shape=data.shape[1:],
-            order=0,
-            mode="grid-constant",
-        ).T
-        if not inside.any():
-            raise ImageError(
-                f"{self.mask} marks nothing within the series. Check that it is its own."
-            )
-        (box,) = ndimage.find_objects(inside)
+        inside = read_mask(self.mask, self.segment).on_scan(_zyx(data).T, affine).T
+        (box,) = ndimage.find_objects(inside.view(np.uint8))
         affine[:, 3] = affine @ [*(side.start for side in reversed(box)), 1]
         return as_meta_tensor(np.where(inside[box], _zyx(data)[box], AIR_HU), affine, data.meta)
 
@@ -212,13 +193,19 @@ class SliceViews(Transform):
         return bags
 
 
-def preparation(config: CtConfig, *, series: str | None = None, mask: str | None = None) -> Compose:
+def preparation(
+    config: CtConfig,
+    *,
+    series: str | None = None,
+    mask: str | None = None,
+    segment: str | int | None = None,
+) -> Compose:
     """Return the path from a study to the volume that training and prediction both slice."""
     return Compose(
         [
             LoadCT(config.selection, series=series, dtype=None),
             OrientLPS(),
-            CropToMask(mask) if mask else CropToBody(),
+            CropToMask(mask, segment) if mask else CropToBody(),
             Window(*config.window_hu),
             Shrink(config.image_px),
         ]

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import SimpleITK
 from dicom_writer import assert_same, axial_affine, noise_volume, write_series
+from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from mmrnet.dicom import find_studies, read_ct, write_nifti
@@ -112,7 +113,72 @@ def test_nrrd_without_spacing_is_refused(tmp_path):
 @pytest.mark.parametrize("length", [0, 100, 3000])
 def test_truncated_files_are_refused(tmp_path, ending, length):
     path = tmp_path / f"ct.{ending}"
-    SimpleITK.WriteImage(SimpleITK.GetImageFromArray(HU.T), path)
+    image = SimpleITK.GetImageFromArray(HU.T)
+    image.SetSpacing((0.8, 0.8, 2.5))
+    SimpleITK.WriteImage(image, path)
     path.write_bytes(path.read_bytes()[:length])
     with pytest.raises(ImageError, match=path.name):
         read_ct(path)
+
+
+@pytest.mark.parametrize("ending", ["nii.gz", "nrrd", "mha"])
+@pytest.mark.parametrize("orientation", ["LPS", "RAI", "PSL"])
+def test_an_array_saved_with_the_default_geometry_is_refused(tmp_path, ending, orientation):
+    image = SimpleITK.DICOMOrient(SimpleITK.GetImageFromArray(HU.T), orientation)
+    SimpleITK.WriteImage(image, tmp_path / f"ct.{ending}")
+    with pytest.raises(ImageError, match="default geometry"):
+        read_ct(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "affine", [axial_affine((1.5, 1.5, 5), (0, 0, 0)), axial_affine((1, 1, 1), (50, 50, -50))]
+)
+def test_origin_0_or_1_mm_voxels_alone_are_no_default(tmp_path, affine):
+    nibabel.Nifti1Image(HU, affine).to_filename(tmp_path / "ct.nii")
+    assert_same(read_ct(tmp_path), HU, affine)
+
+
+@pytest.mark.parametrize(
+    "sform",
+    [
+        axial_affine() @ np.diag([1, -1, 1, 1]),
+        axial_affine(origin_ras=(20, 30, -90)),
+        axial_affine((0.8, 0.8, 5)),
+    ],
+    ids=["mirrored", "shifted", "stretched"],
+)
+def test_a_qform_and_an_sform_that_disagree_are_refused(tmp_path, sform):
+    image = nibabel.Nifti1Image(HU, sform)
+    image.set_qform(axial_affine(), code="scanner", update_affine=False)
+    image.to_filename(tmp_path / "ct.nii")
+    with pytest.raises(ImageError, match=r"qform \(LPS, 0.8 × 0.8 × 2.5 mm.*sform.*disagree"):
+        read_ct(tmp_path)
+
+
+def test_a_sheared_nifti_is_resampled_as_tilted_dicom_is(tmp_path):
+    affine = axial_affine()
+    affine[1, 2] = 0.75
+    write_series(tmp_path / "dicom", HU, affine)
+    image = nibabel.Nifti1Image(HU, affine)
+    image.set_qform(affine, code="scanner", update_affine=False)
+    image.to_filename(tmp_path / "ct.nii")
+    tilted, sheared = read_ct(tmp_path / "dicom"), read_ct(tmp_path / "ct.nii")
+    np.testing.assert_allclose(sheared.hu, tilted.hu, atol=1)
+    np.testing.assert_allclose(sheared.affine, tilted.affine, atol=1e-3)
+    assert "sheared by 16.7°" in sheared.warnings[0]
+    assert sheared.facts["thickness"] == pytest.approx(2.5)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), (1, 2, 0)])
+def test_any_shear_leaves_a_mark_in_its_place(tmp_path, order):
+    hu = np.full((20, 16, 8), -1000, np.int16)
+    hu[2:-2, 2:-2] = 0
+    hu[12:15, 5:8, 4:7] = 1000
+    affine = axial_affine()
+    affine[0, 1], affine[0, 2], affine[1, 2] = 0.1, -0.4, 0.75
+    nibabel.Nifti1Image(hu.transpose(order), affine[:, [*order, 3]]).to_filename(tmp_path / "a.nii")
+    volume = read_ct(tmp_path)
+    axes = volume.affine[:3, :3]
+    np.testing.assert_allclose(np.triu(axes.T @ axes, 1), 0, atol=1e-6)
+    centre = ndimage.center_of_mass(volume.hu.clip(0))
+    np.testing.assert_allclose(volume.affine @ [*centre, 1], affine @ [13, 6, 5, 1], atol=0.05)

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import nibabel
+import numpy as np
 import openpyxl
 import pytest
 from dicom_writer import axial_affine, make_slices, noise_volume, save
@@ -97,8 +98,10 @@ def test_the_command_writes_both_tables_and_loads_no_torch(tmp_path, ct):
 
 
 def test_dotted_ids_match_the_start_of_file_names(ct, build):
-    for name in ("TCGA-CA-6717-01Z", "TCGA-CA-6717-01Z_mask", "TCGA-AA-A010", "TCGA-AA-A0101"):
+    for name in ("TCGA-CA-6717-01Z", "TCGA-AA-A010", "TCGA-AA-A0101"):
         volume(ct / f"{name}.nii.gz")
+    mask = nibabel.Nifti1Image(np.uint8(noise_volume() > 0), axial_affine())
+    nibabel.save(mask, ct / "TCGA-CA-6717-01Z_tumour.nii.gz")
     built = build("id,,MSI", "1,TCGA.CA.6717,MSI_H", "2,TCGA.AA.A010,MSI_L")
     assert cells(built, "patient_id", "path", "label") == [
         ["TCGA.AA.A010", "../ct/TCGA-AA-A010.nii.gz", "MSI-L"],
