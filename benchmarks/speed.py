@@ -24,7 +24,8 @@ import subjects
 
 import mmrnet
 from mmrnet.execution import Pool
-from mmrnet.hardware import cpu_count, gpus_gb
+from mmrnet.gpus import gpus_gb
+from mmrnet.hardware import cpu_count
 from mmrnet.tables import read_cohort
 from mmrnet.workflows.intake import take_in
 

@@ -1,4 +1,4 @@
-"""The cores, memory and GPUs that this process may use, and the names of the ways to use them."""
+"""The cores and memory that this process may use, and the names of the ways to use them."""
 
 import gc
 import os
@@ -13,7 +13,6 @@ __all__ = [
     "RuntimeName",
     "cpu_count",
     "free_memory_bytes",
-    "gpus_gb",
     "is_out_of_memory",
     "limit_threads",
     "memory_bytes",
@@ -31,7 +30,18 @@ RuntimeName = Literal[
 ]
 
 CGROUPS, OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "Failed to allocate", "bad_alloc")
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "Failed to allocate",
+    "bad_alloc",
+    # cuBLAS and cuDNN take memory of their own, and say these when they get none.
+    "_STATUS_ALLOC_FAILED",
+    "_ALLOCATION_FAILED",
+    "_STATUS_NOT_INITIALIZED",
+    "Unable to find a valid cuDNN algorithm",
+    "unable to find an engine",
+)
 
 
 def cpu_count() -> int:
@@ -60,17 +70,6 @@ def free_memory_bytes() -> int:
 
     own = psutil.Process().memory_full_info().uss
     return min(psutil.virtual_memory().available, memory_bytes() - own)
-
-
-def gpus_gb() -> dict[str, float]:
-    """Return each usable GPU's memory, by the name that `CUDA_VISIBLE_DEVICES` knows it by."""
-    if not any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg")):
-        return {}  # Known without the second that importing torch takes.
-    import torch
-
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
-    return {names[n]: torch.cuda.get_device_properties(n).total_memory / 1e9 for n in range(count)}
 
 
 def is_out_of_memory(error: BaseException) -> bool:

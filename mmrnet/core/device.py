@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from mmrnet.core.encoder import Encoder
+from mmrnet.gpus import usable_gpus
 from mmrnet.hardware import cpu_count, free_memory_bytes, memory_bytes
 
 __all__ = [
@@ -19,10 +20,12 @@ __all__ = [
     "best_device",
     "compile_encoders",
     "half_precision",
+    "is_worth_compiling",
     "loader",
     "rows_that_fit",
     "seeded",
     "stepping",
+    "total_memory_bytes",
 ]
 
 log = logging.getLogger(__name__)
@@ -33,6 +36,7 @@ ACTIVATION_SHARE = 0.3
 SHARE_OF_FREE_MEMORY = 0.6
 MAX_LOADERS = 12
 LOADING_LIMIT_S = 600
+WORTH_COMPILING_IMAGES = 250_000
 
 
 class Batches(Protocol):
@@ -43,15 +47,18 @@ class Batches(Protocol):
 
 
 def best_device() -> torch.device:
-    """Return the accelerator that torch can use, or the CPU."""
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    """Return the CPU, or the usable GPU with the most free memory, made torch's current one."""
+    for gpu in usable_gpus():
+        torch.cuda.set_device(gpu.index)
+        return torch.device("cuda", gpu.index)
+    return torch.device("cpu")
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Make torch repeatable inside the block, and give the caller's random state back after it."""
     with (
-        torch.random.fork_rng(devices=range(torch.cuda.device_count())),
+        torch.random.fork_rng(devices=[gpu.index for gpu in usable_gpus()]),
         torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True),
     ):
         torch.manual_seed(seed)
@@ -61,8 +68,9 @@ def seeded(seed: int) -> Iterator[None]:
 def half_precision(device: torch.device) -> torch.dtype | None:
     """Return the 16-bit type that the hardware computes in. Emulating one is slower than none."""
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if native else torch.float16
+        return (
+            torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+        )
     if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16"):
         return torch.bfloat16
     return None
@@ -88,6 +96,11 @@ def loader(batches: Batches, steps: range, device: torch.device) -> DataLoader:
     )
 
 
+def is_worth_compiling(device: torch.device, images: int) -> bool:
+    """Tell whether compiling saves more time than it takes, in training on so many images."""
+    return device.type == "cuda" and images >= WORTH_COMPILING_IMAGES
+
+
 def compile_encoders(module: nn.Module) -> None:
     """Have a module's encoders fuse their kernels and replay them as CUDA graphs."""
     log.info("Compiling the network, which takes a minute or two.")
@@ -106,6 +119,11 @@ def stepping(*, compiled: bool) -> Iterator[None]:
         if compiled:
             torch.compiler.cudagraph_mark_step_begin()
         yield
+
+
+def total_memory_bytes(device: torch.device) -> int:
+    """Return the memory of a GPU, or for the CPU that of the machine."""
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else memory_bytes()
 
 
 def rows_that_fit(
@@ -133,11 +151,10 @@ def rows_that_fit(
     module.eval()  # Leaves the running statistics alone.
     row_bytes = kept_bytes(2) - kept_bytes(1)  # The weights and their 16-bit copies cancel.
     if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        free += torch.cuda.memory_reserved(device)
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     else:
-        free, total = free_memory_bytes(), memory_bytes()
-    room = min(ACTIVATION_SHARE * total, SHARE_OF_FREE_MEMORY * free)
+        free = free_memory_bytes()
+    room = min(ACTIVATION_SHARE * total_memory_bytes(device), SHARE_OF_FREE_MEMORY * free)
     rows = max(1, int(room / max(1, row_bytes)))
     if rows < len(inputs):
         log.info("Each batch takes %d passes, to fit in memory.", math.ceil(len(inputs) / rows))

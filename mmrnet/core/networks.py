@@ -21,7 +21,7 @@ from mmrnet.core.head import Head
 from mmrnet.core.modality import Modality, Progress, weights_of
 from mmrnet.core.model_folder import SHARED_ENCODER, weight_names
 from mmrnet.core.recipe import AugmentConfig, Recipe
-from mmrnet.core.runtime import SavedEncoder, open_runtime
+from mmrnet.core.runtime import SavedEncoder, open_runtime, torch_runtime
 from mmrnet.core.trainer import fit
 from mmrnet.execution import Pool
 from mmrnet.tables import Fold
@@ -55,8 +55,9 @@ class Networks:
         self.groups = np.array([f"{y} {s}" for y, s in zip(labels, strata, strict=True)])
         self.frozen = recipe.network.frozen
         self._draws_evenly = recipe.training.balance == "batches" or any(strata)
-        self.shared_weights = [work / SHARED_ENCODER] * self.frozen
-        for weights in self.shared_weights:
+        weights = work / SHARED_ENCODER
+        self.shared_weights = [weights] if self.frozen else []
+        if self.frozen:
             if not weights.exists():
                 with seeded(recipe.seed):
                     save_weights(new_encoder(recipe.network, modality.image_shape), weights)
@@ -122,7 +123,7 @@ class Networks:
             save_weights(encoder, folder / encoder_name)
             # Converting a network for OpenVINO would not pay for a single pass.
             saved = SavedEncoder(weights=folder / encoder_name, checksum="", image_shape=shape)
-            run = open_runtime(saved, "cuda-float32" if torch.cuda.is_available() else "torch")
+            run = open_runtime(saved, torch_runtime())
         marks, weights = {}, {}
         for patient in patients:
             bags = []

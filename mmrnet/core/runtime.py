@@ -11,6 +11,7 @@ import numpy as np
 
 from mmrnet.core.compiled import Compiled, processor_features
 from mmrnet.errors import RunError
+from mmrnet.gpus import usable_gpus
 from mmrnet.hardware import RuntimeName, is_out_of_memory
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ __all__ = [
     "exact_runtime",
     "faster_runtimes",
     "open_runtime",
+    "torch_runtime",
 ]
 
 log = logging.getLogger(__name__)
@@ -55,11 +57,9 @@ class Runtime(Protocol):
 
 def faster_runtimes() -> list[RuntimeName]:
     """Return the runtimes below float32 that this machine computes natively, fastest first."""
-    import torch
-
     able = processor_features()
     has: dict[RuntimeName, bool] = {
-        "cuda-float16": torch.cuda.is_available(),
+        "cuda-float16": bool(usable_gpus()),
         # Without VNNI, sums of 8-bit products saturate, unlike those that were checked.
         "openvino-int8": bool(able.get("avx512_vnni") or able.get("avx_vnni")),
         "openvino-bfloat16": bool(able.get("avx512_bf16")),
@@ -69,11 +69,13 @@ def faster_runtimes() -> list[RuntimeName]:
 
 def exact_runtime() -> RuntimeName:
     """Return this machine's fastest runtime in float32."""
-    import torch
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return "openvino-float32" if is_x86 and not usable_gpus() else torch_runtime()
 
-    if torch.cuda.is_available():
-        return "cuda-float32"
-    return "openvino-float32" if platform.machine().lower() in ("x86_64", "amd64") else "torch"
+
+def torch_runtime() -> RuntimeName:
+    """Return the fastest runtime in float32 that needs no conversion of the network."""
+    return "cuda-float32" if usable_gpus() else "torch"
 
 
 def _preferred(approved: Collection[str]) -> RuntimeName:
@@ -113,10 +115,15 @@ class _Torch:
     def __init__(self, encoder: SavedEncoder, name: RuntimeName) -> None:
         import torch
 
-        self.name = name
-        self.device, self.half = "cpu" if name == "torch" else "cuda", name == "cuda-float16"
-        self.module = encoder.load().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.at_once = 128 if self.device == "cuda" else 8
+        from mmrnet.core.device import best_device
+
+        self.name, self.half = name, name == "cuda-float16"
+        self.device = torch.device("cpu") if name == "torch" else best_device()
+        self.at_once = 8 if name == "torch" else 128
+        try:
+            self.module = encoder.load().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        except torch.OutOfMemoryError as error:
+            raise RunError("The GPU has no room for the model's networks.") from error
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         features = self._run(images, half=self.half)
@@ -129,7 +136,7 @@ class _Torch:
 
         with (
             torch.inference_mode(),
-            torch.autocast(self.device, torch.float16, enabled=half),
+            torch.autocast(self.device.type, torch.float16, enabled=half),
             # By default a GPU's float32 convolutions keep only ten bits of each number.
             torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
         ):

@@ -15,10 +15,12 @@ from mmrnet.core.device import (
     Batches,
     compile_encoders,
     half_precision,
+    is_worth_compiling,
     loader,
     rows_that_fit,
     seeded,
     stepping,
+    total_memory_bytes,
 )
 from mmrnet.core.recipe import TrainingConfig
 from mmrnet.errors import RunError
@@ -32,8 +34,6 @@ log = logging.getLogger(__name__)
 CHECKPOINT_EVERY_S = 60
 HELD_OUT_BATCHES = 8
 SETTLING_BATCHES = 16
-# Below this many images, compiling for a GPU takes longer than it saves.
-WORTH_COMPILING_IMAGES = 250_000
 
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """Given a module's outputs and their targets, returns their mean loss."""
@@ -54,14 +54,15 @@ def fit(
     """Train `module` in place, and return each epoch's training and held-out loss.
 
     The held-out loss is only recorded: the last epoch is always the one kept. If `checkpoint`
-    exists, training goes on from it, to the weights that an unbroken run would reach. A batch that
-    does not fit in memory is taken in several passes, whose gradients are added.
+    exists, training goes on from it, on any kind of device. A batch that does not fit in memory is
+    taken in several passes, whose gradients are added.
     """
     limit_threads()
     module.to(device)
     optimizer = _optimizer(module, config)
     half = half_precision(device) if config.mixed_precision else None
     scaler = torch.amp.GradScaler(device.type, enabled=half is torch.float16)
+    place = [device.type, total_memory_bytes(device)]
     stateful = {"module": module, "optimizer": optimizer, "scaler": scaler}
 
     def forward(inputs: torch.Tensor) -> torch.Tensor:
@@ -76,39 +77,47 @@ def fit(
             yield loss(forward(inputs), targets) * (len(inputs) / len(batch[0]))
 
     history: list[dict[str, float]] = []
+    first_inputs, rows = batches[0][0], 0
     if checkpoint.exists():
         saved = torch.load(checkpoint, map_location="cpu", weights_only=True)
         for name, part in stateful.items():
-            part.load_state_dict(saved[name])  # type: ignore[attr-defined]
-        history, rows = saved["history"], saved["rows"]
+            if saved[name]:  # A scaler has no state unless it trained in float16.
+                part.load_state_dict(saved[name])  # type: ignore[attr-defined]
+        # What fitted in one device's memory says nothing of another's.
+        history, rows = saved["history"], saved["rows"] if saved.get("device") == place else 0
         log.info("Resuming after epoch %d of %d.", len(history), config.epochs)
-    elif config.images_per_pass:
-        rows = max(1, config.images_per_pass * len(batches[0][0]) // config.batch_size)
-    else:
+    if not rows and config.images_per_pass:
+        rows = max(1, config.images_per_pass * len(first_inputs) // config.batch_size)
+    if not rows:
         with seeded(seed):
-            rows = rows_that_fit(module, forward, batches[0][0], device)
+            rows = rows_that_fit(module, forward, first_inputs, device)
     images = config.epochs * len(batches) * config.batch_size
-    is_worth_it = device.type == "cuda" and images >= WORTH_COMPILING_IMAGES
-    if is_compiled := is_worth_it and rows >= len(batches[0][0]):
+    # A CUDA graph would overwrite the gradients of the pass before, so a batch must fit in one.
+    has_compiled = is_compiled = is_worth_compiling(device, images) and rows >= len(first_inputs)
+    if has_compiled:
         compile_encoders(module)
 
     def running(*, compiled: bool) -> AbstractContextManager:
-        return stepping(compiled=compiled) if is_compiled else nullcontext()
+        return stepping(compiled=compiled) if has_compiled else nullcontext()
 
     def learn(batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
-        """Take one step, in more passes if memory runs out, and return its loss."""
-        nonlocal rows
+        """Take one step, uncompiled or in more passes if need be, and return its loss."""
+        nonlocal rows, is_compiled
         while True:
             optimizer.zero_grad()
             value = torch.zeros((), device=device)
             try:
-                # A CUDA graph would overwrite the gradients of the pass before.
-                with running(compiled=rows >= len(batch[0])):
+                with running(compiled=is_compiled):
                     for part in passes(batch):
                         scaler.scale(part).backward()
                         value += part.detach()
                 break
             except RuntimeError as error:
+                if is_compiled:  # The backward pass is compiled only as it first runs.
+                    log.warning("Going on uncompiled, after a %s.", type(error).__name__)
+                    is_compiled = False
+                    torch.compiler.reset()  # Frees the CUDA graphs' memory.
+                    continue
                 rows = min(rows, len(batch[0])) // 2
                 if not (rows and is_out_of_memory(error)):
                     raise
@@ -148,7 +157,7 @@ def fit(
         if time.monotonic() - saved_at >= CHECKPOINT_EVERY_S:
             state = {name: part.state_dict() for name, part in stateful.items()}  # type: ignore[attr-defined]
             with whole(checkpoint) as draft, draft.open("wb") as file:
-                torch.save({**state, "history": history, "rows": rows}, file)
+                torch.save({**state, "history": history, "rows": rows, "device": place}, file)
             saved_at = time.monotonic()
     optimizer.zero_grad()
     module.eval().cpu()

@@ -9,7 +9,8 @@ from queue import Empty, LifoQueue
 
 from mmrnet.execution.child import Call, Child, StoppedError
 from mmrnet.execution.needs import Need
-from mmrnet.hardware import cpu_count, gpus_gb, memory_bytes
+from mmrnet.gpus import gpus_gb
+from mmrnet.hardware import cpu_count, memory_bytes
 
 __all__ = ["Children", "Machine", "shares"]
 

@@ -15,13 +15,15 @@ class Need:
     """The share of one process.
 
     Without `cores` it takes them all, or with several GPUs one of those and its part of the cores.
-    Beside a GPU it takes half its `cores`, since they are left only the reading. `start_s`
-    is about how long it takes to import what it needs.
+    Beside a GPU it takes half its `cores`, since they are left only the reading, and does the work
+    of `gpu_gain` processes without one. GPUs are left idle where they have room for so few
+    processes that the CPU alone would do more. `start_s` is about how long it takes to start.
     """
 
     cores: int | None = None
     memory_gb: float = 0
     gpu_gb: float = 0
+    gpu_gain: float = 1
     start_s: float = 5
 
     def environments(
@@ -37,23 +39,26 @@ class Need:
         >>> [one["CUDA_VISIBLE_DEVICES"] for one in TRAINING.environments(16, 64, gpus_gb)]
         ['4', '7']
         """
-        count = 1
+        names, count = list(gpus_gb), len(gpus_gb)
         if self.cores:
-            each = max(1, self.cores // 2) if gpus_gb else self.cores
-            count = min(cores // each, int(memory_gb / self.memory_gb))
-            if gpus_gb and self.gpu_gb:
-                count = min(count, len(gpus_gb) * int(min(gpus_gb.values()) / self.gpu_gb))
-        count, names = max(count, len(gpus_gb), 1), list(gpus_gb)
-        threads = str(max(1, cores // count))
+            in_memory = int(memory_gb / self.memory_gb)
+            without_gpus = max(1, min(cores // self.cores, in_memory))
+            # A GPU's name once for each process that it has room for, the GPUs taking turns.
+            rooms = {name: int(gb / self.gpu_gb) for name, gb in gpus_gb.items() if self.gpu_gb}
+            turns = range(max(rooms.values(), default=0))
+            names = [name for turn in turns for name in rooms if turn < rooms[name]]
+            count = min(len(names), max(1, min(cores // max(1, self.cores // 2), in_memory)))
+            if count * self.gpu_gain < without_gpus:
+                names, count = [], without_gpus
+        threads = dict.fromkeys(_THREAD_VARIABLES, str(max(1, cores // max(1, count))))
         return [
-            dict.fromkeys(_THREAD_VARIABLES, threads)
-            | ({"CUDA_VISIBLE_DEVICES": names[index % len(names)]} if names else {})
-            for index in range(count)
+            threads | {"CUDA_VISIBLE_DEVICES": name}
+            for name in names[:count] or [""] * max(1, count)
         ]
 
 
 HEADERS = Need(cores=1, memory_gb=0.5, start_s=0.3)
 READING = Need(cores=1, memory_gb=3, gpu_gb=1.5)  # A tumour finder may run while slides are read.
-SCORING = Need(cores=4, memory_gb=4, gpu_gb=3)
+SCORING = Need(cores=4, memory_gb=4, gpu_gb=3, gpu_gain=8)
 SERVING = Need()
 TRAINING = Need()

@@ -14,6 +14,7 @@ from mmrnet.core.model import load_model
 from mmrnet.core.model_folder import is_fused
 from mmrnet.core.runtime import exact_runtime, faster_runtimes
 from mmrnet.errors import MmrnetError
+from mmrnet.gpus import gpu_faults, usable_gpus
 from mmrnet.hardware import cpu_count, memory_bytes
 from mmrnet.storage import cache_folder
 
@@ -81,8 +82,8 @@ def _machine() -> Iterator[tuple[str, str]]:
         "Processor",
         f"{processor}; {cpu_count()} core(s) and {memory_bytes() / 1e9:.0f} GB to use",
     )
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    yield "GPU", ", ".join(map(torch.cuda.get_device_name, range(count))) or "none"
+    gpus = [f"{gpu.name}, with {gpu.free_gb:.0f} GB free." for gpu in usable_gpus()]
+    yield "GPU", " ".join([*gpus, *gpu_faults()]) or "none"
     yield "Runtimes", ", ".join([*faster_runtimes(), exact_runtime()])
 
 

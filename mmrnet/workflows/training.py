@@ -18,7 +18,8 @@ from mmrnet.core.model_folder import Manifest, write_model
 from mmrnet.core.precision import Reference, with_precisions
 from mmrnet.core.recipe import Recipe, load_recipe
 from mmrnet.errors import TableError
-from mmrnet.hardware import gpus_gb, limit_threads
+from mmrnet.gpus import usable_gpus
+from mmrnet.hardware import limit_threads
 from mmrnet.storage import checksum, digest
 from mmrnet.tables import (
     TRAIN,
@@ -107,7 +108,7 @@ def train(
 
     limit_threads()
     drawn = len(table.patients) * config.training.images_per_patient * config.training.epochs
-    if drawn > MANY_IMAGES and not (config.network.frozen or scheduler or gpus_gb()):
+    if drawn > MANY_IMAGES and not (config.network.frozen or scheduler or usable_gpus()):
         log.warning(
             "There is no GPU, so this recipe may take days. 'ct-quick' and 'slide-msi' suit a CPU."
         )

@@ -28,7 +28,26 @@ class Greedy(nn.Module):
         return bags
 
 
-def train(folder, *, first=nn.Identity, dropout=0.0, on_step=lambda step: None, **changes):
+class FailsOnceBackwards(nn.Module):
+    """Raises in its first backward pass, as a library that cannot get its workspace does."""
+
+    def __init__(self):
+        super().__init__()
+        self.messages = ["CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`"]
+
+    def forward(self, bags):
+        bags = bags.clone().requires_grad_()
+        bags.register_hook(self.fail)
+        return bags
+
+    def fail(self, gradient):
+        if self.messages:
+            raise RuntimeError(self.messages.pop())
+
+
+def train(
+    folder, *, first=nn.Identity, dropout=0.0, on_step=lambda step: None, device="cpu", **changes
+):
     values = {"epochs": 4, "batch_size": 16, "images_per_patient": 8, "mixed_precision": False}
     config = TrainingConfig(**{**values, "learning_rate": 0.01, **changes})
     with seeded(1):
@@ -42,7 +61,7 @@ def train(folder, *, first=nn.Identity, dropout=0.0, on_step=lambda step: None, 
         held_out=batches,
         seed=0,
         checkpoint=folder / "checkpoint",
-        device=torch.device("cpu"),
+        device=torch.device(device),
         on_step=on_step,
     )
     return nn.utils.parameters_to_vector(module.parameters()).detach().numpy(), history
@@ -75,6 +94,26 @@ def test_a_run_stopped_inside_an_epoch_resumes_to_the_same_weights(tmp_path, mon
     assert steps[0] == 13  # Two epochs of six steps were saved.
     assert np.array_equal(resumed[0], unbroken[0])
     assert resumed[1] == unbroken[1]
+
+
+def test_a_library_that_gets_no_workspace_gives_more_passes(tmp_path, caplog):
+    weights = train(tmp_path, first=FailsOnceBackwards)[0]
+    assert weights == pytest.approx(train(tmp_path)[0], abs=1e-6)
+    assert "Out of memory" in caplog.text
+
+
+def test_a_checkpoint_of_another_device_resumes_with_passes_that_fit_this_one(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(trainer, "CHECKPOINT_EVERY_S", 0)
+    train(tmp_path, epochs=2, schedule="constant")
+    saved = torch.load(tmp_path / "checkpoint")
+    scaler = torch.amp.GradScaler("cpu").state_dict()
+    saved |= {"device": ["cuda", 80 * 10**9], "rows": 1000, "scaler": scaler}
+    torch.save(saved, tmp_path / "checkpoint")
+    resumed = train(tmp_path, first=Greedy, images_per_pass=8, schedule="constant")[0]
+    assert "Out of memory" not in caplog.text
+    assert resumed == pytest.approx(train(tmp_path / "b", schedule="constant")[0], abs=1e-6)
 
 
 def test_training_leaves_the_global_random_state_alone(tmp_path):

@@ -62,17 +62,21 @@ list(Pool().isolated(chore, [Path({str(tmp_path / "pid")!r})], TRAINING))"""
 @pytest.mark.parametrize(
     ("need", "cores", "memory_gb", "gpus_gb", "expected"),
     [
-        (READING, 16, 128, {}, [("1", None)] * 16),
-        (READING, 16, 7, {}, [("8", None)] * 2),
-        (SCORING, 2, 2, {}, [("2", None)]),
+        (READING, 16, 128, {}, [("1", "")] * 16),
+        (READING, 16, 7, {}, [("8", "")] * 2),
+        (SCORING, 2, 2, {}, [("2", "")]),
         (SCORING, 8, 64, {"0": 7}, [("4", "0")] * 2),
         (SCORING, 8, 64, {"2": 80, "5": 80}, [("2", "2"), ("2", "5")] * 2),
-        (TRAINING, 64, 512, {}, [("64", None)]),
+        (READING, 64, 512, {"0": 2}, [("1", "")] * 64),
+        (READING, 4, 64, {"0": 80}, [("1", "0")] * 4),
+        (SCORING, 64, 512, {"0": 2}, [("4", "")] * 16),
+        (SCORING, 8, 64, {"0": 12, "1": 4}, [("2", "0"), ("2", "1"), ("2", "0"), ("2", "0")]),
+        (TRAINING, 64, 512, {}, [("64", "")]),
     ],
 )
 def test_processes_share_the_cores_memory_and_gpus(need, cores, memory_gb, gpus_gb, expected):
     found = need.environments(cores, memory_gb, gpus_gb)
-    assert [(one["MMRNET_THREADS"], one.get("CUDA_VISIBLE_DEVICES")) for one in found] == expected
+    assert [(one["MMRNET_THREADS"], one["CUDA_VISIBLE_DEVICES"]) for one in found] == expected
 
 
 @needs_two_cores
