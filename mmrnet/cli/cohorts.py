@@ -25,7 +25,10 @@ def cohort(
     id_column: Annotated[
         str | None, typer.Option("--id", metavar="COL", help="The column that matches the images.")
     ] = None,
-    label: Annotated[str | None, typer.Option(metavar="COL", help="The label's column.")] = None,
+    label: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COL", help="The label's column. Repeat it for the four IHC columns."),
+    ] = None,
     positive: Positive = None,
     where: Annotated[
         list[str] | None,

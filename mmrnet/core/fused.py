@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -76,7 +76,7 @@ class FusedModel:
             theirs = next(
                 one.manifest.classes for one in self.members.values() if one.id == own.model
             )
-            calls = dict(zip(astuple(theirs), astuple(self.classes), strict=True))
+            calls = {theirs.negative: self.classes.negative, theirs.positive: self.classes.positive}
             return replace(
                 own, call=calls.get(own.call, own.call), warnings=(*own.warnings, *others)
             )

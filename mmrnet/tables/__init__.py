@@ -13,6 +13,7 @@ from mmrnet.tables.predictions import (
 from mmrnet.tables.reading import read_table
 from mmrnet.tables.splits import Fit, Fold, SplitConfig, SplitPlan, plan_splits
 from mmrnet.tables.subtypes import read_subtypes
+from mmrnet.tables.targets import same_target
 from mmrnet.tables.values import parse_dates, parse_ids, parse_numbers
 from mmrnet.tables.writing import write_table
 
@@ -45,5 +46,6 @@ __all__ = [
     "read_subtypes",
     "read_table",
     "refuse_identifiers",
+    "same_target",
     "write_table",
 ]

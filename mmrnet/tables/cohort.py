@@ -12,17 +12,22 @@ import pandas as pd
 from mmrnet.errors import TableError
 from mmrnet.tables.columns import find_column, key, optional_column, words
 from mmrnet.tables.headers import holds_places
+from mmrnet.tables.ihc import ihc_columns
+from mmrnet.tables.label_columns import label_cells, named_label_columns, usual_label_columns
 from mmrnet.tables.labels import Classes, is_msi_low, map_labels, value_key
-from mmrnet.tables.messages import cell_error, listed
+from mmrnet.tables.messages import cell_error, listed, source_of
 from mmrnet.tables.reading import read_table
+from mmrnet.tables.targets import same_target
 from mmrnet.tables.values import parse_dates, parse_ids
 
 TRAIN = "train"
+LABEL_TARGET = "label_target"
+"""The column that names what `label` is the status of."""
 
 _REQUIRED = ("patient_id", "path", "label")
-_OPTIONAL = ("site", "split", "date")
+_OPTIONAL = ("site", "split", "date", LABEL_TARGET)
 _SELECTORS = ("study", "series")
-_IMAGE_COLUMNS = (*_SELECTORS, "mpp", "mask", "outlines")
+_IMAGE_COLUMNS = (*_SELECTORS, "mpp", "mask", "segment", "outlines")
 RESERVED = (*_REQUIRED, *_OPTIONAL, *_IMAGE_COLUMNS)
 """The columns that mean something to the reader of a cohort table."""
 _TRAIN_SPELLINGS = {
@@ -105,22 +110,25 @@ def read_cohort(
     positive: str | None = None,
     classes: Classes | None = None,
     exclude: Sequence[str] = (),
+    label: Sequence[str] = (),
 ) -> Cohort:
     """Read a table with `patient_id`, `path`, `label` and optionally `split`, `date` and `site`.
 
     `positive` and `classes` are those of `map_labels`. Patients with a label in `exclude` are
-    left out. The paths are not opened.
+    left out. `label` names another column to take the labels from, or the four columns of the
+    stains for MLH1, PMS2, MSH2 and MSH6. The paths are not opened.
 
     Raises
     ------
     TableError
-        If a column is missing or unreadable, no patient is usable, or the table could put one
-        patient on both sides of a split.
+        If a column is missing or unreadable, no patient is usable, the labels are of another
+        target than `classes`, or the table could put one patient on both sides of a split.
     """
     path = Path(path)
-    table = read_table(path, expect=_REQUIRED)
+    label = [label] if isinstance(label, str) else label
+    table = read_table(path, expect=[*_REQUIRED, *label])
     try:
-        headers = {name: find_column(table, name) for name in _REQUIRED}
+        headers = {name: find_column(table, name) for name in ("patient_id", "path")}
     except TableError as error:
         raise TableError(f"{error} 'mmrnet cohort' makes this table from a spreadsheet.") from None
     headers |= {name: found for name in _OPTIONAL if (found := optional_column(table, name))}
@@ -128,7 +136,9 @@ def read_cohort(
     column = {name: table[headers[name]] if name in headers else blank for name in _OPTIONAL}
     ids = parse_ids(table[headers["patient_id"]])
     # A footnote or a total under the table has no id, and what stands in its cells is no label.
-    labels = table[headers["label"]].where(ids != "", "")
+    sources = named_label_columns(table, label) or _label_columns(table)
+    given = label_cells(table[sources].where(ids != "", "", axis=0), sources, positive)
+    labels = given.texts
     unwanted = {*map(value_key, exclude)}
     is_unwanted = labels.map(
         lambda text: (
@@ -136,7 +146,11 @@ def read_cohort(
         )
     ).astype(bool)
     mapped = map_labels(
-        labels.mask(is_unwanted, ""), header=headers["label"], positive=positive, classes=classes
+        labels.mask(is_unwanted, ""),
+        header=given.header,
+        positive=given.positive,
+        classes=classes,
+        target=_stated_target(column[LABEL_TARGET]) if key(given.header) == "label" else "",
     )
     parsed = zip(
         table.to_dict("index").items(),
@@ -148,14 +162,14 @@ def read_cohort(
         strict=True,
     )
     by_patient = defaultdict(list)
-    for (number, cells), id_, site, label, split, date in parsed:
+    for (number, cells), id_, site, class_, split, date in parsed:
         images = _image_path(cells[headers["path"]], path.parent)
         by_patient[id_, site].append(
             _Entry(
                 number=number,
                 id=id_,
                 site=site,
-                label=label,
+                label=class_,
                 split=split,
                 date=date,
                 path=images,
@@ -166,7 +180,8 @@ def read_cohort(
     others = {
         header: "_".join(words(header)) or header
         for header in table.columns
-        if header not in [headers[name] for name in _REQUIRED]
+        if header
+        not in (headers["patient_id"], headers["path"], headers.get(LABEL_TARGET), *sources)
     }
     patients, excluded = [], []
     for entries in by_patient.values():
@@ -182,7 +197,7 @@ def read_cohort(
             f"{path.name} has no usable patient; for one, {excluded[0].reason}. "
             "Each needs an id, a path and one label."
         )
-    notes = (*mapped.notes, *_check_splits(patients, "split" in headers, path))
+    notes = (*given.notes, *mapped.notes, *_check_splits(patients, "split" in headers, path))
     if repeated := _ids_at_several_sites(patients):
         if not holds_places(column["site"].tolist()):
             raise TableError(
@@ -193,6 +208,28 @@ def read_cohort(
     return Cohort(
         patients=tuple(patients), classes=mapped.classes, notes=notes, excluded=tuple(excluded)
     )
+
+
+def _label_columns(table: pd.DataFrame) -> list[str]:
+    if header := optional_column(table, "label"):
+        return [header]
+    stains = ihc_columns(table.columns)
+    if stains and usual_label_columns(table) == stains:
+        return stains
+    raise TableError(
+        f"{source_of(table)} has no column 'label'. Name the column of the labels with "
+        f"--label COLUMN; the headers are {listed(table.columns, limit=20)}."
+    )
+
+
+def _stated_target(column: pd.Series) -> str:
+    names = list(filter(None, column.unique()))
+    if not all(same_target(name, names[0]) for name in names):
+        raise TableError(
+            f"{source_of(column)} holds labels of several targets: {listed(names)}. "
+            "Make one table for each."
+        )
+    return names[0] if names else ""
 
 
 def _sites(column: pd.Series, ids: pd.Series) -> list[str]:

@@ -3,24 +3,36 @@
 import re
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from itertools import pairwise
 
 import pandas as pd
+from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from mmrnet.errors import TableError
 from mmrnet.tables.columns import key, words
 from mmrnet.tables.messages import cell_error, listed, source_of
+from mmrnet.tables.targets import MMR, MSI, same_target, target_of
 from mmrnet.tables.values import text_column
 
 
 @dataclass(frozen=True)
 class Classes:
-    """The display names of label 0 and label 1."""
+    """The display names of label 0 and label 1.
+
+    `target` is what they are the status of, such as "MMR" or "KRAS", and is empty where that is
+    not known. Compare it with `same_target`: `==` looks at the two names alone.
+    """
 
     negative: str
     positive: str
+    target: str = field(default="", compare=False)
+
+    @model_serializer(mode="wrap")
+    def _stored(self, handler: SerializerFunctionWrapHandler) -> dict[str, str]:
+        # A model's id is the hash of what it stores, so a model without a target stores none.
+        return {name: text for name, text in handler(self).items() if text}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,13 +67,13 @@ _YES = _Meaning("yes or no", True)
 _MSI_LOW = "msil|msilow"
 _MMR = _Vocabulary(
     "mismatch repair",
-    Classes("pMMR", "dMMR"),
+    Classes("pMMR", "dMMR", MMR),
     "pmmr|mmrp|(mmr)?proficient(mmr)?|mmr(intact|retained)",
     "dmmr|mmrd|(mmr)?deficien(t|cy)(mmr)?|mmr(loss|lost)",
 )
 _MSI = _Vocabulary(
     "mismatch repair",
-    Classes("MSS", "MSI-H"),
+    Classes("MSS", "MSI-H", MSI),
     f"(mss|{_MSI_LOW})+|nonmsih?|(microsatellite|ms|msi)?stable",
     "msi(h|high|mut)?|(microsatellite)?(un|in)stable",
 )
@@ -82,6 +94,18 @@ _VOCABULARIES = (_MMR, _MSI, _MUTATION, _STAIN, _PLAIN)
 # Headers that name the test but not a result: a "positive" stain for MLH1 means proficient.
 _TWO_WAY_HEADER = re.compile("mmr|mismatch|mlh1|msh2|msh6|pms2|ihc|microsatellite|^ms(status)?$")
 
+_NO_RESULT = re.compile(
+    r"(not?|never|un|non|nicht)(yet|been)?(test|done|perform|assess|evalu|determin|examin|analy"
+    r"|report|record|request|availab|applicab|known|interpret|classif|specif|stain|sequenc|result"
+    r"|data|info|tissue|tumou?r|sample|material|call|getestet|bestimm|untersuch|durchgef|beurteil"
+    r"|auswert|fait|réalis|évalu)\w*"
+    r"|n[dtek]|unk|tb[dc]|qns|missing|ka|inconnue?|unbekannt|ausstehend|desconocido|未(检测|查|做|知)"
+    r"|\w*(pending|await|fail|insufficient|inadequate|invalid|unknown|not(tested|done|performed))\w*"
+)
+_UNDECIDED = re.compile(
+    r"\w*(equivocal|indetermin|inconclusive|ambiguous|unclear|uncertain|borderline|discordant"
+    r"|doubtful|unklar|fraglich)\w*|.*\?"
+)
 _AGAINST_REST = " vs rest"
 
 _Groups = dict[_Meaning, list[str]]
@@ -93,6 +117,7 @@ def map_labels(
     header: str,
     positive: str | None = None,
     classes: Classes | None = None,
+    target: str = "",
 ) -> MappedLabels:
     """Map a column of labels to 0, 1 and None.
 
@@ -106,30 +131,47 @@ def map_labels(
         The value of the positive class. It is needed for words that are not known here.
     classes
         A trained model's classes. Label 1 is then the model's positive class.
+    target
+        The target's name, if it is known otherwise than from the header and the values.
 
     Raises
     ------
     TableError
-        If a value is unknown, or the positive class cannot be told without a guess.
+        If a value is unknown, the positive class cannot be told without a guess, or the labels
+        are of another target than `classes`.
 
     Examples
     --------
     >>> mapped = map_labels(["MSS", "msi_h", "NA"], header="status")
     >>> mapped.labels.tolist(), mapped.classes
-    ([0, 1, None], Classes(negative='MSS', positive='MSI-H'))
+    ([0, 1, None], Classes(negative='MSS', positive='MSI-H', target='MSI'))
     """
     column = text_column(values).rename(header)
-    if positive and positive.endswith(_AGAINST_REST):
-        column, positive = _against_rest(column, positive.removesuffix(_AGAINST_REST))
+    against_rest = (positive or "").endswith(_AGAINST_REST)
+    unlabelled = sorted(filter(is_open if against_rest else _has_no_result, column.unique()))
+    column = column.mask(column.isin(unlabelled), "")
+    if positive and against_rest:
+        named = positive.removesuffix(_AGAINST_REST)
+        column, positive = _against_rest(column, named)
+        own = target_of(header, named.split("|"))
+        target = target or (positive if "|" in named and own in ("", MMR, MSI) else own)
     groups = _group(column, explained=positive is not None or classes is not None)
+    if not positive:
+        _refuse_two_way(column, groups)
+    target = target or _target(header, column.unique().tolist())
     if classes is None:
-        chosen = _named(column, groups, positive) if positive else _usual(column, groups)
-        classes = _class_names(column, groups, chosen)
+        usual = _Meaning(next(iter(groups)).subject, True)
+        chosen = _named(column, groups, positive) if positive else usual
+        classes = replace(_class_names(column, groups, chosen), target=target)
     else:
+        _require_target(column, target, classes)
         chosen = _as_in_model(column, groups, positive, classes)
     label_of = {text: int(meaning == chosen) for meaning in groups for text in groups[meaning]}
     labels = pd.Series(map(label_of.get, column.tolist()), column.index, dtype=object, name=header)
-    return MappedLabels(labels=labels, classes=classes, notes=_notes(header, label_of, classes))
+    notes = _notes(header, label_of, classes)
+    if unlabelled:
+        notes += (f"Column {header!r}: {listed(unlabelled)} read as no label.",)
+    return MappedLabels(labels=labels, classes=classes, notes=notes)
 
 
 def value_key(text: str) -> str:
@@ -144,6 +186,38 @@ def value_key(text: str) -> str:
 def is_msi_low(text: str) -> bool:
     """Tell whether a label is MSI-L, in any spelling."""
     return bool(re.fullmatch(_MSI_LOW, key(text)))
+
+
+def is_open(text: str) -> bool:
+    """Tell whether a cell says that a test was not done, or that it decided nothing."""
+    return _has_no_result(text) or bool(_UNDECIDED.fullmatch(value_key(text)))
+
+
+def yes_or_no(text: str) -> bool | None:
+    """Return True for 1, yes, positive and the like, False for their opposites, or else None."""
+    meaning = _meaning(text)
+    return meaning.side if meaning.subject == _YES.subject else None
+
+
+def _has_no_result(text: str) -> bool:
+    return bool(_NO_RESULT.fullmatch(key(text)))
+
+
+def _target(header: str, texts: list[str]) -> str:
+    """Name the target. Words such as dMMR and MSS do so whatever stands above them."""
+    used = {known[0] for known in map(_known, filter(None, texts)) if known}
+    own = [one.classes.target for one in (_MMR, _MSI) if one in used]
+    return own[0] if own else target_of(header, texts)
+
+
+def _require_target(column: pd.Series, target: str, classes: Classes) -> None:
+    wanted = classes.target or _target("", [classes.negative, classes.positive])
+    if not same_target(target, wanted):
+        raise TableError(
+            f"{_where(column)} holds labels of {target}, but the model predicts {wanted}. Name "
+            f"the column for {wanted} with --label COLUMN. If the two are one target, call it "
+            f"{wanted!r} in the table too."
+        )
 
 
 def _against_rest(column: pd.Series, named: str) -> tuple[pd.Series, str]:
@@ -199,6 +273,13 @@ def _group(column: pd.Series, *, explained: bool) -> _Groups:
     if not groups:
         raise TableError(f"{_where(column)} holds no labels. Fill it in, or use another column.")
     unknown = [text for meaning in groups if meaning.side is None for text in groups[meaning]]
+    if undecided := list(filter(is_open, unknown)):
+        raise cell_error(
+            column,
+            column.index[column == undecided[0]][0],
+            "is not a known label, and belongs to neither class. Enter the final result, or leave "
+            "the cell blank to exclude the patient.",
+        )
     if unknown and (len(groups) > 2 or not explained):
         counts = column.value_counts()
         rarest = min(unknown, key=counts.get)
@@ -240,13 +321,12 @@ def _is_plain(groups: _Groups) -> bool:
     return all(meaning in (_YES, _YES.opposite()) for meaning in groups)
 
 
-def _usual(column: pd.Series, groups: _Groups) -> _Meaning:
+def _refuse_two_way(column: pd.Series, groups: _Groups) -> None:
     if _is_plain(groups) and _header_vocabulary(str(column.name)) is None:
         raise TableError(
             f"{_where(column)}: under this header, {_spellings(groups)} could mean either class. "
             "Name the value of the positive class (such as dMMR) with --positive VALUE."
         )
-    return _Meaning(next(iter(groups)).subject, True)
 
 
 def _named(column: pd.Series, groups: _Groups, positive: str) -> _Meaning:
@@ -274,12 +354,11 @@ def _as_in_model(
     if positive:
         return _named(column, groups, positive)
     if _is_plain(groups):
-        yes = _usual(column, groups)
         if same_names:
             return wanted
         vocabulary = _header_vocabulary(str(column.name))
-        if wanted.side and vocabulary and vocabulary.subject in (wanted.subject, yes.subject):
-            return yes
+        if wanted.side and vocabulary and vocabulary.subject in (wanted.subject, _YES.subject):
+            return _YES
     raise TableError(
         f"{_where(column)} holds {_spellings(groups)}, but the model's classes are "
         f"{classes.negative!r} and {classes.positive!r}. Use those names, or give the value "

@@ -1,6 +1,5 @@
 """Find the columns of a hospital's spreadsheet that hold the id, the label and the site."""
 
-import re
 from collections.abc import Collection, Sequence
 
 import pandas as pd
@@ -26,32 +25,6 @@ ZEROS_REMEDY = (
     "Excel strips leading zeros, and 007 is not 7: format the column as text and restore them."
 )
 
-_MAX_LABEL_SPELLINGS = 20
-
-
-def label_column(table: pd.DataFrame) -> str:
-    """Return the one column whose header names a label. Values can only rule a column out."""
-
-    def could_be(header: str) -> bool:
-        values = set(table[header].tolist()) - {""}
-        numbers = sum(bool(re.fullmatch(r"[\d.,-]+", value)) for value in values)
-        return 0 < len(values) <= _MAX_LABEL_SPELLINGS and numbers <= 4
-
-    for meaning in headers.LABELS:
-        named = saying(table.columns, meaning)
-        found = list(filter(could_be, named)) or [one for one in named if not any(table[one])]
-        if len(found) == 1:
-            return found[0]
-        if named:
-            raise TableError(
-                f"{source_of(table)}: it is not clear that the label is in "
-                f"{listed(found or named)}. Name one column with --label COLUMN."
-            )
-    raise TableError(
-        f"{source_of(table)} has no header that names a label, such as 'label', 'MMR' or 'MSI'. "
-        f"Give --label one of {listed(table.columns, limit=20)}."
-    )
-
 
 def site_column(table: pd.DataFrame, names: Collection[str]) -> str | None:
     """Return the column that says which hospital a row is from, given the exports' names."""
@@ -74,7 +47,9 @@ def site_among(name: str, sites: Collection[str]) -> str:
     return found[0] if len(found) == 1 else ""
 
 
-def id_column(table: pd.DataFrame, studies: Sequence[Clues], *, skip: Collection[str]) -> str:
+def id_column(
+    table: pd.DataFrame, studies: Sequence[Clues], *, skip: Collection[str | None]
+) -> str:
     """Return the column that matches the most studies, of those that are not in `skip`.
 
     Raises

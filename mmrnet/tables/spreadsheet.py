@@ -2,7 +2,6 @@
 
 import datetime
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import pandas as pd
@@ -11,7 +10,8 @@ from mmrnet.errors import TableError
 from mmrnet.tables import headers
 from mmrnet.tables.columns import find_column
 from mmrnet.tables.criteria import Condition
-from mmrnet.tables.labels import Classes, map_labels
+from mmrnet.tables.label_columns import label_cells
+from mmrnet.tables.labels import Classes, map_labels, yes_or_no
 from mmrnet.tables.matching import Kind, Objection
 from mmrnet.tables.values import parse_dates
 
@@ -39,7 +39,7 @@ class Spreadsheet:
         self,
         table: pd.DataFrame,
         *,
-        label: str,
+        label: Sequence[str],
         positive: str | None,
         conditions: Sequence[Condition],
         before: str | None,
@@ -52,9 +52,10 @@ class Spreadsheet:
                 raise TableError(f"No row is left: for one, {example}. Change --where.")
             self._failed |= failed
             table = table.drop(index=list(failed))
-        mapped = map_labels(table[label], header=label, positive=positive)
+        given = label_cells(table, label, positive)
+        mapped = map_labels(given.texts, header=given.header, positive=given.positive)
         self.classes = mapped.classes
-        self.notes = mapped.notes
+        self.notes = (*given.notes, *mapped.notes)
         self._labels = mapped.labels.to_dict()
         self._cells = table.to_dict("index")
         self._events = parse_dates(table[before]).to_dict() if before else {}
@@ -89,16 +90,25 @@ class Spreadsheet:
         )
 
 
-def label_texts(classes: Classes) -> tuple[str, str]:
-    """Return what to write for label 0 and 1, so that they read back without `--positive`.
+def label_texts(classes: Classes) -> tuple[tuple[str, str], str]:
+    """Return what to write for label 0 and 1, and the target's name if those do not show it.
+
+    They read back without `--positive`.
 
     Examples
     --------
-    >>> label_texts(Classes("pMMR", "dMMR")), label_texts(Classes("dMMR", "pMMR"))
-    (('pMMR', 'dMMR'), ('0', '1'))
+    >>> label_texts(Classes("pMMR", "dMMR", "MMR"))
+    (('pMMR', 'dMMR'), '')
+    >>> label_texts(Classes("mutant", "wild-type", "KRAS"))
+    (('0', '1'), 'KRAS wild-type')
     """
     names = (classes.negative, classes.positive)
-    with suppress(TableError):
-        if map_labels(names, header="label").labels.tolist() == [0, 1]:
-            return names
-    return "0", "1"
+    try:
+        again = map_labels(names, header="label")
+    except TableError:
+        return ("0", "1"), classes.target
+    if again.labels.tolist() == [0, 1]:
+        return names, "" if again.classes.target == classes.target else classes.target
+    # With the usual classes the other way round, "KRAS: 1" would be taken for a mutation.
+    is_named = classes.target and yes_or_no(classes.positive) is None
+    return ("0", "1"), f"{classes.target} {classes.positive}" if is_named else classes.target

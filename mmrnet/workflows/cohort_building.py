@@ -15,8 +15,10 @@ from mmrnet.core.recipe import Recipe, load_recipe
 from mmrnet.errors import TableError
 from mmrnet.tables import SplitConfig, find_column, optional_column, read_table, roles, write_table
 from mmrnet.tables.clinical import clinical_columns
-from mmrnet.tables.cohort import one_spelling
+from mmrnet.tables.cohort import LABEL_TARGET, one_spelling
 from mmrnet.tables.criteria import Condition
+from mmrnet.tables.ihc import PROTEINS
+from mmrnet.tables.label_columns import named_label_columns, usual_label_columns
 from mmrnet.tables.labels import is_msi_low
 from mmrnet.tables.matching import Kind, Match, Matcher
 from mmrnet.tables.messages import listed
@@ -39,6 +41,7 @@ _USUAL_HEADERS = (
     "msi status",
     "sex",
     "age",
+    *PROTEINS,
 )
 
 
@@ -72,7 +75,7 @@ def build_cohort(
     out: Path | str,
     *,
     id_column: str | None = None,
-    label_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
     positive: str | None = None,
     where: Sequence[str] = (),
     before: str | None = None,
@@ -94,7 +97,8 @@ def build_cohort(
     out
         The CSV file to write. What is left out goes beside it, as `NAME.excluded.csv`.
     id_column, label_column, positive
-        Needed only where the spreadsheet leaves them in doubt.
+        Needed only where the spreadsheet leaves them in doubt. `label_column` is one column, or
+        the four of the stains for MLH1, PMS2, MSH2 and MSH6.
     where
         Conditions such as "age>=18" that a patient must meet, on the spreadsheet's columns or on
         what the images say.
@@ -129,12 +133,13 @@ def build_cohort(
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
     modality = modality_named(recipe.modality)(recipe)
 
-    table = read_table(labels, expect=[*filter(None, (id_column, label_column)), *_USUAL_HEADERS])
+    named = _several(label_column or ())
+    table = read_table(labels, expect=[*filter(None, (id_column, *named)), *_USUAL_HEADERS])
     if table.empty:
         raise TableError(f"{labels.name} has only a header. Add a row for each patient.")
     id_column = id_column and find_column(table, id_column)
     before = before and find_column(table, before)
-    label = find_column(table, label_column) if label_column else roles.label_column(table)
+    label = named_label_columns(table, named) or usual_label_columns(table)
     site = roles.site_column(table, [export.site or export.folder.name for export in exports])
     sites = pd.Series(one_spelling(table[site].tolist()) if site else "", table.index, dtype=str)
 
@@ -144,7 +149,7 @@ def build_cohort(
 
     found = survey(exports, modality, known_sites, progress)
     clues = [one.clues for one in found]
-    id_column = id_column or roles.id_column(table, clues, skip=(label, site or label))
+    id_column = id_column or roles.id_column(table, clues, skip=(*label, site))
     matcher = Matcher(table, id_column, sites)
     matches = matcher.match(clues)
     if all(one.objection and one.objection.kind == Kind.NO_ROW for one in matches) and not site:
@@ -153,7 +158,7 @@ def build_cohort(
     facts = dict.fromkeys(name for one in found for name in one.listing.facts)
     copies_of_id = [header for header in table if table[header].equals(table[id_column])]
     clinical = clinical_columns(
-        table, used=(*copies_of_id, label, site), taken=(*modality.options, *facts)
+        table, used=(*copies_of_id, *label, site), taken=(*modality.options, *facts)
     )
     on_images = [one for one in conditions if _is_about_images(one, table, facts)]
     sheet = Spreadsheet(
@@ -181,8 +186,8 @@ def build_cohort(
             shutil.copystat(out, excluded_path)
         kinds = ", ".join(f"{count} {kind}" for kind, count in excluded.items())
         raise TableError(f"No patient is left ({kinds}). {excluded_path} gives each reason.")
-    texts = label_texts(sheet.classes)
-    write_table(_cohort_table(members, label, texts, parts, folder), out)
+    texts, target = label_texts(sheet.classes)
+    write_table(_cohort_table(members, label[0], texts, target, parts, folder), out)
     shutil.copystat(out, excluded_path)
 
     patients = {member.patient: member.record.label for member in members}
@@ -237,6 +242,7 @@ def _cohort_table(
     members: Sequence[Member],
     label: str,
     texts: tuple[str, str],
+    target: str,
     parts: Mapping[tuple[str, str], str],
     folder: Path,
 ) -> pd.DataFrame:
@@ -249,6 +255,7 @@ def _cohort_table(
             "label": "MSI-L"
             if texts[0] == "MSS" and is_msi_low(member.record.cells[label])
             else texts[member.record.label],
+            **({LABEL_TARGET: target} if target else {}),
             **({"split": parts[member.patient]} if parts else {}),
             **{name: member.listing.options.get(name, "") for name in options},
             **member.facts,

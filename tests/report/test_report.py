@@ -91,7 +91,8 @@ def test_slides_of_one_case_are_one_patient_and_a_call_is_not_a_score(tmp_path):
     (tmp_path / "out/figures/training.png").write_text("the user's own")
     metrics, _ = report(tmp_path, columns, label="subtype", positive="MSI|EBV vs rest")
     assert (metrics["cohorts"]["all"]["n"], metrics["cohorts"]["all"]["auc"]["value"]) == (4, 1)
-    assert metrics["classes"] == {"negative": "other (CIN, GS)", "positive": "MSI or EBV"}
+    assert metrics["classes"]["negative"] == "other (CIN, GS)"
+    assert metrics["classes"]["positive"] == "MSI or EBV"
     assert (tmp_path / "out/figures/training.png").exists()
 
 
