@@ -32,6 +32,7 @@ _KEYWORDS = """
     BitsAllocated BitsStored HighBit PixelRepresentation PixelPaddingValue PixelPaddingRangeLimit
     RescaleIntercept RescaleSlope RescaleType LossyImageCompression ModalityLUTSequence
     SharedFunctionalGroupsSequence PerFrameFunctionalGroupsSequence SpecificCharacterSet
+    FrameOfReferenceUID
 """
 _TAGS = frozenset(keyword_dict[keyword] for keyword in _KEYWORDS.split())
 _FUNCTIONAL_GROUPS = (
@@ -75,6 +76,7 @@ class SeriesTags(NamedTuple):
     contrast: str  # The intravenous agent, if one is recorded.
     bolus_time: float | None  # Seconds after midnight.
     phantom: bool
+    frame_of_reference: str
 
 
 class Layout(NamedTuple):
@@ -212,6 +214,7 @@ def _series(tags: Elements, modality: str) -> SeriesTags:
         contrast=_intravenous_contrast(tags),
         bolus_time=_seconds(tags.text("ContrastBolusStartTime")),
         phantom=tags.text("QualityControlSubject").upper() == "YES",
+        frame_of_reference=tags.text("FrameOfReferenceUID"),
     )
 
 

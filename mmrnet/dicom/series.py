@@ -44,6 +44,7 @@ class Series:
     id: str
     modality: str = "CT"
     uid: str = ""
+    frame_of_reference: str = ""
     number: int | None = None
     acquisition: int | None = None
     description: str = ""
@@ -196,6 +197,7 @@ def _described(name: str, tags: SeriesTags) -> Series:
         id=name,
         modality=tags.modality,
         uid=tags.uid,
+        frame_of_reference=tags.frame_of_reference,
         number=tags.number,
         description=tags.description,
         scanner=tags.scanner,

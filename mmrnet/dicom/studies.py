@@ -24,6 +24,8 @@ class Study:
         Its name within the zip, if it is a NIfTI file in one.
     files
         Its files on disk. A zip counts as one.
+    study_uids
+        Every study UID in its files. There are several if each series was given its own.
     skipped_files
         How many files in or beside it are no CT images: reports, screenshots, stray files.
     warnings
@@ -38,6 +40,7 @@ class Study:
     patient_id: str = ""
     accession: str = ""
     study_uid: str = ""
+    study_uids: tuple[str, ...] = ()
     date: datetime.date | None = None
     sex: str = ""
     age_years: float | None = None
@@ -60,6 +63,7 @@ def build_study(headers: list[Header], *, key: str, path: Path) -> Study:
         patient_id=tags.patient_id,
         accession=tags.accession,
         study_uid=tags.uid,
+        study_uids=tuple(sorted({header.study.uid for header in headers} - {""})),
         date=parse_date(tags.date),
         sex=tags.sex,
         age_years=_years(tags.age),

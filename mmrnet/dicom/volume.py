@@ -40,6 +40,8 @@ class Volume:
         each where known.
     enhanced
         Whether intravenous contrast was given, or None if that is not plain.
+    study_uids
+        The study UIDs, and the series' frame of reference UID, that the DICOM files state.
     choice
         How the series was chosen, for a DICOM study.
     """
@@ -51,6 +53,7 @@ class Volume:
     phantom: bool = False
     facts: dict[str, str | float] = field(default_factory=dict)
     enhanced: bool | None = None
+    study_uids: tuple[str, ...] = ()
     choice: Choice | None = field(default=None, repr=False)
 
 
@@ -101,6 +104,7 @@ def read_ct(
         phantom=chosen.phantom,
         facts={name: value for name, value in facts.items() if value},
         enhanced=enhanced,
+        study_uids=tuple(filter(None, (*study.study_uids, chosen.frame_of_reference))),
         choice=choice if chosen.frames else None,
     )
 

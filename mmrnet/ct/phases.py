@@ -1,0 +1,56 @@
+"""The contrast phases that a model was trained on, and whether a scan is of one of them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from mmrnet.dicom.phase import TIMED_PHASES
+
+__all__ = ["phase_objection", "trained_phases"]
+
+_MIN_SHARE = 0.1
+_ENOUGH_CASES = 30  # So many count, however large the cohort.
+
+
+def trained_phases(facts: Sequence[Mapping[str, str | float]]) -> tuple[str, ...]:
+    """Return the phases of at least a tenth of the development cases, or of 30 of them.
+
+    One case alone never counts. If the phase of most cases is unknown, there are none.
+
+    Examples
+    --------
+    >>> trained_phases([{"phase": "portal venous"}] * 200 + [{"phase": "arterial"}, {}])
+    ('portal venous',)
+    """
+    counts = Counter(str(one["phase"]) for one in facts if "phase" in one)
+    if counts.total() < len(facts) / 2:
+        return ()
+    needed = max(2, min(_ENOUGH_CASES, _MIN_SHARE * len(facts)))
+    return tuple(sorted(phase for phase, count in counts.items() if count >= needed))
+
+
+def phase_objection(
+    facts: Mapping[str, str | float], trained: Sequence[str], *, wanted: str
+) -> str | None:
+    """Say why a case's phase allows no call, or return None. An unknown phase is no objection.
+
+    Parameters
+    ----------
+    trained
+        What `trained_phases` gave for the model.
+    wanted
+        The recipe's `ct.selection.phase`, which stands in if `trained` is empty.
+    """
+    phase, known = facts.get("phase"), set(trained or [wanted])
+    if "enhanced" in known:
+        # Images alone can show the arterial phase, so enhanced scans of no known phase are later.
+        known.remove("enhanced")
+        known |= {"portal venous"} if known & set(TIMED_PHASES) else {"portal venous", "delayed"}
+    may_fit = phase == "enhanced" and known != {"unenhanced"}
+    if phase is None or phase in known or "any" in known or may_fit:
+        return None
+    found = f"in the {phase} phase" if phase in TIMED_PHASES else phase
+    names = " or ".join(sorted(known))
+    return (
+        f"The scan is {found}, and the model was trained on {names} CT. "
+        "Give a scan of that kind, or choose another series with --series."
+    )
