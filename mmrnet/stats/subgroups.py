@@ -13,12 +13,12 @@ from mmrnet.stats.accuracy import accuracy
 from mmrnet.stats.cut_offs import MIN_LEVEL_CLASS
 from mmrnet.stats.roc import modelled_variance
 from mmrnet.tables import level_key, parse_numbers
+from mmrnet.tables.values import NUMBER_LIKE, parse_ranges
 
 MISSING = "(missing)"
 MAX_LEVELS = 60
 MAX_NUMBERED_LEVELS = 5  # Up to this many distinct numbers are codes, such as stages.
 _CODED = re.compile(r"(.*[ _])?(site|cent(er|re)|hospital|institution|scanner)([ _]?(id|code))?")
-_NUMBER_LIKE = r"[+\-−]?[\d.,]*\d(?:[eE][+-]?\d+)?%?"
 
 
 def measurements(column: pd.Series) -> pd.Series | None:
@@ -27,7 +27,7 @@ def measurements(column: pd.Series) -> pd.Series | None:
     if _CODED.fullmatch(level_key(str(column.name))) or len(distinct) <= MAX_NUMBERED_LEVELS:
         return None
     # A stray text among many numbers is a fault to be named, and not a reason for many levels.
-    share = distinct.str.fullmatch(_NUMBER_LIKE).mean()
+    share = distinct.str.fullmatch(NUMBER_LIKE).mean()
     return _numbers(column) if share == 1 or (share > 0.8 and len(distinct) > 20) else None
 
 
@@ -40,7 +40,8 @@ def require_categories(column: pd.Series) -> None:
 def levels_of(column: pd.Series, cuts: Sequence[float] = ()) -> pd.Series:
     """Return each patient's level, as an ordered categorical. Blanks form a level of their own.
 
-    Numbers are cut at `cuts`, or else at their median; a number on a cut goes below it.
+    Numbers are cut at `cuts`, or else at their median; a number on a cut goes below it. A value
+    such as `>100` counts as missing if it could lie on either side of a cut.
     Spellings of a category that differ in case or spacing are one level.
 
     Examples
@@ -53,7 +54,11 @@ def levels_of(column: pd.Series, cuts: Sequence[float] = ()) -> pd.Series:
         cuts = sorted(set(cuts)) or [float(numbers.median())]
         inner = [f"> {low:g} to {high:g}" for low, high in pairwise(cuts)]
         names = [f"≤ {cuts[0]:g}", *inner, f"> {cuts[-1]:g}"]
-        levels = pd.cut(numbers, [-np.inf, *cuts, np.inf], labels=names)
+        lowest, highest = (
+            pd.cut(end, [-np.inf, *cuts, np.inf], labels=names, include_lowest=True)
+            for end in parse_ranges(column)
+        )
+        levels = lowest.where(lowest == highest).set_axis(column.index)
     else:
         counts = column[column != ""].value_counts()
         usual: dict[str, str] = {}

@@ -1,14 +1,14 @@
 """Which of a spreadsheet's columns go into a cohort table, and under what names."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import pandas as pd
 
 from mmrnet.tables import headers
 from mmrnet.tables.cohort import RESERVED
-from mmrnet.tables.columns import key, plain_header
-from mmrnet.tables.messages import listed
+from mmrnet.tables.columns import find_column, key, plain_header
+from mmrnet.tables.privacy import REASONS, Identifier, identifying_columns
 
 _MAX_AGE_YEARS = 120
 _FACTS = {
@@ -33,10 +33,12 @@ class ClinicalColumns:
     """`names` maps each header that is kept to its name in the cohort table.
 
     `coded` are facts, such as sex as 1/2, whose gaps the images cannot fill in the same terms.
+    `dropped` are the columns that could identify a patient, each with the code of its reason.
     """
 
     names: Mapping[str, str]
     coded: frozenset[str]
+    dropped: Mapping[str, Identifier]
     notes: tuple[str, ...]
 
     def merged(self, cells: Mapping[str, str], facts: Mapping[str, str]) -> dict[str, str]:
@@ -52,12 +54,24 @@ class ClinicalColumns:
 
 
 def clinical_columns(
-    table: pd.DataFrame, *, used: Collection[str | None], taken: Collection[str]
+    table: pd.DataFrame,
+    *,
+    used: Collection[str | None],
+    taken: Collection[str],
+    patients: Iterable[object] | None = None,
+    keep: Collection[str] = (),
 ) -> ClinicalColumns:
-    """Keep all but the `used` columns and those that identify. None gets a name in `taken`."""
-    rest = [header for header in table.columns if header not in used]
-    private = headers.saying(rest, headers.PRIVATE)
-    rest = [header for header in rest if header not in private]
+    """Keep all but the `used` columns and those that identify. None gets a name in `taken`.
+
+    `patients` tells whose each row is. The columns in `keep` are kept whatever they hold.
+    """
+    kept = {find_column(table, name) for name in keep}
+    dropped = {
+        header: why
+        for header, why in identifying_columns(table, patients).items()
+        if header not in used and header not in kept
+    }
+    rest = [one for one in table.columns if one in kept or not (one in used or one in dropped)]
     names = {}
     for name, meaning in _FACTS.items():
         found = [one for one in headers.saying(rest, meaning) if _can_be(name, table[one])]
@@ -74,13 +88,19 @@ def clinical_columns(
         names.setdefault(header, name)
 
     notes = []
-    if private:
-        notes.append(f"Not copied, because they may identify a patient: {listed(private)}.")
+    if dropped:
+        each = ", ".join(f"{header!r} ({REASONS[why]})" for header, why in dropped.items())
+        notes.append(
+            f"Not copied, because they may identify a patient: {each}. "
+            "To copy one all the same, add --keep COLUMN."
+        )
     if renamed := [one for one in names if key(one) != key(names[one])]:
         notes.append(f"Renamed: {', '.join(f'{one!r} to {names[one]!r}' for one in renamed)}.")
     sex = [cell for header in names if names[header] == "sex" for cell in table[header]]
     is_coded = any(sex) and not any(cell.casefold() in _SEXES for cell in sex)
-    return ClinicalColumns(names=names, coded=frozenset(["sex"] * is_coded), notes=tuple(notes))
+    return ClinicalColumns(
+        names=names, coded=frozenset(["sex"] * is_coded), dropped=dropped, notes=tuple(notes)
+    )
 
 
 def _can_be(name: str, column: pd.Series) -> bool:

@@ -12,7 +12,7 @@ import pandas as pd
 from mmrnet.errors import TableError
 from mmrnet.tables.labels import value_key
 from mmrnet.tables.matching import Kind, Objection
-from mmrnet.tables.values import parse_dates, parse_numbers
+from mmrnet.tables.values import parse_dates, parse_numbers, parse_ranges
 
 _CONDITION = re.compile(r"(.+?)(<=|>=|!=|==?|<|>)(.*)")
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -28,6 +28,8 @@ class Condition:
     [False, True, False]
     >>> Condition.parse("stage=II|III").holds(pd.Series(["ii", "IV", ""]))
     [True, False, False]
+    >>> Condition.parse("CEA>100").holds(pd.Series(["<0.5", "100", ">100"]))
+    [False, False, True]
     """
 
     column: str
@@ -54,17 +56,27 @@ class Condition:
         if self.relation not in _ORDERS:
             wanted = set(map(value_key, self.value.split("|")))
             return [(value_key(cell) in wanted) == (self.relation == "=") for cell in cells]
-        bound = self._bound()
-        values = parse_numbers(cells) if isinstance(bound, float) else parse_dates(cells)
-        return [pd.notna(one) and _ORDERS[self.relation](one, bound) for one in values.tolist()]
+        return list(map(all, self._at_each_end(cells)))
 
     def objections(self, cells: pd.Series) -> dict[int, Objection]:
         """Return an objection under the index of each cell that fails."""
+        holds = self.holds(cells)
+        may_hold = map(any, self._at_each_end(cells)) if self.relation in _ORDERS else holds
         return {
-            row: Objection(Kind.FILTERED, f"{cell or 'a blank'!r} does not meet {self}")
-            for (row, cell), holds in zip(cells.items(), self.holds(cells), strict=True)
-            if not holds
+            row: Objection(Kind.FILTERED, f"{cell or 'a blank'!r} {verb} not meet {self}")
+            for (row, cell), does, may in zip(cells.items(), holds, may_hold, strict=True)
+            for verb in ["may or may" if may else "does"]
+            if not does
         }
+
+    def _at_each_end(self, cells: pd.Series) -> list[list[bool]]:
+        """Compare the least and the most that each cell, such as `>100`, can mean."""
+        bound, compare = self._bound(), _ORDERS[self.relation]
+        ends = parse_ranges(cells) if isinstance(bound, float) else [parse_dates(cells)]
+        return [
+            [pd.notna(one) and compare(one, bound) for one in own]
+            for own in zip(*(end.tolist() for end in ends), strict=True)
+        ]
 
     def _bound(self) -> float | datetime.date:
         for parse in (parse_dates, parse_numbers):

@@ -1,7 +1,7 @@
 """What the header of a hospital's spreadsheet says about its column."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 from mmrnet.tables.columns import plain_header, words
@@ -26,10 +26,13 @@ PERSON = re.compile(
 PRIVATE = re.compile(
     rf"{ID.pattern}|{PERSON.pattern}"
     r"|(.* )?(dob|d o b|born|birth ?(date|day)|date ?of ?birth|geb(urts)? ?datum|naissance"
+    r"|geburtstag|geb|geboren|nascita|nascimento|geboortedatum|生年月日"
+    r"|vorname|nachname|surname|prénom|cognome|apellidos?"
     r"|nacimiento|出生日期|ssn|social security|insurance|passport|(tele)?phone|tel|mobile|e ?mail"
     r"|address|street|post(al)? ?code|zip|mrn|accession|surgeon|physician|doctor|radiologist"
     r"|pathologist)( .*)?"
-    rf"|(pathology|histology|lab|biopsy|admission|inpatient|chart) {_NUMBER}|birth|身份证号?|电话"
+    rf"|(path|patho(logy|logie)?|histo(logy|logie)?|lab|biopsy|admission|inpatient|chart) {_NUMBER}"
+    r"|birth|身份证号?|病理号|电话"
 )
 SITE = re.compile(
     r"(study |recruiting |treating )?(site|hospital|cent(er|re)|institution|clinic|klinik|zentrum)"
@@ -42,6 +45,24 @@ AGE = re.compile(rf"({_PATIENT} ?)?(age|alter|âge|edad|年龄)( (in )?(y|yrs?|y
 THICKNESS = re.compile(r"(ct )?(slice |section )?thickness( mm)?")
 SCANNER = re.compile(r"(ct )?scanner")
 SCAN_DATE = re.compile(r"((ct|scan|study|exam|imaging) )?date( of (ct|scan))?")
+
+NUMBERED = re.compile(rf".+ {_NUMBER}|.*(nummer|号)|(n|no|nr|n[uú]m[eé]ro) .+")
+EVENT = re.compile(
+    rf"{SCAN_DATE.pattern}|(.* )?(surgery|op|operation|resection|biopsy|diagnos\w+|dx|ct|scan|exam"
+    r"|treatment|therapy|death|follow ?up|recurrence|relapse|progression|contact)( .*)?"
+)
+MEASUREMENT = re.compile(
+    rf"(?!.* {_NUMBER}$)(.* )?(age|days|size|diameter|volumen?|vol|area|count|pressure|bp|nodes"
+    r"|platelets?|plt|thrombo\w+|wbc|leu[ck]o\w+|\w+cytes|\w+phils|cea|afp|ca ?\d+|cost"
+    r"|mm[23]?|cm[23]?|[mμud]?l)( .*)?"
+)
+FINDING = re.compile(
+    rf"{SITE.pattern}|(?!.* (by|{_NUMBER})$)(.* )?(stage|stadium|tnm|[cp]?[tnm]|grade|grading"
+    r"|differentiation|histolog\w+|morphology|diagnos\w+|(sub)?type|lo[ck]a\w+tion|location|side"
+    r"|site|tissue|organ|treatment|therap\w+|chemo\w*|regimen|(neo)?adjuvant|surgery|procedure"
+    r"|response|status|mutation|variant|[kn]ras|braf|egfr|mlh1|pms2|msh[26]|method|smok\w+|race"
+    r"|ethnicity|sex|gender|scanner|manufacturer|vendor|kernel|phase)( .*)?"
+)
 
 LABELS = (
     re.compile(r"label"),
@@ -63,7 +84,12 @@ _ORGAN = re.compile(
 def holds_places(cells: Iterable[str]) -> bool:
     """Tell whether a column names hospitals. Under "site", many tables give the tumour's."""
     filled = list(filter(None, cells))
-    return 2 * sum(bool(_ORGAN.search(cell)) for cell in filled) < len(filled)
+    return bool(filled) and not holds_organs(filled)
+
+
+def holds_organs(cells: Collection[str]) -> bool:
+    """Tell whether at least half of the cells name a part of the body."""
+    return 2 * sum(bool(_ORGAN.search(cell)) for cell in cells) >= len(cells)
 
 
 @lru_cache(maxsize=2**14)

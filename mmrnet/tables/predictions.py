@@ -16,6 +16,7 @@ from mmrnet.tables.headers import AGE, ID, PATIENT, PRIVATE, SITE, holds_places,
 from mmrnet.tables.identifiers import id_key
 from mmrnet.tables.labels import Classes, map_labels
 from mmrnet.tables.messages import cell_error, listed, source_of
+from mmrnet.tables.privacy import REASONS, Identifier, identifying_columns
 from mmrnet.tables.values import parse_ids, parse_numbers
 
 _CASE = re.compile(r"case( ?id)?")
@@ -95,6 +96,16 @@ def refuse_identifiers(columns: Sequence[str], id_header: str | None = None) -> 
             )
 
 
+def refuse_identifying_values(facts: pd.DataFrame) -> None:
+    """Raise `TableError` if the cells of a column, one for each patient, are names or the like."""
+    for header, why in identifying_columns(facts).items():
+        if why in (Identifier.TEXT, Identifier.BIRTH_DATE) and not default_facts([header]):
+            raise TableError(
+                f"{header!r} cannot be shown in a report, because {REASONS[why]}. "
+                "Group its values in a new column."
+            )
+
+
 def as_predictions(
     table: pd.DataFrame,
     *,
@@ -133,7 +144,9 @@ def as_predictions(
     classes = classes or mapped.classes
     views = [header for header in table.columns if header.startswith(_VIEW) and not scores[1:]]
     has_own_score = key(chosen[0]) in map(key, _SCORES)
-    numbers = pd.DataFrame({header: parse_numbers(table[header]) for header in [*chosen, *views]})
+    numbers = pd.DataFrame(
+        {header: parse_numbers(table[header], limits=False) for header in [*chosen, *views]}
+    )
     rows = pd.DataFrame(
         {
             "split": _each(text("split"), _cohort_name),
@@ -193,6 +206,7 @@ def as_predictions(
     means = numbers.groupby(first).mean().loc[kept]
     clinical = table[list(facts)].replace("", None).groupby(first).first().reindex(kept).fillna("")
     clinical.attrs = table.attrs
+    refuse_identifying_values(clinical)
     return Predictions(
         patients=merged.drop(columns=["site", "id"]).astype({"label": int}),
         scores=means[chosen],

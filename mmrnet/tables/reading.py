@@ -14,8 +14,9 @@ import pandas as pd
 
 from mmrnet.errors import TableError
 from mmrnet.tables.columns import distinct_headers, key
+from mmrnet.tables.layout import is_total, two_row_header
 from mmrnet.tables.messages import SOURCE, listed
-from mmrnet.tables.values import without_missing_markers
+from mmrnet.tables.values import LIMIT, without_missing_markers
 from mmrnet.tables.workbook import Rows, read_sheets
 from mmrnet.tables.writing import unescape
 
@@ -23,8 +24,7 @@ MAX_TABLE_BYTES = 256 * 2**20
 
 _SAMPLE_ROWS = 100
 _DELIMITERS = "\t;,|"
-_TOTALS = ("total", "totals", "grandtotal", "sum")
-_DECIMAL_COMMA = re.compile(r"([+\-−]?\d+(,\d+)?([eE][+-]?\d+)?)?")
+_DECIMAL_COMMA = re.compile(rf"(({LIMIT})?[+\-−]?\d+(,\d+)?([eE][+-]?\d+)?)?")
 _FORCED_TEXT = re.compile(r'="([^"]*)"')
 _BLANK = " \t\r\n\xa0\u200b\u202f\u3000\ufeff"
 
@@ -46,7 +46,7 @@ def read_table(path: Path | str, *, expect: Collection[str] = ()) -> pd.DataFram
     pandas.DataFrame
         Text without surrounding spaces, in which missing cells are "". The index is the row
         number that a spreadsheet shows. Titles, empty rows, repeated headers and a closing
-        "Total" row are left out.
+        "Total" row are left out, the last with a warning. A header over two rows becomes one.
 
     Raises
     ------
@@ -182,11 +182,20 @@ def _frame(rows: Rows, wanted: set[str], path: Path) -> pd.DataFrame:
     if not rows:
         raise TableError(f"{path.name} is empty. Give a table with a header and rows below it.")
     top = _header_row(rows, wanted)
-    headers = rows[top]
+    headers, repeats = rows[top], [rows[top]]
+    if joined := two_row_header(rows, top):
+        top, headers = joined
+        repeats = [rows[top - 1], rows[top]]
+        logger.warning(
+            "%s: the header is merged over two rows (%d and %d), and is read as %s.",
+            *(path.name, top - 1, top, listed(filter(None, headers), limit=20)),
+        )
     width = len(headers)
-    body = {number: cells for number, cells in rows.items() if number > top and cells != headers}
-    if body and key(next(filter(None, body[max(body)]))) in _TOTALS:
-        del body[max(body)]
+    body = {row: cells for row, cells in rows.items() if row > top and cells not in repeats}
+    if body and is_total(headers, list(body.values())):
+        number, cells = body.popitem()
+        name = next(filter(None, cells))
+        logger.warning("%s: row %d (%r) is left out as a row of totals.", path.name, number, name)
     for number, cells in body.items():
         if any(cells[width:]):
             raise TableError(

@@ -14,12 +14,17 @@ from mmrnet.tables.workbook import EXCEL_DIGITS
 
 # "None" and "unknown" are absent on purpose: in a clinical table they can be findings.
 _MISSING = re.compile(
-    r"n/?a|n\.a\.?|nan|nat|null|<na>|-{2,}|[.?–—]|not (available|applicable)"
+    r"n/?a|n\.a\.?|nan|(?-i:NaT)|null|<na>|-{2,}|[.?–—]|not (available|applicable)"
     r"|\[(not \w+|unknown|discrepancy)\]|#(n/a|null!|value!|ref!|div/0!|num!|name\?)",
     re.IGNORECASE,
 )
 _ROUNDED_ID = re.compile(r"\d([.,]\d+)?E\+\d+", re.IGNORECASE)
 
+LIMIT = r"(?:[<>]=?|[≤≥\uff1c\uff1e]) ?"
+"""What a laboratory writes before a value that lies beyond the range of its assay."""
+NUMBER_LIKE = rf"(?:{LIMIT})?[+\-−]?[\d.,]*\d(?:[eE][+-]?\d+)?%?"
+
+_LIMIT = re.compile(f"^{LIMIT}")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _EITHER_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([ ,.'’])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
@@ -69,11 +74,13 @@ def parse_ids(values: Iterable[object]) -> pd.Series:
     return column
 
 
-def parse_numbers(values: Iterable[object]) -> pd.Series:
+def parse_numbers(values: Iterable[object], *, limits: bool = True) -> pd.Series:
     """Return a column as floats, with NaN for missing cells.
 
     Decimal commas, grouped thousands and percentages are understood. `1,234` is read as the
     column's other cells show; where they do not, it is a `TableError`, as is any other text.
+    `<0.5` is the nearest float below 0.5 and `>100` the nearest above 100, so that each keeps its
+    side of the limit. Without `limits` they are errors too.
 
     Examples
     --------
@@ -85,6 +92,8 @@ def parse_numbers(values: Iterable[object]) -> pd.Series:
         row: unicodedata.normalize("NFKC", text).replace("−", "-").removesuffix("%").strip()
         for row, text in column.items()
     }
+    if limits:
+        cells = {row: _LIMIT.sub("", text) for row, text in cells.items()}
     marks = {_decimal_mark(text) for text in cells.values() if not _EITHER_MARK.fullmatch(text)}
     marks.discard("")
     numbers = []
@@ -107,8 +116,29 @@ def parse_numbers(values: Iterable[object]) -> pd.Series:
         text = text.replace(",", ".")
         if original and not (_NUMBER.fullmatch(text) and math.isfinite(float(text))):
             raise cell_error(column, row, "is not a number. Correct it or leave the cell blank.")
-        numbers.append(float(text or "nan") / (100 if original.endswith("%") else 1))
+        number = float(text or "nan") / (100 if original.endswith("%") else 1)
+        is_beyond = _side(original) and original[0] not in "≤≥" and original[1] != "="
+        numbers.append(math.nextafter(number, _side(original) * math.inf) if is_beyond else number)
     return pd.Series(numbers, column.index, dtype=float, name=column.name)
+
+
+def parse_ranges(values: Iterable[object]) -> tuple[pd.Series, pd.Series]:
+    """Return the least and the most that each cell can mean. An amount below a limit is over 0.
+
+    Examples
+    --------
+    >>> [end.round(3).tolist() for end in parse_ranges(["<0.5", "3", ">100"])]
+    [[0.0, 3.0, 100.0], [0.5, 3.0, inf]]
+    """
+    column = text_column(values)
+    numbers, sides = parse_numbers(column), column.map(_side).astype(int)
+    least = numbers.mask(sides < 0, -math.inf).mask((sides < 0) & (numbers > 0), math.ulp(0))
+    return least, numbers.mask(sides > 0, math.inf)
+
+
+def _side(text: str) -> int:
+    """Return -1 for a value below a limit, 1 for one above it, and 0 for a plain number."""
+    return text.startswith((">", "≥", "\uff1e")) - text.startswith(("<", "≤", "\uff1c"))
 
 
 def _decimal_mark(text: str) -> str:
@@ -131,7 +161,7 @@ def parse_dates(values: Iterable[object]) -> pd.Series:
     """
     column = text_column(values)
     first_rows = {text: row for row, text in column.drop_duplicates().items() if text}
-    readings = {text: _date_readings(text) for text in first_rows}
+    readings = {text: date_readings(text) for text in first_rows}
     orders = {"day", "month"}
     for text, found in readings.items():
         if not found:
@@ -157,7 +187,7 @@ def parse_dates(values: Iterable[object]) -> pd.Series:
     return pd.Series(map(dates.get, column.tolist()), column.index, dtype=object, name=column.name)
 
 
-def _date_readings(text: str) -> dict[str, datetime.date]:
+def date_readings(text: str) -> dict[str, datetime.date]:
     """Read a date as from someone who puts the "day" first, and the "month", where possible."""
     text = _TIME.sub("", unicodedata.normalize("NFKC", text)).lower()
     text = re.sub(r"(?<=\d)(st|nd|rd|th)\b|^(mon|tue|wed|thu|fri|sat|sun)[a-z]*", "", text)

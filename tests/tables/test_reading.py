@@ -201,3 +201,58 @@ def test_missing_values_are_written_blank(tmp_path):
 def test_real_tables_read_as_in_pandas(real_data, name, reader):
     expected = reader(real_data / name, dtype=str).fillna("").to_numpy().tolist()
     assert read_table(real_data / name).to_numpy().tolist() == expected
+
+
+def test_neoadjuvant_therapy_is_not_pandas_missing_time(tmp_path):
+    table = from_text(tmp_path, "id,x\n1,NAT\n2,nat\n3,NaT\n")
+    assert table["x"].tolist() == ["NAT", "nat", ""]
+
+
+@pytest.mark.parametrize(
+    ("upper", "lower", "merged", "headers"),
+    [
+        (
+            "Patient ID,Age,MMR,",
+            ",,Status,Method",
+            "A1:A2 B1:B2 C1:D1",
+            "Age,MMR Status,MMR Method",
+        ),
+        ("Patient ID,MMR,,", ",MLH1,PMS2,MSH2", "A1:A2 B1:D1", "MLH1,PMS2,MSH2"),
+        ("Patient ID,CEA,Tumour,", ",ng/ml,Side,Size", "A1:A2 C1:D1", "CEA ng/ml,Side,Size"),
+        ("Potilas,Labs,,", ",CEA,AFP,CRP", "A1:A2 B1:D1", "CEA,AFP,CRP"),
+        (",,MMR,", "Patient ID,Age,Status,Method", "C1:D1", "Age,MMR Status,MMR Method"),
+    ],
+)
+def test_a_header_merged_over_two_rows_is_one_header(
+    tmp_path, caplog, upper, lower, merged, headers
+):
+    lines = [upper, lower, "P1,60,dMMR,IHC", "P2,61,pMMR,IHC", "P3,62,pMMR,PCR"]
+    book = workbook([[cell or None for cell in line.split(",")] for line in lines])
+    for cells in merged.split():
+        book.active.merge_cells(cells)
+    for expect in ([], ["patient id", "age", "mmr"]):
+        for table in (
+            from_book(tmp_path, book, expect=expect),
+            from_text(tmp_path, "\n".join(lines), expect=expect),
+        ):
+            assert list(table)[1:] == headers.split(",")
+            assert table.iloc[:, 0].to_dict() == {3: "P1", 4: "P2", 5: "P3"}
+    assert "merged over two rows (1 and 2)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text", ["id,MSI,\nab,MSI,late\ncd,MSS,\n", "site,id,\n,P1,late\nBern,P2,\n"]
+)
+def test_a_first_patient_is_not_taken_for_a_second_header(tmp_path, text):
+    assert from_text(tmp_path, text).index.tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("last", ["Total,,2", "Gesamt:,n=2,", ",SUM,2", "Total,2,1 dMMR"])
+def test_a_row_of_totals_is_left_out_and_named(tmp_path, caplog, last):
+    assert len(from_text(tmp_path, f"name,id,label\nAa,11,dMMR\nBb,12,pMMR\n{last}\n")) == 2
+    assert "row 4" in caplog.text
+
+
+@pytest.mark.parametrize("last", ["Sum,13,", "Sum,,MSI-H", ",SUM,1", "Total,13,pMMR"])
+def test_a_last_patient_whose_name_means_total_is_kept(tmp_path, last):
+    assert len(from_text(tmp_path, f"name,id,label\nAa,11,1\nBb,12,pMMR\n{last}\n")) == 3
