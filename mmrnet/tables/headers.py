@@ -46,7 +46,7 @@ THICKNESS = re.compile(r"(ct )?(slice |section )?thickness( mm)?")
 SCANNER = re.compile(r"(ct )?scanner")
 SCAN_DATE = re.compile(r"((ct|scan|study|exam|imaging) )?date( of (ct|scan))?")
 
-NUMBERED = re.compile(rf".+ {_NUMBER}|.*(nummer|号)|(n|no|nr|n[uú]m[eé]ro) .+")
+NUMBERED = re.compile(rf".+ {_NUMBER}|.*(nummer|号)|(no|nr|n[uú]m[eé]ro) (?!of ).+")
 EVENT = re.compile(
     rf"{SCAN_DATE.pattern}|(.* )?(surgery|op|operation|resection|biopsy|diagnos\w+|dx|ct|scan|exam"
     r"|treatment|therapy|death|follow ?up|recurrence|relapse|progression|contact)( .*)?"

@@ -35,7 +35,7 @@ _CLINICAL_CELL = re.compile(
     rf"{_AMOUNT}( ?[x×*] ?{_AMOUNT})*|\d\d? ?[/–-] ?\d\d?|[a-z]|\d?[+-]+"
     r"|(stage |stadium |grade |g)?([0-4]|i{1,3}|iv) ?([a-c]\d?)?"
     r"|(y?[cp]?[tnm]([0-4x]|is)[a-d]?(-[0-4])?[ ,]*)+"
-    r"|[cd]\d\d\.\d|[89]\d{3}/[0-3]|(p\.)?[a-z]\d{2,3}[a-z*]"
+    r"|[cd]\d\d\.\d|[89]\d{3}/[0-3]|[a-z]\d{2,3}[a-z*]|p\.[a-z]{1,3}\d+[a-z*_]\S*"
     r"|yes|no|true|false|none|other|unknown|n\.?d\.?|not \w+|pos(itive)?|neg(ative)?|equivocal"
     r"|lost|loss|intact|retained|[dp]mmr|ms[is](.?[hl])?|wt|wild.?type|mut(ant|ated)?"
     r"|low|high|moderate|poor|well|present|absent|normal|never|former|current|alive|dead",
