@@ -39,6 +39,9 @@ def describe_volume_file(file: Source) -> Series:
             opened = _open_scan(file)
     except ValueError as error:
         return Series(id="1", description=file.name, problem=str(error))
+    if opened.geometry_fault:
+        problem = f"{opened.geometry_fault}; convert it again from the DICOM study"
+        return Series(id="1", description=file.name, problem=problem)
     axis = slice_axis(opened.affine)
     normal = np.cross(*np.delete(opened.affine[:3, :3], axis, axis=1).T)
     step = float(abs(opened.affine[:3, axis] @ normal) / np.linalg.norm(normal))
@@ -64,6 +67,8 @@ def read_volume_file(file: Source) -> tuple[np.ndarray, np.ndarray]:
     try:
         with as_value_error():
             opened = _open_scan(file)
+            if opened.geometry_fault:
+                raise ValueError(opened.geometry_fault)
             values = opened.load(opened.shape[2])[..., 0]
         hu, affine = _as_hu(values, slice_axis(opened.affine)).T, opened.affine
         return without_shear(hu, affine) if shear_deg(affine, hu.shape) else (hu, affine)
@@ -75,8 +80,6 @@ def _open_scan(file: Source) -> VolumeFile:
     opened = open_volume_file(file)
     if opened.layers > 1:
         raise ValueError("its voxels are colours or vectors, not HU")
-    if opened.geometry_fault:
-        raise ValueError(opened.geometry_fault)
     return opened
 
 
