@@ -1,6 +1,5 @@
 """From what is on disk to cases, and from a case of whole slides to its sampled tiles."""
 
-import hashlib
 import math
 import os
 from collections import Counter, defaultdict
@@ -15,10 +14,11 @@ from mmrnet.core.modality import Case, Prepared
 from mmrnet.errors import ImageError
 from wsi_bridge.barcodes import NORMAL, barcode_in
 from wsi_bridge.finding import Source, find_sources
+from wsi_bridge.origins import pixel_hash
 from wsi_bridge.ready_cut import slide_facts
 from wsi_bridge.recipe import SlideConfig
 from wsi_bridge.sampling import decision_weights
-from wsi_bridge.slide import open_slide
+from wsi_bridge.slide import open_slide, slide_name
 from wsi_bridge.tiling import Cut, Grid, cut_tiles, lay_grid
 
 if TYPE_CHECKING:
@@ -28,20 +28,23 @@ __all__ = ["Specimen", "Trace", "find_cases", "given_mpp", "read_slides", "trace
 
 PHANTOM_MARK = "mmrnet phantom"
 
-ORIGIN_PX = 256
-
 
 @dataclass(frozen=True, kw_only=True)
 class Specimen:
     """A case's handle: its slides with the outlines of each, or else its ready-cut tiles.
 
+    A file with several scenes is in `slides` once for each, and `scenes` has their numbers.
     `notes` are said of the case, and are why it is refused if it has neither.
     """
 
     slides: tuple[Path, ...] = ()
+    scenes: tuple[int | None, ...] = ()
     outlines: tuple[Path | None, ...] = ()
     tiles: tuple[Path, ...] = ()
     notes: tuple[str, ...] = ()
+
+    def name(self, index: int) -> str:
+        return slide_name(self.slides[index], self.scenes[index])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +57,7 @@ class Trace:
 
     index: int
     path: Path
+    name: str
     thumbnail: np.ndarray
     size_xy: tuple[int, int]
     side: float
@@ -91,7 +95,7 @@ def read_slides(case: Case, config: SlideConfig, finder: "Finder | None") -> Pre
     specimen: Specimen = case.handle
     if config.tumour.required and not finder and not all(specimen.outlines):
         raise ImageError(
-            f"{specimen.slides[specimen.outlines.index(None)].name} has no outlines, and the "
+            f"{specimen.name(specimen.outlines.index(None))} has no outlines, and the "
             "recipe needs to know where the tumour is. Make a finder with 'mmrnet train-tumour' "
             "and set slide.tumour.finder, put QuPath's .geojson beside the slide, or set "
             "slide.tumour.required=false."
@@ -107,7 +111,7 @@ def read_slides(case: Case, config: SlideConfig, finder: "Finder | None") -> Pre
         columns = ([piece.index] * count, cut.stages["sampled"], [cut.side] * count, weights)
         layouts.append(np.column_stack(columns))
         within = " within outlines" if specimen.outlines[piece.index] else ""
-        names.append(f"{specimen.slides[piece.index].name} ({count} tiles{within})")
+        names.append(f"{specimen.name(piece.index)} ({count} tiles{within})")
     return Prepared(
         pixels=np.concatenate([piece.cut.tiles for piece in pieces]),
         layout=np.concatenate(layouts),
@@ -130,11 +134,13 @@ def traces(case: Case, config: SlideConfig, max_px: int = 1600) -> Iterator[Trac
 
     finder = load_finder(config.tumour.finder) if config.tumour.finder else None
     for piece in _pieces(case, config, finder, []):
-        with open_slide(case.handle.slides[piece.index], piece.mpp) as slide:
+        path, scene = case.handle.slides[piece.index], case.handle.scenes[piece.index]
+        with open_slide(path, piece.mpp, scene=scene) as slide:
             thumbnail = slide.thumbnail(max_px)
         yield Trace(
             index=piece.index,
             path=slide.path,
+            name=slide.name,
             thumbnail=thumbnail,
             size_xy=slide.size_xy,
             side=piece.cut.side,
@@ -165,7 +171,7 @@ def _pieces(
                 from wsi_bridge.tumour import read_outlines
 
                 outlines = read_outlines(file)
-            with open_slide(path, mpp) as slide:
+            with open_slide(path, mpp, scene=specimen.scenes[index]) as slide:
                 grids[index] = lay_grid(slide, config, outlines)
         except ImageError as error:
             faults.append(str(error))
@@ -176,9 +182,9 @@ def _pieces(
         if not count:
             continue
         try:
-            with open_slide(specimen.slides[index], mpp) as slide:
+            with open_slide(specimen.slides[index], mpp, scene=specimen.scenes[index]) as slide:
                 cut = cut_tiles(slide, grid, config, count, finder)
-                origin = hashlib.sha256(slide.thumbnail(ORIGIN_PX).tobytes()).hexdigest()[:20]
+                origin = pixel_hash(slide)
         except ImageError as error:
             faults.append(str(error))
             continue
@@ -212,8 +218,7 @@ def _case(sources: Sequence[Source], options: Mapping[str, str], *, is_named: bo
         specimen = Specimen(tiles=files, notes=notes)
     else:
         given = Path(options["outlines"]) if options.get("outlines") else None
-        outlines = tuple(given or one.outlines for one in used)
-        specimen = Specimen(slides=tuple(one.path for one in used), outlines=outlines, notes=notes)
+        specimen = _slides(used, given, notes)
     patient_id = sources[0].barcode.patient_id
     return Case(
         path=Path(os.path.commonpath([one.path for one in used or sources])),
@@ -222,3 +227,21 @@ def _case(sources: Sequence[Source], options: Mapping[str, str], *, is_named: bo
         handle=specimen,
         identifiers={"patient_id": patient_id} if patient_id else {},
     )
+
+
+def _slides(sources: Sequence[Source], outlines: Path | None, notes: tuple[str, ...]) -> Specimen:
+    """List every scene of the slides, or of a slide with outlines, the scenes that have them."""
+    rows: list[tuple[Path, int | None, Path | None]] = []
+    for source in sources:
+        try:
+            scenes = source.scenes(outlines)
+        except ImageError as error:
+            notes += (str(error),)
+            continue
+        for scene, own in scenes.items():
+            if own or not any(scenes.values()):
+                rows.append((source.path, scene, own))
+            else:
+                notes += (f"{slide_name(source.path, scene)} has no outlines, and is left out.",)
+    paths, numbers, files = zip(*rows, strict=True) if rows else ((), (), ())
+    return Specimen(slides=paths, scenes=numbers, outlines=files, notes=notes)

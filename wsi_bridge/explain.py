@@ -98,7 +98,7 @@ def _heatmap(trace: Trace, squares: np.ndarray, scores: np.ndarray) -> Figure:
     panel.images[0].set_alpha(0.6)
     tiles = _paint(panel, squares, array=scores, cmap=SCORE_COLOURS, clim=(0, 1), alpha=0.8)
     figure.colorbar(tiles, shrink=0.6, label="Tile score (1 favours the positive class)")
-    panel.set_title(f"{shortened(trace.path.name, 70)}: the {len(scores)} tiles that were scored")
+    panel.set_title(f"{shortened(trace.name, 70)}: the {len(scores)} tiles that were scored")
     return figure
 
 
@@ -111,7 +111,7 @@ def _filters(trace: Trace) -> Figure:
         _paint(panel, _squares(kept, trace.side), facecolors=COLOURS[0], alpha=0.45)
         panel.set_title(f"{name.capitalize()}: {len(kept):,} of {len(before):,}")
         before = kept
-    figure.suptitle(f"{shortened(trace.path.name, 70)}: in blue, the tiles that each step kept")
+    figure.suptitle(f"{shortened(trace.name, 70)}: in blue, the tiles that each step kept")
     return figure
 
 

@@ -15,15 +15,26 @@ from pydicom.uid import VLWholeSlideMicroscopyImageStorage
 
 from mmrnet.errors import ImageError
 from wsi_bridge.barcodes import Barcode, barcode_in
-from wsi_bridge.pyramids import DAMAGE
+from wsi_bridge.pyramids import DAMAGE, count_scenes
 
-__all__ = ["MAX_TILE_PX", "Source", "find_sources", "looks_like_slides"]
+__all__ = ["MAX_TILE_PX", "SLIDE_SUFFIXES", "Source", "find_sources", "looks_like_slides"]
 
 MAX_TILE_PX = 2048
 GLANCED_FILES = 50
 
 _TIFFS = {".tif", ".tiff"}
-_SLIDES = {".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".svslide", ".btf", ".tf8", *_TIFFS}
+SLIDE_SUFFIXES = {
+    ".svs",
+    ".ndpi",
+    ".mrxs",
+    ".scn",
+    ".bif",
+    ".vms",
+    ".svslide",
+    ".btf",
+    ".tf8",
+    *_TIFFS,
+}
 _PICTURES = {".png", ".jpg", ".jpeg"}
 _UNSUPPORTED = {".czi", ".isyntax", ".vsi", ".kfb", ".sdpc"}
 _DICOM = {".dcm", ".dicom"}
@@ -38,14 +49,30 @@ class Source:
     barcode: Barcode
     is_tiles: bool = False
 
-    @property
-    def outlines(self) -> Path | None:
-        """The GeoJSON file of the same stem beside a slide, if there is one."""
-        if self.is_tiles:
-            return None
+    def scenes(self, outlines: Path | None = None) -> dict[int | None, Path | None]:
+        """Return a slide's scenes with the outlines of each. A lone scene has the number None.
+
+        Outlines are those given, or else a GeoJSON file of the same stem beside the slide.
+
+        Raises
+        ------
+        ImageError
+            If there are several scenes, and outlines that do not say which they belong to.
+        """
+        outlines = outlines or self._beside(".geojson")
+        if (count := count_scenes(self.path)) == 1:
+            return {None: outlines}
+        if outlines:
+            raise ImageError(
+                f"{self.path.name} has {count} scenes, and {outlines.name} does not say which it "
+                f"was drawn on. Put it beside the slide as {self.path.stem}.scene1.geojson, with "
+                "the number of its scene, and name no outlines in the table or the command."
+            )
+        return {n: self._beside(f".scene{n}.geojson") for n in range(1, count + 1)}
+
+    def _beside(self, ending: str) -> Path | None:
         stems = (self.path.stem, self.path.stem.removesuffix(".ome"), self.path.name)
-        beside = (self.path.with_name(f"{stem}.geojson") for stem in stems)
-        return next(filter(Path.is_file, beside), None)
+        return next(filter(Path.is_file, (self.path.with_name(s + ending) for s in stems)), None)
 
 
 def find_sources(path: Path) -> list[Source]:
@@ -72,7 +99,7 @@ def looks_like_slides(path: Path) -> bool:
     """Tell whether the first few files are slides or tiles, with no other scan among them."""
     under = (file for folder in _folders(path) for file in _files_in(folder))
     files = [path] if path.is_file() else list(islice(under, GLANCED_FILES))
-    named = [file for file in files if file.suffix.lower() in _SLIDES | _PICTURES]
+    named = [file for file in files if file.suffix.lower() in SLIDE_SUFFIXES | _PICTURES]
     others = [file for file in files if file not in named and _may_be_dicom(file)]
     return all(map(_slide_series, others)) if others else bool(named)
 
@@ -104,7 +131,7 @@ def _sources_in(folder: Path) -> list[Source]:
     if len(tiffs & tiles) > 4 * len(tiffs - tiles):  # The odd one out is a damaged tile.
         tiles |= tiffs
     rest = [file for file in files if file not in tiles]
-    slides = [_slide(file) for file in rest if file.suffix.lower() in _SLIDES | _UNSUPPORTED]
+    slides = [_slide(file) for file in rest if file.suffix.lower() in SLIDE_SUFFIXES | _UNSUPPORTED]
     slides += [
         Source(path=own[0], files=tuple(own), barcode=barcode_in(f"{own[0].name} {folder.name}"))
         for own in _by_series(rest).values()

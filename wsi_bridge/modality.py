@@ -25,6 +25,7 @@ from mmrnet.storage import checksum
 from mmrnet.tables.matching import Kind
 from wsi_bridge.cases import Specimen, find_cases, given_mpp, read_slides
 from wsi_bridge.finding import find_sources, looks_like_slides
+from wsi_bridge.origins import name_hashes, names_of
 from wsi_bridge.ready_cut import Facts, mismatch, read_ready_cut, settled_config, slide_facts
 from wsi_bridge.recipe import SlideConfig, SlideRecipe
 from wsi_bridge.stain import TOLERANCES
@@ -35,9 +36,13 @@ if TYPE_CHECKING:
 __all__ = ["SlideModality"]
 
 # Part of every cache key. Raise it when a change to reading or to a filter alters the tiles.
-PREPARATION_VERSION = 4
+PREPARATION_VERSION = 5
 FINDER_FILE = "tumour-finder.safetensors"
 VIEW = "tiles"
+UNKNOWN_OVERLAP = (
+    "The tumour finder does not record all the slides that it was trained on, so it could not be "
+    "checked that none of them came from a test patient."
+)
 
 _log = logging.getLogger("mmrnet.slides")
 
@@ -67,6 +72,11 @@ class SlideModality:
         values = _with_finder(self.config, None).model_dump(mode="json")
         self.settings = ["slide", PREPARATION_VERSION, values, finder and checksum(finder)]
         self.description = _description(self.config)
+        card = self._finder and self._finder.card
+        self.seen = frozenset(card.seen if card else ())
+        self._is_overlap_unknown = bool(card and not card.all_slides_known)
+        if self._is_overlap_unknown:
+            self.description += f" {UNKNOWN_OVERLAP}"
 
     @staticmethod
     def recognises(path: Path) -> bool:
@@ -81,9 +91,11 @@ class SlideModality:
     def settled(self, facts: Sequence[Facts]) -> SlideRecipe:
         config = _with_finder(self.config, Path(FINDER_FILE) if self.assets else None)
         settled = settled_config(config, facts)
-        if (why_not := mismatch(slide_facts(settled), settled)) and not self._has_warned:
-            self._has_warned = True
-            _log.warning("%s", why_not)
+        if not self._has_warned:
+            doubts = [mismatch(slide_facts(settled), settled)]
+            for doubt in filter(None, [*doubts, UNKNOWN_OVERLAP * self._is_overlap_unknown]):
+                self._has_warned = True
+                _log.warning("%s", doubt)
         return self.recipe.model_copy(update={"slide": settled})
 
     def find(self, path: Path, options: Mapping[str, str]) -> list[Case]:
@@ -112,12 +124,18 @@ class SlideModality:
         if specimen.tiles:
             prepared = read_ready_cut(case.path, specimen.tiles, self.config, given_mpp(case))
             self._require_like_tiles(prepared.facts, str(case.path))
-            return replace(prepared, warnings=(*specimen.notes, *prepared.warnings))
-        if not specimen.slides:
+        elif specimen.slides:
+            self._require_like_tiles(slide_facts(self.config), case.path.name)
+            prepared = read_slides(case, self.config, self._finder)
+        else:
             raise ImageError(" ".join(specimen.notes))
-        self._require_like_tiles(slide_facts(self.config), case.path.name)
-        prepared = read_slides(case, self.config, self._finder)
-        return replace(prepared, warnings=(*specimen.notes, *prepared.warnings))
+        # Two patients' files may share a name, so a name counts only where the finder knows it.
+        names = names_of(specimen.slides, specimen.tiles) if self.seen else ()
+        return replace(
+            prepared,
+            warnings=(*specimen.notes, *prepared.warnings),
+            origins=(*prepared.origins, *sorted(self.seen & name_hashes(names))),
+        )
 
     def bags(self, prepared: Prepared) -> dict[str, Bag]:
         # A run's test patients are prepared before its recipe is settled.

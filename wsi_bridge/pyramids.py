@@ -8,6 +8,7 @@ import math
 import struct
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import product
 from pathlib import Path
@@ -20,8 +21,9 @@ import tifffile
 from PIL import Image
 
 from mmrnet.errors import ImageError
+from wsi_bridge.scenes import Scene, scenes_of
 
-__all__ = ["DAMAGE", "Pyramid", "on_white", "open_pyramid"]
+__all__ = ["DAMAGE", "Pyramid", "count_scenes", "on_white", "open_pyramid"]
 
 WHITE = 255
 CACHE_BYTES = 32 * 2**20
@@ -38,8 +40,6 @@ DAMAGE = (
     struct.error,
 )
 
-_MICRONS_IN = {"nm": 1e-3, "µm": 1.0, "μm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}
-_MICRONS_IN_TIFF_UNIT = {2: 25_400.0, 3: 1e4, 4: 1e3, 5: 1.0}
 _APERIO_YCBCR_JPEG_2000 = 33003
 
 # It logs each oddity of a vendor's tags as an error, and we raise our own.
@@ -60,22 +60,31 @@ class Pyramid(Protocol):
     def close(self) -> None: ...
 
 
-def open_pyramid(path: Path) -> Pyramid:
-    """Open a file with the library that reads it best."""
+def count_scenes(path: Path) -> int:
+    """Return how many scenes an OME-TIFF has. Any other file, or a damaged one, counts as one."""
+    with suppress(*DAMAGE), tifffile.TiffFile(path) as file:
+        return len(scenes_of(file)) if file.is_ome else 1
+    return 1
+
+
+def open_pyramid(path: Path, scene: int | None = None) -> Pyramid:
+    """Open a scene, counted from 1, or else the largest, with the library that reads it best."""
     vendor = openslide.OpenSlide.detect_format(path)
     if vendor not in (None, "aperio", "generic-tiff"):
         return _OpenSlidePyramid(path)
     file = tifffile.TiffFile(path)
     try:
-        levels = _tiff_levels(file)
+        scenes = scenes_of(file)
+        chosen = scenes[scene - 1] if scene else max(scenes, key=lambda one: one.area_px)
+        levels = _tiff_levels(file, chosen)
         if _is_plain_rgb(levels[0]):
-            return _TiffPyramid(file, levels)
+            return _TiffPyramid(file, levels, chosen.mpp_xy)
         is_colour = levels[0][0].keyframe.samplesperpixel >= 3
     except BaseException:
         file.close()
         raise
     file.close()
-    if vendor and is_colour:
+    if vendor and is_colour and len(scenes) == 1:  # OpenSlide sees only the first.
         return _OpenSlidePyramid(path)
     raise ImageError(
         f"{path.name} holds no 8-bit colour image, so it is not a brightfield scan. "
@@ -121,7 +130,9 @@ class _OpenSlidePyramid:
 class _TiffPyramid:
     """Each level is a list of pages: one in colour, or three that are red, green and blue."""
 
-    def __init__(self, file: tifffile.TiffFile, levels: list[list[Any]]) -> None:
+    def __init__(
+        self, file: tifffile.TiffFile, levels: list[list[Any]], mpp_xy: tuple[float, float] | None
+    ) -> None:
         self._file, self._levels = file, levels
         self._reading = threading.Lock()
         frames = [pages[0].keyframe for pages in levels]
@@ -131,7 +142,7 @@ class _TiffPyramid:
             _downsample(self.sizes_xy[0], size) for size in self.sizes_xy
         ]
         self.description = frames[0].description
-        self.mpp_xy = _tiff_mpp(file, frames[0])
+        self.mpp_xy = mpp_xy
         largest = max(math.prod(frame.chunks) for frame in frames)
         self._segment = lru_cache(max(3, CACHE_BYTES // largest))(self._decode)
 
@@ -183,21 +194,13 @@ class _TiffPyramid:
         return pixels
 
 
-def _tiff_levels(file: tifffile.TiffFile) -> list[list[Any]]:
-    """Return the pages of the largest image and of its reduced copies."""
-
-    def size(series: Any) -> tuple[int, int]:
-        return series.keyframe.imagewidth, series.keyframe.imagelength
-
-    if not file.series:
-        raise OSError("it holds no image")
-    main = max(file.series, key=lambda series: math.prod(size(series)))
-    levels = {size(level): level for level in main.levels}
-    width, height = size(main)
-    for other in [] if file.is_ome else file.series:
-        x, y = size(other)
-        if other.keyframe.is_tiled and abs(x * height - y * width) <= width + height:
-            levels.setdefault((x, y), other)
+def _tiff_levels(file: tifffile.TiffFile, scene: Scene) -> list[list[Any]]:
+    """Return the pages of a scene and of its reduced copies."""
+    main = scene.series
+    levels = {Scene(level, None).size_xy: level for level in main.levels}
+    for other in [] if file.is_ome else (Scene(series, None) for series in file.series):
+        if other.series.keyframe.is_tiled and other.has_shape_of(scene):
+            levels.setdefault(other.size_xy, other.series)
     pages = [list(levels[key].pages) for key in sorted(levels, reverse=True)]
     if any(page is None for own in pages for page in own):
         raise OSError("some of its images are missing")
@@ -221,23 +224,3 @@ def _downsample(full_xy: tuple[int, int], size_xy: tuple[int, int]) -> float:
     ratio = max(full_xy) / max(size_xy)
     is_whole = abs(max(full_xy) / round(ratio) - max(size_xy)) < 1
     return round(ratio) if is_whole else ratio
-
-
-def _tiff_mpp(file: tifffile.TiffFile, frame: Any) -> tuple[float, float] | None:
-    if frame.description.startswith("Aperio"):
-        fields = (field.partition("=") for field in frame.description.split("|"))
-        if mpp := next((text for key, _, text in fields if key.strip() == "MPP"), "").strip():
-            return (float(mpp.replace(",", ".")),) * 2
-    if file.is_ome:
-        for pixels in ElementTree.fromstring(file.ome_metadata or "").iterfind(".//{*}Pixels"):
-            if pixels.get("SizeX") == str(frame.imagewidth) and pixels.get("PhysicalSizeX"):
-                x, y = (
-                    float(pixels.get(f"PhysicalSize{axis}", "nan"))
-                    * _MICRONS_IN.get(pixels.get(f"PhysicalSize{axis}Unit", "µm"), math.nan)
-                    for axis in "XY"
-                )
-                return x, y
-    microns = _MICRONS_IN_TIFF_UNIT.get(frame.resolutionunit)
-    if microns and "XResolution" in frame.tags and min(frame.resolution) > 0:
-        return microns / frame.resolution[0], microns / frame.resolution[1]
-    return None

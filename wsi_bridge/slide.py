@@ -15,7 +15,7 @@ from mmrnet.errors import ImageError
 from mmrnet.hardware import cpu_count
 from wsi_bridge.pyramids import DAMAGE, Pyramid, open_pyramid
 
-__all__ = ["Slide", "open_slide", "resized"]
+__all__ = ["Slide", "open_slide", "resized", "slide_name"]
 
 MIN_SCAN_MPP, MAX_SCAN_MPP = 0.05, 10.0
 MAX_THREADS = 8
@@ -30,14 +30,18 @@ class Slide:
 
     Attributes
     ----------
+    name
+        The file's name, and the scene if one was asked for.
     mpp
         Microns per level-0 pixel.
     size_xy
         Width and height at level 0.
     """
 
-    def __init__(self, path: Path, pyramid: Pyramid, mpp: float, pool: ThreadPoolExecutor) -> None:
-        self.path, self.mpp = path, mpp
+    def __init__(
+        self, path: Path, name: str, pyramid: Pyramid, mpp: float, pool: ThreadPoolExecutor
+    ) -> None:
+        self.path, self.name, self.mpp = path, name, mpp
         self.size_xy = pyramid.sizes_xy[0]
         self.description = pyramid.description
         self._pyramid, self._pool = pyramid, pool
@@ -87,12 +91,16 @@ class Slide:
         try:
             return self._pyramid.region(level, x, y, width, height)
         except DAMAGE as error:
-            raise _unreadable(self.path, error) from None
+            raise _unreadable(self.name, error) from None
 
 
 @contextmanager
-def open_slide(path: Path | str, mpp: float | None = None) -> Iterator[Slide]:
+def open_slide(
+    path: Path | str, mpp: float | None = None, *, scene: int | None = None
+) -> Iterator[Slide]:
     """Open a slide file. `mpp` overrides the microns per pixel that it records.
+
+    Of an OME-TIFF with several scenes it opens `scene`, counted from 1, or else the largest.
 
     Raises
     ------
@@ -100,12 +108,17 @@ def open_slide(path: Path | str, mpp: float | None = None) -> Iterator[Slide]:
         If it is unreadable, or its resolution is unknown or none that a scanner gives.
     """
     path = Path(path)
+    name = slide_name(path, scene)
     try:
-        pyramid = open_pyramid(path)
+        pyramid = open_pyramid(path, scene)
     except DAMAGE as error:
-        raise _unreadable(path, error) from None
+        raise _unreadable(name, error) from None
     with closing(pyramid), ThreadPoolExecutor(min(cpu_count(), MAX_THREADS)) as pool:
-        yield Slide(path, pyramid, _checked_mpp(path, pyramid.mpp_xy, mpp), pool)
+        yield Slide(path, name, pyramid, _checked_mpp(name, pyramid.mpp_xy, mpp), pool)
+
+
+def slide_name(path: Path, scene: int | None) -> str:
+    return f"{path.name} scene {scene}" if scene else path.name
 
 
 def resized(image: np.ndarray, width: int, height: int) -> np.ndarray:
@@ -119,7 +132,7 @@ def resized(image: np.ndarray, width: int, height: int) -> np.ndarray:
     return cv2.resize(image, (width, height), interpolation=method)
 
 
-def _checked_mpp(path: Path, recorded_xy: tuple[float, float] | None, given: float | None) -> float:
+def _checked_mpp(name: str, recorded_xy: tuple[float, float] | None, given: float | None) -> float:
     x, y = (given, given) if given is not None else recorded_xy or (math.nan, math.nan)
     is_square = math.isclose(x, y, rel_tol=MAX_ANISOTROPY)
     if is_square and MIN_SCAN_MPP <= x <= MAX_SCAN_MPP:
@@ -131,11 +144,11 @@ def _checked_mpp(path: Path, recorded_xy: tuple[float, float] | None, given: flo
     else:
         found = f"records {x:.4g} µm/px" if is_square else f"records {x:.4g} by {y:.4g} µm/px"
     raise ImageError(
-        f"{path.name} {found}; a scan has square pixels of {MIN_SCAN_MPP:g} to {MAX_SCAN_MPP:g} "
+        f"{name} {found}; a scan has square pixels of {MIN_SCAN_MPP:g} to {MAX_SCAN_MPP:g} "
         "µm. Give the true value in the cohort's 'mpp' column, or with --mpp."
     )
 
 
-def _unreadable(path: Path, error: Exception) -> ImageError:
+def _unreadable(name: str, error: Exception) -> ImageError:
     cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-    return ImageError(f"{path.name} cannot be read as a slide ({cause}). Copy or export it again.")
+    return ImageError(f"{name} cannot be read as a slide ({cause}). Copy or export it again.")

@@ -76,7 +76,7 @@ def lay_grid(slide: Slide, config: SlideConfig, outlines: "Outlines | None" = No
     """Find the whole tiles that hold tissue and no ink, or raise `ImageError` if none does."""
     if slide.mpp > MAX_ENLARGEMENT * max(config.mpp, config.tile_um / config.image_px):
         raise ImageError(
-            f"{slide.path.name} has {slide.mpp:.3g} µm/px, too coarse for tiles at {config.mpp:g}. "
+            f"{slide.name} has {slide.mpp:.3g} µm/px, too coarse for tiles at {config.mpp:g}. "
             "Give a scan at a higher magnification, or its true value with 'mpp' or --mpp."
         )
     side = config.tile_um / slide.mpp
@@ -142,7 +142,7 @@ def cut_tiles(
         scores=examiner.scores[chosen] if grid.outlines or finder else None,
         side=grid.side,
         stages={name: grid.origins(cells) for name, cells in stages.items()},
-        warnings=tuple(f"{slide.path.name} {doubt}." for doubt in doubts if doubts[doubt]),
+        warnings=tuple(f"{slide.name} {doubt}." for doubt in doubts if doubts[doubt]),
     )
 
 
@@ -252,4 +252,4 @@ def _coverage(
 
 def _refusal(slide: Slide, stages: dict[str, np.ndarray], advice: str) -> ImageError:
     left = ", ".join(f"{len(cells)} {name}" for name, cells in stages.items())
-    return ImageError(f"{slide.path.name} cannot be scored (tiles: {left}). {advice}")
+    return ImageError(f"{slide.name} cannot be scored (tiles: {left}). {advice}")

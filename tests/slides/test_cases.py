@@ -1,8 +1,11 @@
+import json
+
 import numpy as np
 import pandas as pd
 import psutil
 import pytest
 from PIL import Image
+from safetensors.numpy import save_file
 from slide_writer import modality, prepare, section, write_outline, write_tiff, write_tiles
 
 from mmrnet import load_recipe
@@ -157,13 +160,16 @@ def test_a_cohort_may_mix_slides_and_tiles_only_if_they_are_alike(inputs):
 
 def test_a_model_carries_its_finder_and_the_cache_key_follows_its_bytes(tmp_path):
     finder, carried = tmp_path / "mine.safetensors", tmp_path / "tumour-finder.safetensors"
-    finder.write_bytes(b"weights")
+    card = {"kind": "classifier", "blueprint": {}, "classes": ["other", "tumour"], "mpp": 1}
+    card |= {"tumour": ["tumour"], "tile_px": 32, "stain": "none"}
+    about = {"tumour_finder": json.dumps(card)}
+    save_file({"weight": np.zeros(1)}, finder, about)
     training = modality(tumour={"finder": finder})
     assert training.assets == {carried.name: finder}
     assert str(tmp_path) not in training.settled([]).model_dump_json()
     finder.rename(carried)
     assert SlideModality(training.recipe, tmp_path).settings == training.settings
-    carried.write_bytes(b"other weights")
+    save_file({"weight": np.ones(1)}, carried, about)
     assert SlideModality(training.recipe, tmp_path).settings != training.settings
 
 

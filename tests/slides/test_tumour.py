@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,8 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+from slide_writer import modality, section, write_outline, write_tiff
 
 import wsi_bridge
 from mmrnet.errors import ImageError, ModelError, RecipeError, RunError
@@ -134,6 +136,14 @@ def classes(tmp_path, unseen):
     return tmp_path / "classes"
 
 
+def is_seen(path, finder):
+    """Tell whether a model with this finder would know the slide for one of the finder's."""
+    outlines = write_outline(finder.with_name("all.json"), 0, 0, 9999, 9999)
+    reader = modality(mpp=2, tumour={"finder": finder})
+    prepared = reader.prepare(*reader.find(path, {"outlines": str(outlines)}))
+    return not reader.seen.isdisjoint(prepared.origins)
+
+
 def dice(found, truth):
     return 2 * (found * truth).sum() / (found.sum() + truth.sum())
 
@@ -146,6 +156,9 @@ def test_a_segmenter_from_outlines_finds_the_tumour_of_another_slide(slides, uns
     assert (held["split_by"], held["groups"]) == ("slide", 1)
     assert held["dice"] > 0.8
     assert str(slides).encode() not in out.read_bytes()
+    assert finder.card.all_slides_known
+    assert is_seen(shutil.copy(slides / "2.tif", tmp_path / "renamed.tif"), out)
+    assert not is_seen(write_tiff(tmp_path / "2.tif", section(), mpp=1), out)
 
     image, truth = unseen
     (found,) = finder(image[None, :200], 4)
@@ -178,6 +191,26 @@ def test_deeplab_learns_from_masks_and_asks_which_value_is_tumour(unseen, tmp_pa
     (tmp_path / "masks" / "1.png").unlink()
     with pytest.raises(ImageError, match=r"no mask.*1\.png"):
         wsi_bridge.train_tumour(tmp_path, out, overwrite=True, **options)
+
+
+def test_a_finder_from_tiles_knows_their_slides_and_patients_by_name(classes, tmp_path):
+    for folder in classes.iterdir():
+        (folder / "slide0").rename(folder / "TCGA-AA-0001-01Z-00-DX1")
+        (folder / "slide1").rename(folder / "H21-4400")
+    out = tmp_path / "f.safetensors"
+    wsi_bridge.train_tumour(classes, out, mpp=4, tumour=["lesion"], **QUICK)
+    assert not re.search(b"(?i)TCGA|H21-4400", out.read_bytes())
+    expected = {"TCGA-AA-0001-01Z-00-DX2.svs": True, "TCGA-AA-0002-01Z-00-DX1.svs": False}
+    expected |= {"h21-4400.svs": True, "H21-4401.svs": False}
+    image = section()
+    assert {n: is_seen(write_tiff(tmp_path / n, image, mpp=1), out) for n in expected} == expected
+    assert "could not be checked" not in modality(tumour={"finder": out}).description
+
+    card = load_finder(out).card.model_dump_json(exclude={"seen", "all_slides_known"})
+    save_file(load_file(out), tmp_path / "unrecorded.safetensors", {"tumour_finder": card})
+    reader = modality(tumour={"finder": tmp_path / "unrecorded.safetensors"})
+    assert not reader.seen
+    assert "could not be checked" in reader.description
 
 
 def test_nothing_about_class_folders_is_guessed(classes, tmp_path):

@@ -34,6 +34,9 @@ class Card(Section):
         Whether it was trained on generated slides.
     held_out
         Measures on data that took no part in training. An imported network has none.
+    seen, all_slides_known
+        Hashes of the slides and patients that it was made from, to be compared with
+        `Prepared.origins`; and whether they cover all of its training data.
     """
 
     format: Literal[1] = 1
@@ -46,6 +49,8 @@ class Card(Section):
     stain: Stain
     phantom: bool = False
     held_out: dict[str, float | int | str] = Field(default_factory=dict)
+    seen: tuple[str, ...] = ()
+    all_slides_known: bool = False
 
     @model_validator(mode="after")
     def _tumour_is_some_of_the_classes(self) -> Self:

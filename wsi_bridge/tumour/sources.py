@@ -1,8 +1,8 @@
 """The three layouts of labelled data that a finder learns from, each cut into tiles."""
 
 import logging
-import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -15,6 +15,7 @@ from mmrnet.errors import ImageError, RecipeError
 from wsi_bridge.barcodes import barcode_in
 from wsi_bridge.cases import PHANTOM_MARK
 from wsi_bridge.finding import find_sources
+from wsi_bridge.origins import exported_from, name_hashes, pixel_hash
 from wsi_bridge.pyramids import on_white
 from wsi_bridge.recipe import SlideConfig
 from wsi_bridge.slide import MAX_SCAN_MPP, MIN_SCAN_MPP, open_slide, resized
@@ -24,7 +25,7 @@ from wsi_bridge.tumour.card import tumour_classes
 from wsi_bridge.tumour.finder import windows
 from wsi_bridge.tumour.outlines import read_outlines
 
-__all__ = ["Cut", "Item", "Source", "cut", "find_source"]
+__all__ = ["Cut", "Item", "Source", "cut", "find_source", "origins"]
 
 log = logging.getLogger("mmrnet.slides")
 
@@ -45,6 +46,7 @@ class Item:
     image: Path
     labels: Path
     slide: str
+    scene: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +126,24 @@ def cut(source: Source, px: int, *, normalise: bool, rng: np.random.Generator) -
             yield _cut_image(source, item, px, stains)
 
 
+def origins(source: Source) -> tuple[set[str], bool]:
+    """Return hashes of a source's slides and patients, and whether every item has one.
+
+    A slide is known by its pixels and its TCGA patient. Tiles are known by their slide's name.
+    """
+    hashes, names = set(), set()
+    for item in source.items:
+        # Without a barcode, a slide's `slide` is only its path.
+        names.add(item.slide if item.slide != str(item.image) else "")
+        if source.layout != "classes":  # An image beside a mask may be a whole slide.
+            with (
+                suppress(ImageError),
+                open_slide(item.image, source.mpp, scene=item.scene) as slide,
+            ):
+                hashes.add(pixel_hash(slide))
+    return hashes | name_hashes(names), all(item.slide for item in source.items)
+
+
 def _cut_image(source: Source, item: Item, px: int, stains: Macenko | None = None) -> Cut:
     pixels = on_white(_opened(item.image, load=True))
     scale = (source.mpp or 0) * px / source.tile_um
@@ -143,22 +163,22 @@ def _cut_slide(
     source: Source, item: Item, px: int, *, normalise: bool, rng: np.random.Generator
 ) -> Cut:
     outlines = read_outlines(item.labels)
-    with open_slide(item.image, source.mpp) as slide:
+    with open_slide(item.image, source.mpp, scene=item.scene) as slide:
         config = SlideConfig(mpp=source.tile_um / px, tile_px=px, min_tissue_fraction=MIN_TISSUE)
         grid = lay_grid(slide, config)
-        origins, side = rng.permutation(grid.origins(grid.cells)), grid.side
+        corners, side = rng.permutation(grid.origins(grid.cells)), grid.side
         # A small tumour in a large section would otherwise be all but missed.
-        touched = np.array([outlines.mask(origin, side, 8).any() for origin in origins])
+        touched = np.array([outlines.mask(origin, side, 8).any() for origin in corners])
         if not touched.any():
             raise ImageError(
                 f"{item.labels.name} outlines none of the tissue of {item.image.name}. Check that "
                 "it was drawn on this slide, at full resolution."
             )
         half = TILES_PER_SLIDE // 2
-        chosen = np.concatenate([origins[touched][:half], origins[~touched][:half]])
+        chosen = np.concatenate([corners[touched][:half], corners[~touched][:half]])
         tiles = slide.read_tiles(chosen, side, px)
         if normalise:
-            sample = slide.read_tiles(origins[:STAIN_SAMPLE], side, px)
+            sample = slide.read_tiles(corners[:STAIN_SAMPLE], side, px)
             tiles = fit_macenko(sample, grid.glass)(tiles)
         masks = np.stack([outlines.mask(origin, side, px) for origin in chosen])
         return Cut(item=item, tiles=tiles, masks=masks, phantom=PHANTOM_MARK in slide.description)
@@ -179,8 +199,7 @@ def _slide_of(relative: Path) -> str:
         return patient
     if len(relative.parts) > 1:
         return relative.parts[0]
-    exported = re.match(r"(.+) \[.*x=\d+,y=\d+", relative.name)
-    return exported[1] if exported else ""
+    return exported_from(relative.name)
 
 
 def _classified(folder: Path) -> tuple[Item, ...]:
@@ -214,14 +233,20 @@ def _masked(folder: Path) -> tuple[Item, ...]:
 def _outlined(folder: Path) -> tuple[Item, ...]:
     slides = [found for found in find_sources(folder) if not found.is_tiles]
     items = [
-        Item(image=one.path, labels=outlines, slide=one.barcode.patient_id or str(one.path))
+        Item(
+            image=one.path,
+            labels=outlines,
+            slide=one.barcode.patient_id or str(one.path),
+            scene=scene,
+        )
         for one in slides
-        if (outlines := one.outlines)
+        for scene, outlines in one.scenes().items()
+        if outlines
     ]
     if not items:
         raise ImageError(f"No slide in {folder} has a .geojson file of the same name beside it.")
-    if len(items) < len(slides):
-        log.warning("Slides left out for lack of outlines: %d.", len(slides) - len(items))
+    if lacking := len(slides) - len({item.image for item in items}):
+        log.warning("Slides left out for lack of outlines: %d.", lacking)
     return tuple(items)
 
 

@@ -28,7 +28,7 @@ from wsi_bridge.tumour.card import Card, Kind
 from wsi_bridge.tumour.examples import Examples, TileBatches, store_examples
 from wsi_bridge.tumour.finder import Finder, load_finder
 from wsi_bridge.tumour.network import TumourNetwork, check_target, save_finder
-from wsi_bridge.tumour.sources import find_source
+from wsi_bridge.tumour.sources import find_source, origins
 
 __all__ = ["train_tumour"]
 
@@ -135,6 +135,7 @@ def train_tumour(
             "The images do not say which slide they come from, so the held-out measures may be "
             "too high. Put each slide's images in a subfolder of their own."
         )
+    seen, all_slides_known = origins(source)
     card = Card(
         kind=kind,
         blueprint=encoder.blueprint,
@@ -144,6 +145,8 @@ def train_tumour(
         tile_px=tile_px,
         stain="macenko" if normalised else stain,
         phantom=examples.phantom,
+        seen=tuple(sorted(seen)),
+        all_slides_known=all_slides_known,
     )
     with seeded(seed):
         module = TumourNetwork(card)
