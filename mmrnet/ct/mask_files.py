@@ -91,7 +91,7 @@ def _is_grainy(values: np.ndarray) -> bool:
     """Tell whether neighbouring voxels often differ, as they do not within labelled regions."""
     left, right = values[:, :, :-1], values[:, :, 1:]
     both = (left > 0) & (right > 0)
-    return np.count_nonzero(both & (left != right)) > np.count_nonzero(both) / 3
+    return bool(np.count_nonzero(both & (left != right)) > np.count_nonzero(both) / 3)
 
 
 def _slicer_segments(fields: Mapping[str, str]) -> dict[Segment, tuple[int, float]]:

@@ -76,7 +76,7 @@ class Mask:
                 f"{self.source} has the scan's number of voxels, but not its spacing and position: "
                 "it was saved without the scan's geometry. Save it again with that geometry."
             )
-        count = np.count_nonzero(self.marked)
+        count = int(np.count_nonzero(self.marked))
         if (litres := count * abs(np.linalg.det(self.affine)) / 1e6) > MAX_LITRES:
             raise ImageError(
                 f"{self.source} marks {litres:.0f} litres, which is no tumour. "
