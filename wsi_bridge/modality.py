@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mmrnet.core.modality import Bag, Case, Evidence, Listing, Prepared, Progress
+from mmrnet.core.modality import Acquisition, Bag, Case, Evidence, Listing, Prepared, Progress
 from mmrnet.core.result import Result
 from mmrnet.errors import ImageError, RecipeError
 from mmrnet.storage import checksum
@@ -35,8 +35,6 @@ if TYPE_CHECKING:
 
 __all__ = ["SlideModality"]
 
-# Part of every cache key. Raise it when a change to reading or to a filter alters the tiles.
-PREPARATION_VERSION = 5
 FINDER_FILE = "tumour-finder.safetensors"
 VIEW = "tiles"
 UNKNOWN_OVERLAP = (
@@ -52,6 +50,7 @@ class SlideModality:
 
     recipe_type = SlideRecipe
     options = frozenset({"mpp", "outlines"})
+    preprocessing_version = 4
     views: tuple[str, ...] = (VIEW,)
     tolerances = TOLERANCES
     default_recipe = "slide-msi"
@@ -70,7 +69,7 @@ class SlideModality:
         self.assets = {FINDER_FILE: finder} if finder else {}
         self.image_shape = (self.config.image_px, self.config.image_px, 3)
         values = _with_finder(self.config, None).model_dump(mode="json")
-        self.settings = ["slide", PREPARATION_VERSION, values, finder and checksum(finder)]
+        self.settings = ["slide", self.preprocessing_version, values, finder and checksum(finder)]
         self.description = _description(self.config)
         card = self._finder and self._finder.card
         self.seen = frozenset(card.seen if card else ())
@@ -136,6 +135,9 @@ class SlideModality:
             warnings=(*specimen.notes, *prepared.warnings),
             origins=(*prepared.origins, *sorted(self.seen & name_hashes(names))),
         )
+
+    def objection(self, prepared: Prepared, trained_on: Acquisition) -> None:
+        return None
 
     def bags(self, prepared: Prepared) -> dict[str, Bag]:
         # A run's test patients are prepared before its recipe is settled.

@@ -26,6 +26,13 @@ from mmrnet.cli.terminal import complain, printable, progress_display
 __all__ = ["calibrate", "demo", "evaluate", "fuse", "predict", "train"]
 
 Cohort = Annotated[Path, typer.Argument(help="A table with patient_id, path and label.")]
+TimeLimit = Annotated[
+    float | None, typer.Option(min=1, metavar="SECONDS", help="Give up reading a study after this.")
+]
+Label = Annotated[
+    list[str] | None,
+    typer.Option(metavar="COL", help="The label column; or four times, the MMR stains' columns."),
+]
 
 
 def demo(
@@ -68,10 +75,12 @@ def train(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Change the recipe; may be repeated."),
     ] = None,
+    label: Label = None,
     positive: Positive = None,
     subgroup: Subgroups = None,
     clinical: Clinical = None,
     scheduler: Scheduler = None,
+    time_limit: TimeLimit = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Train a model and test it. The same command resumes a run that was stopped."""
@@ -89,10 +98,12 @@ def train(
             out,
             recipe=recipe,
             settings=settings,
+            label=label or (),
             positive=positive,
             subgroups=subgroup or (),
             clinical=clinical or (),
             scheduler=scheduler,
+            time_limit_s=time_limit,
             overwrite=overwrite,
             progress=progress,
         )
@@ -103,10 +114,12 @@ def evaluate(
     cohort: Cohort,
     out: Out,
     model: ModelFolder = None,
+    label: Label = None,
     positive: Positive = None,
     subgroup: Subgroups = None,
     clinical: Clinical = None,
     scheduler: Scheduler = None,
+    time_limit: TimeLimit = None,
     runtime: RuntimeOption = "auto",
     overwrite: Overwrite = False,
 ) -> None:
@@ -117,10 +130,12 @@ def evaluate(
             cohort,
             loaded,
             out,
+            label=label or (),
             positive=positive,
             subgroups=subgroup or (),
             clinical=clinical or (),
             scheduler=scheduler,
+            time_limit_s=time_limit,
             overwrite=overwrite,
             progress=progress,
         )
@@ -134,6 +149,7 @@ def calibrate(
     sensitivity: Annotated[float, typer.Option(help="The share of positives to keep.")] = 0.95,
     specificity: Annotated[float, typer.Option(help="The share of negatives to spare.")] = 0.9,
     confidence: Annotated[float, typer.Option(help="How sure each share is to hold.")] = 0.95,
+    label: Label = None,
     positive: Positive = None,
 ) -> None:
     """Refit a model's calibration, cut-offs and domain gate on new labelled cases."""
@@ -147,6 +163,7 @@ def calibrate(
             sensitivity=sensitivity,
             specificity=specificity,
             confidence=confidence,
+            label=label or (),
             positive=positive,
             progress=progress,
         )

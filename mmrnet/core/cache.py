@@ -8,11 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
+from mmrnet.core.duplicates import StudySignature
 from mmrnet.core.modality import Case, Modality, Prepared
 from mmrnet.errors import ImageError
 from mmrnet.storage import cache_folder, digest, whole, write_json
 
 __all__ = ["CachedCase", "fingerprint", "prepare_once"]
+
+# Raise it when the same files give another record: other facts, another series, or a refusal.
+RECORD_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,12 +32,17 @@ class CachedCase:
         """Every hash by which these images can be known again."""
         return (self.fingerprint, *self.about["origins"])
 
+    @property
+    def signature(self) -> StudySignature:
+        return StudySignature.model_validate(self.about["signature"])
+
     def open(self) -> Prepared:
         # Copy-on-write, because torch will not wrap a read-only array.
         pixels = np.load(self.file, mmap_mode="c")
         typed = {
             "layout": np.array(self.about["layout"]),
             "warnings": tuple(self.about["warnings"]),
+            "signature": self.signature,
         }
         return Prepared(pixels=pixels, **{**self.about, **typed})
 
@@ -51,7 +60,7 @@ def prepare_once(modality: Modality, case: Case) -> CachedCase:
         ]
     except OSError as error:
         raise ImageError(f"{error.filename} cannot be read: {error.strerror}.") from None
-    key = digest([stamps, dict(case.options), modality.settings])
+    key = digest([RECORD_VERSION, stamps, dict(case.options), modality.settings])
     pixels, record = (cache_folder("prepared") / f"{key}.{ending}" for ending in ("npy", "json"))
 
     with suppress(OSError, ValueError, EOFError):  # Absent or damaged: made again below.
@@ -67,6 +76,7 @@ def prepare_once(modality: Modality, case: Case) -> CachedCase:
         "facts": dict(prepared.facts),
         "measures": dict(prepared.measures),
         "origins": list(prepared.origins),
+        "signature": prepared.signature.model_dump(),
         "phantom": prepared.phantom,
     }
     cached = CachedCase(file=pixels, fingerprint=fingerprint(prepared), about=about)

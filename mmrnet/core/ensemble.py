@@ -28,6 +28,7 @@ class Scores(NamedTuple):
     views: dict[str, float]
     look: Look
     images: dict[str, np.ndarray]
+    runtime: RuntimeName = "torch"
 
 
 class Ensemble:
@@ -68,7 +69,8 @@ class Ensemble:
             for view in bags[0]:
                 own, folds = [one[view] for one in bags], []
                 for encoder, heads in self._networks(view, fold).items():
-                    features = np.concatenate([self._runtime(encoder)(bag.images) for bag in own])
+                    run = self._runtime(encoder)
+                    features = np.concatenate([run(bag.images) for bag in own])
                     look.setdefault(view, look_of(features))
                     for head in heads:
                         marks = head.marks(features)
@@ -76,7 +78,7 @@ class Ensemble:
                         folds.append([pooled, *(1 + np.tanh(marks[:, 0] / 2)) / 2])
                 means = np.mean(folds, axis=0)
                 views[view], images[view] = float(means[0]), means[1:]
-        return Scores(views, look, images)
+        return Scores(views, look, images, run.name)
 
     def start(self, views: Sequence[str]) -> RuntimeName:
         """Make every network ready to run, and return the name of the runtime."""

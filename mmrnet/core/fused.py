@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from mmrnet.core.decision import Decision
 from mmrnet.core.modality import modality_of
 from mmrnet.core.model import Model, load_model
-from mmrnet.core.model_folder import FUSED, read_sealed, seal_of, write_model, write_sealed
+from mmrnet.core.model_folder import FUSED, MANIFEST, read_sealed, seal_of, write_sealed
 from mmrnet.core.recipe import DecisionConfig
 from mmrnet.core.result import Result
 from mmrnet.errors import ImageError, ModelError, RunError
@@ -33,12 +33,14 @@ class Joint(BaseModel, frozen=True, extra="forbid"):
 class FusedModel:
     """Use `load_fused` to get one. Its classes bear the names of its first member's."""
 
-    def __init__(self, members: Mapping[str, Model], decision: Decision) -> None:
+    def __init__(
+        self, members: Mapping[str, Model], decision: Decision, model_id: str = ""
+    ) -> None:
         self.members, self.decision = members, decision
         self.joint = Joint(
             members={name: one.id for name, one in members.items()}, decision=decision
         )
-        self.id = seal_of(self.joint)
+        self.id = model_id or seal_of(self.joint)
         self.classes = next(iter(members.values())).manifest.classes
 
     def predict(self, *paths: str | os.PathLike[str], out: Path | None = None) -> Result:
@@ -92,6 +94,7 @@ class FusedModel:
             warnings=tuple(dict.fromkeys(warnings)),
             source=" + ".join(str(result.source) for result in usable),
             identifiers=usable[0].identifiers,
+            target=self.classes.target,
             model=self.id,
         )
 
@@ -99,7 +102,9 @@ class FusedModel:
         """Make a folder that holds the joint and a copy of each member."""
         with whole(folder) as draft:
             for name, member in self.members.items():
-                write_model(member.manifest, member.files.values(), draft / name)
+                (draft / name).mkdir(parents=True)
+                for file in (member.folder / MANIFEST, *member.files.values()):
+                    shutil.copyfile(file, draft / name / file.name)  # Its id must stay the same.
             write_sealed(self.joint, draft / FUSED)
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -108,8 +113,8 @@ def load_fused(folder: str | os.PathLike[str], *, runtime: RuntimeName = "auto")
     """Open a fused model's folder, or the run folder around it."""
     path = Path(folder)
     path = path / "model" if (path / "model" / FUSED).is_file() else path
-    _, joint = read_sealed(path / FUSED, Joint)
+    model_id, joint = read_sealed(path / FUSED, Joint)
     members = {name: load_model(path / name, runtime=runtime) for name in joint.members}
     if {name: member.id for name, member in members.items()} != joint.members:
         raise ModelError(f"The model in {path} is damaged: a member was replaced. Copy it again.")
-    return FusedModel(members, joint.decision)
+    return FusedModel(members, joint.decision, model_id)

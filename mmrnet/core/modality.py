@@ -10,10 +10,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from mmrnet.core.duplicates import StudySignature
 from mmrnet.core.result import Result
 from mmrnet.errors import RecipeError
 
 __all__ = [
+    "Acquisition",
     "Bag",
     "Case",
     "Evidence",
@@ -32,6 +34,9 @@ DEFAULT_MODALITY = "ct"
 
 Progress = Callable[[str, int, int], None]
 """Told the name of a stage, how many of its steps are done, and how many it has."""
+
+Acquisition = Mapping[str, Mapping[str, int]]
+"""For each fact that is text, such as `phase`, how many cases had each value, or none ("")."""
 
 
 def silent(stage: str, done: int, total: int) -> None:
@@ -95,7 +100,8 @@ class Prepared:
     `pixels` is uint8 and `layout` is a small array that places them; their shapes are the
     modality's business. `source` names the series or slide used, and `facts` describe how it was
     acquired. `measures` are what the domain gate checks, and `identifiers` add to the case's.
-    `origins` are hashes of the images read, where other options would give other pixels.
+    `origins` are hashes of the images read, where other options would give other pixels, and
+    `signature` knows the study again in its other images.
     """
 
     pixels: np.ndarray
@@ -106,6 +112,7 @@ class Prepared:
     measures: Mapping[str, float] = field(default_factory=dict)
     identifiers: Mapping[str, str] = field(default_factory=dict)
     origins: tuple[str, ...] = ()
+    signature: StudySignature = field(default_factory=StudySignature)
     phantom: bool = False
 
 
@@ -162,6 +169,11 @@ class Modality(Protocol):
     demo_recipe: str
     assets: Mapping[str, Path]
     """Safetensors files that a model must carry for `prepare`, by their name in its folder."""
+    seen: frozenset[str]
+    """The `origins` of the cases that those files were trained on."""
+    preprocessing_version: int
+    """Models record it. It goes up with any change to the pixels that a readable case gives, and
+    the earlier steps must then stay, for the models that were trained on them."""
     options: frozenset[str]
     """What `find` can be told about a case. A cohort's columns of these names are passed to it."""
     views: tuple[str, ...]
@@ -196,6 +208,9 @@ class Modality(Protocol):
 
     def prepare(self, case: Case) -> Prepared:
         """Read a case, or raise `ImageError`."""
+
+    def objection(self, prepared: Prepared, trained_on: Acquisition) -> str | None:
+        """Say why a model of cases acquired in these ways must make no call on this one, if so."""
 
     def bags(self, prepared: Prepared) -> dict[str, Bag]:
         """Return the images on which each view is scored: always the same ones."""

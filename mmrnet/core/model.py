@@ -30,6 +30,12 @@ class Model:
         self.folder, self.id, self.manifest = folder, model_id, manifest
         self.recipe = parse_recipe(manifest.recipe)
         self.modality = modality_named(self.recipe.modality)(self.recipe, folder)
+        if manifest.preprocessing_version != self.modality.preprocessing_version:
+            raise ModelError(
+                f"The model in {folder} was trained with preprocessing version "
+                f"{manifest.preprocessing_version}, which this mmrnet does not have. Install "
+                f"mmrnet {manifest.mmrnet_version} or later."
+            )
         self.runtime = runtime
         self.files = {name: folder / name for name in manifest.checksums}
         approved = [name for name, check in manifest.precisions.items() if check.passed]
@@ -155,12 +161,16 @@ class Model:
             path=path,
             warnings=(*self.warnings, *dict.fromkeys(w for p in images for w in p.warnings)),
             source=" + ".join(prepared.source for prepared in images),
+            target=self.manifest.classes.target,
             model=self.id,
         )
         measures, tolerances = [one.measures for one in images], self.modality.tolerances
         unlike = self.manifest.gate.objection(measures, scored.look, tolerances)
-        if unlike and self.recipe.gate:
-            return replace(result, status="out-of-domain", call="indeterminate", reason=unlike)
+        objections = [self.modality.objection(one, self.manifest.acquisition) for one in images]
+        reasons = dict.fromkeys(filter(None, [*objections, self.recipe.gate and unlike]))
+        if reasons:
+            reason = " ".join(map(str, reasons))
+            return replace(result, status="out-of-domain", call="indeterminate", reason=reason)
         return result
 
     def refusal(
@@ -174,16 +184,20 @@ class Model:
             reason=reason,
             warnings=self.warnings,
             identifiers=dict(identifiers or {}),
+            target=self.manifest.classes.target,
             model=self.id,
         )
 
     def _evidence(self, scores: Scores, result: Result | None = None) -> Evidence:
         declined = ["Out of domain: no finding."] if result and result.status != "ok" else []
+        target = self.manifest.classes.target
         return Evidence(
             scores=scores.images,
             maps=self._networks.maps,
             positive=self.manifest.classes.positive,
-            notice=" ".join(["For research use.", *declined, *self.warnings]),
+            notice=" ".join(
+                [f"{target} status." * bool(target), "For research use.", *declined, *self.warnings]
+            ).strip(),
         )
 
 

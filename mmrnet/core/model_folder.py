@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, StringConstraints, ValidationError
 
 from mmrnet.core.decision import Decision
+from mmrnet.core.duplicates import StudySignature
 from mmrnet.core.gate import Gate
 from mmrnet.errors import ModelError
 from mmrnet.storage import checksum, digest, whole, write_json
@@ -28,7 +29,10 @@ __all__ = [
     "write_sealed",
 ]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# What format 1 did not record. Only one release wrote it.
+_FORMAT_1_MADE_BY = "0.1.0"
+_FORMAT_1_PREPROCESSING = {"ct": 3, "slide": 4}
 MANIFEST = "model.json"
 FUSED = "fused.json"
 SHARED_ENCODER = "encoder.safetensors"
@@ -65,10 +69,12 @@ class PrecisionCheck(BaseModel, frozen=True, extra="forbid"):
 class Manifest(BaseModel, frozen=True, extra="forbid"):
     """All of a model but its weights. It holds no patient identifier and no path.
 
-    `fingerprints` are hashes of the images that the model was made from, so that an evaluation
-    can leave those out.
+    `fingerprints` and `signatures` are hashes of the images and studies that the model was made
+    from, so that an evaluation can leave those out. `acquisition` counts how they were acquired.
     """
 
+    mmrnet_version: str
+    preprocessing_version: int
     recipe: dict[str, Any]
     classes: Classes
     decision: Decision
@@ -78,6 +84,8 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
     phantom: bool
     patients: int
     fingerprints: tuple[str, ...]
+    signatures: tuple[StudySignature, ...] = ()
+    acquisition: dict[str, dict[str, int]] = {}
     checksums: dict[_WeightsName, str]
 
     @property
@@ -154,13 +162,16 @@ def read_sealed(file: Path, kind: type[_Content]) -> tuple[str, _Content]:
         version, model_id = stored.pop("format_version"), stored.pop("id")
     except (ValueError, KeyError, AttributeError, TypeError):
         raise _damaged(folder, f"{file.name} cannot be read") from None
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ModelError(
-            f"The model in {folder} has format version {version}, and this mmrnet reads version "
-            f"{FORMAT_VERSION}. Upgrade mmrnet."
+            f"The model in {folder} has format version {version}, and this mmrnet reads up to "
+            f"version {FORMAT_VERSION}. Upgrade mmrnet."
         )
     if _id(stored) != model_id:
         raise _damaged(folder, f"{file.name} does not match its checksum")
+    if version == 1 and kind is Manifest:
+        preprocessing = _FORMAT_1_PREPROCESSING.get(stored["recipe"]["modality"])
+        stored |= {"mmrnet_version": _FORMAT_1_MADE_BY, "preprocessing_version": preprocessing}
     try:
         return model_id, kind.model_validate(stored)
     except ValidationError:

@@ -41,6 +41,8 @@ class Result:
         The series or slide that was used.
     identifiers
         What the files say of whose case it is, such as `patient_id` and `accession`.
+    target
+        What the classes are the status of, such as `MMR` or `KRAS`. Empty if that is not known.
     model
         The id of the model.
     """
@@ -59,6 +61,7 @@ class Result:
     warnings: tuple[str, ...] = ()
     source: str | None = None
     identifiers: dict[str, str] = field(default_factory=dict)
+    target: str = ""
     model: str
 
     def to_json(self) -> str:
@@ -71,6 +74,8 @@ class Result:
         lines = [f"{self.path} ({whose})" if whose else self.path, f"  Call: {self.call}"]
         if self.status != "ok":
             lines[-1] += f" ({self.status})"
+        if self.target:
+            lines.insert(1, f"  Target: {self.target} status")
         if self.status == "ok":
             rule = f" (cut-off {self.threshold:.3f})" if self.rule == "youden" else ""
             if self.rule == "double" and self.band_low is not None:

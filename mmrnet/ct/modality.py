@@ -1,28 +1,32 @@
 """CT as the core sees it."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
 
-from mmrnet.core.modality import Bag, Case, Evidence, Listing, Prepared, Progress
+from mmrnet.core.duplicates import StudySignature
+from mmrnet.core.modality import Acquisition, Bag, Case, Evidence, Listing, Prepared, Progress
 from mmrnet.core.result import Result
+from mmrnet.ct.anatomy_hash import anatomy_hash
 from mmrnet.ct.body import TOLERANCES
 from mmrnet.ct.listing import list_studies
 from mmrnet.ct.mask_files import is_mask
+from mmrnet.ct.phases import phase_objection, trained_phases
+from mmrnet.ct.preprocessing import Scan, steps
 from mmrnet.ct.recipe import CtRecipe
-from mmrnet.ct.slices import AXES, take_slices
+from mmrnet.ct.slices import AXES, slice_views, take_slices
 from mmrnet.dicom import Study, find_studies, find_study, read_ct
 from mmrnet.errors import ImageError
+from mmrnet.storage import digest
 
 __all__ = ["CtModality"]
 
 log = logging.getLogger(__name__)
 
-# Part of every cache key. Raise it when a change to reading or to a transform alters pixels.
-PREPARATION_VERSION = 3
 DEMO_PATIENTS = 120
 
 
@@ -35,6 +39,7 @@ class CtModality:
     recipe_type = CtRecipe
     options = frozenset({"series", "study", "mask", "segment"})
     seen: frozenset[str] = frozenset()
+    preprocessing_version = 3
     views = tuple(AXES)
     tolerances = TOLERANCES
     default_recipe = "mmrnet"
@@ -45,14 +50,15 @@ class CtModality:
         self.assets: dict[str, Path] = {}
         self.config = recipe.ct
         self.image_shape = (self.config.image_px, self.config.image_px, 1)
-        self.settings = ["ct", PREPARATION_VERSION, self.config.model_dump(mode="json")]
+        self.settings = ["ct", self.preprocessing_version, self.config.model_dump(mode="json")]
         low, high = self.config.window_hu
         region = "mask" if self.config.roi else "body"
+        count = self.config.slices_per_axis
         self.description = (
             f"One CT series of each study (preferred phase: {self.config.selection.phase}) was "
             f"cropped to the {region}, windowed from {low:g} to {high:g} HU, and cut into "
-            f"{self.config.slices_per_axis} evenly spaced slices along each axis, at "
-            f"{self.config.image_px} px."
+            f"{'all its' if count == 'all' else f'up to {count} evenly spaced'} slices along each "
+            f"axis, at {self.config.image_px} px."
         )
 
     @staticmethod
@@ -134,43 +140,43 @@ class CtModality:
             raise ImageError(
                 f"{case.path} has no mask. Give it in the 'mask' column, or by --mask."
             )
-        rules, series = self.config.selection, case.options.get("series")
-        with ThreadPoolExecutor(1) as reader:  # It works while MONAI is first imported.
-            reading = reader.submit(read_ct, case.handle, rules=rules, series=series)
-            from mmrnet.ct.transforms import loaded, preparation
-        try:
-            read = loaded(reading.result(), str(case.path))
-            volume = preparation(self.config, series=series, mask=mask, segment=segment)(
-                read, start=1
-            )
-        except RuntimeError as error:  # MONAI wraps whatever a transform raises.
-            if isinstance(error.__cause__, ImageError):
-                raise error.__cause__ from None
-            raise
-        phase = self.config.selection.phase
-        if volume.meta["enhanced"] is False and phase not in ("unenhanced", "any"):
+        rules = self.config.selection
+        volume = read_ct(case.handle, rules=rules, series=case.options.get("series"))
+        if volume.enhanced is False and rules.phase not in ("unenhanced", "any"):
             raise ImageError(
-                f"{case.path}: {volume.meta['series']} has no intravenous contrast, and the recipe "
-                f"(ct.selection.phase) is for {phase} CT. Give a contrast-enhanced study."
+                f"{case.path}: {volume.series} has no intravenous contrast, and the recipe "
+                f"(ct.selection.phase) is for {rules.phase} CT. Give a contrast-enhanced study."
             )
+        orient, *later = steps(self.config, mask, segment)
+        upright = orient(Scan(voxels=volume.hu.T, affine=volume.affine, name=str(case.path)))
+        scan = reduce(lambda scan, step: step(scan), later, upright)
+        chosen = volume.choice and volume.choice.series
         return Prepared(
-            pixels=volume.as_tensor().numpy()[0].T,
-            layout=np.vstack(
-                [volume.affine, volume.meta["original_affine"], [*volume.meta["spatial_shape"], 1]]
+            pixels=scan.voxels,
+            layout=np.vstack([scan.affine, volume.affine, [*volume.hu.shape, 1]]),
+            measures=scan.measures,
+            identifiers={"series": chosen.id, "series_uid": chosen.uid} if chosen else {},
+            source=volume.series,
+            warnings=volume.warnings,
+            facts=volume.facts,
+            signature=StudySignature(
+                uids=tuple(digest(uid)[:20] for uid in volume.study_uids),
+                # Phantoms are drawn from a few numbers, so two of them may well coincide.
+                slabs={} if volume.phantom else anatomy_hash(upright),
             ),
-            measures=volume.meta.get("measures", {}),
-            identifiers=volume.meta["identifiers"],
-            source=volume.meta["series"],
-            warnings=tuple(volume.meta["warnings"].splitlines()),
-            facts=volume.meta["facts"],
-            phantom=volume.meta["phantom"],
+            phantom=volume.phantom,
         )
 
-    def bags(self, prepared: Prepared) -> dict[str, Bag]:
-        from mmrnet.ct.transforms import SliceViews, as_meta_tensor
+    def objection(self, prepared: Prepared, trained_on: Acquisition) -> str | None:
+        each = Counter(trained_on.get("phase", {})).elements()
+        phases = trained_phases([{"phase": phase} if phase else {} for phase in each])
+        return phase_objection(prepared.facts, phases, wanted=self.config.selection.phase)
 
-        volume = as_meta_tensor(prepared.pixels, prepared.layout[:4])
-        return SliceViews(self.config.slices_per_axis, self.config.image_px)(volume)
+    def bags(self, prepared: Prepared) -> dict[str, Bag]:
+        config = self.config
+        return slice_views(
+            prepared.pixels, prepared.layout, config.slices_per_axis, config.image_px
+        )
 
     def draw(
         self, prepared: Prepared, view: str, count: int, rng: np.random.Generator

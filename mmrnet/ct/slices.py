@@ -10,7 +10,17 @@ from typing import Literal
 import cv2
 import numpy as np
 
-__all__ = ["AXES", "even_indices", "placement", "resized", "spacing_zyx_mm", "take_slices"]
+from mmrnet.core.modality import Bag
+
+__all__ = [
+    "AXES",
+    "even_indices",
+    "placement",
+    "resized",
+    "slice_views",
+    "spacing_zyx_mm",
+    "take_slices",
+]
 
 AXES = {"axial": 0, "coronal": 1, "sagittal": 2}
 
@@ -30,6 +40,18 @@ def even_indices(length: int, count: int | Literal["all"]) -> np.ndarray:
     """
     parts = length if count == "all" else min(count, length)
     return (2 * np.arange(parts) + 1) * length // (2 * parts)
+
+
+def slice_views(
+    volume_zyx: np.ndarray, affine: np.ndarray, count: int | Literal["all"], image_px: int
+) -> dict[str, Bag]:
+    """Return each view's evenly spaced images, whose positions are their indices on that axis."""
+    bags = {}
+    for view, axis in AXES.items():
+        indices = even_indices(volume_zyx.shape[axis], count)
+        images = take_slices(volume_zyx, affine, view, indices, image_px)
+        bags[view] = Bag(images=images, positions=indices)
+    return bags
 
 
 def take_slices(

@@ -115,7 +115,7 @@ def _identity(statement: Statement, series_number: int, kind: str) -> dict[str, 
     return {
         "series_instance_uid": UID(),
         "series_number": series_number,
-        "series_description": f"RESEARCH {statement.title} ({kind})",
+        "series_description": f"RESEARCH {statement.title[:44]} ({kind})",
         "series_date": time.date(),
         "series_time": time.time(),
         "content_date": time.date(),

@@ -47,6 +47,8 @@ class Answer(Protocol):
     @property
     def identifiers(self) -> Mapping[str, str]: ...
     @property
+    def target(self) -> str: ...
+    @property
     def model(self) -> str: ...
 
 
@@ -58,6 +60,7 @@ class Statement:
     """
 
     status: str
+    target: str
     positive: str
     call: str
     probability: float | None
@@ -71,11 +74,11 @@ class Statement:
 
     @property
     def is_mmr(self) -> bool:
-        return "mmr" in self.positive.lower()
+        return self.target == "MMR"
 
     @property
     def title(self) -> str:
-        return f"CT-predicted {'MMR status' if self.is_mmr else 'status'}"
+        return f"CT-predicted {self.target} status" if self.target else "CT-predicted status"
 
     @property
     def headline(self) -> str:
@@ -95,6 +98,7 @@ def statement_of(
     )
     return Statement(
         status=result.status,
+        target=result.target or "MMR" * ("mmr" in positive.lower()),
         positive=positive,
         call=result.call if scored else INDETERMINATE,
         probability=result.probability if scored else None,

@@ -82,22 +82,18 @@ class Pool:
         items: Sequence[_Item],
         need: Need,
         *,
-        may_stay: bool = True,
-        if_lost: Callable[[_Item, Lost], _Answer] | None = None,
         tick: Callable[[], object] | None = None,
     ) -> Iterator[_Answer]:
-        """Yield each item's answer. Work too short to pay for processes `may_stay` in this one.
+        """Yield each item's answer. Work too short to pay for processes stays in this one.
 
-        `if_lost` answers for an item whose process is lost twice; without it that is a `RunError`.
+        A process that is lost twice on one item is a `RunError`.
         `tick` is called now and then while other processes work.
         """
         done, pace_s = 0, deque[float](maxlen=_PACE_ITEMS)
         is_single = self.is_single(need)
         if not self._serves(need):
             self.release()
-        starts_here = may_stay and (
-            is_single or (need.cores and not (self._client or self._running))
-        )
+        starts_here = is_single or (need.cores and not (self._client or self._running))
         while starts_here and done < len(items):
             is_long = (
                 len(pace_s) == _PACE_ITEMS
@@ -111,16 +107,13 @@ class Pool:
             pace_s.append(time.perf_counter() - start)
             done += 1
             yield answer
-        for item, outcome in self.isolated(work, islice(items, done, None), need, tick=tick):
-            if not isinstance(outcome, Lost):
-                yield outcome
-            elif if_lost:
-                yield if_lost(item, outcome)
-            else:
+        for _, outcome in self.isolated(work, islice(items, done, None), need, tick=tick):
+            if isinstance(outcome, Lost):
                 raise RunError(
                     f"A worker process {outcome.what}, twice. The same command resumes; if memory "
                     "is short, lower MMRNET_THREADS or training.images_per_pass."
                 )
+            yield outcome
 
     def isolated(
         self,

@@ -103,7 +103,7 @@ def _model(folder: str | os.PathLike[str]) -> Iterator[tuple[str, str]]:
     models = load_fused(folder).members.values() if is_fused(Path(folder)) else [load_model(folder)]
     for model in models:
         kind, classes = model.recipe.modality, model.manifest.classes
-        target = f"{classes.positive} against {classes.negative}"
+        target = f"{classes.target} {classes.positive} against {classes.negative}".strip()
         yield kind, f"{model.id}: {model.recipe.network.name}, {target}; its checksums match"
         yield from ((f"{kind} warning {n}", text) for n, text in enumerate(model.warnings, 1))
         yield from ((f"{kind} {name}", str(one)) for name, one in model.manifest.precisions.items())

@@ -28,11 +28,13 @@ def evaluate(
     model: Model | str | os.PathLike[str] | None,
     out: str | os.PathLike[str],
     *,
+    label: Sequence[str] = (),
     positive: str | None = None,
     subgroups: Sequence[str] = (),
     clinical: Sequence[str] = (),
     overwrite: bool = False,
     scheduler: object = None,
+    time_limit_s: float | None = None,
     progress: Progress = silent,
 ) -> Run:
     """Score a cohort with a model and its frozen cut-off, and write predictions and a report.
@@ -46,6 +48,7 @@ def evaluate(
         raise RunError(f"{folder} is the folder of a training run. Choose another --out.")
     table = read_cohort(
         Path(cohort),
+        label=label,
         positive=positive,
         classes=model.manifest.classes,
         exclude=model.recipe.exclude_labels,
@@ -55,8 +58,14 @@ def evaluate(
     outputs = Outputs(folder, Path(cohort), table, subgroups, model.recipe.decision.by)
     baseline = [outputs.column(name) for name in clinical]
     with locked(folder), pool_for(table.patients, folder, scheduler) as pool:
-        seen = set(model.manifest.fingerprints)
-        intake = take_in(table.patients, model.modality, seen=seen, pool=pool, progress=progress)
+        intake = take_in(
+            table.patients,
+            model.modality,
+            model=model.manifest,
+            pool=pool,
+            progress=progress,
+            time_limit_s=time_limit_s,
+        )
         excluded = [*table.excluded, *intake.excluded]
         if not intake.patients:
             why = f" The first, {excluded[0].patient_id}: {excluded[0].reason}" if excluded else ""
@@ -66,15 +75,19 @@ def evaluate(
             log.info("%s already holds this evaluation.", folder)
             outputs.report_again(intake, baseline)
             return Run(folder)
+        runtimes: set[str] = set()
         results, scored = [], score_each(model, intake.images, pool, progress)
         for patient, cases, scores in zip(intake.patients, intake.images, scored, strict=True):
+            runtimes.add(scores.runtime)
             images = [case.open() for case in cases]
             result = model.result(path_of(patient), images, scores, outputs.subtype(patient))
             results.append((patient, result))
         results += [(p, model.refusal(path_of(p), reason)) for p, reason in intake.refused]
         tested = [Tested(patient, patient.split or "all", result) for patient, result in results]
         left_out = outputs.exclusions(excluded, (case.patient for case in tested))
-        facts = describe(model, notes=table.notes).model_copy(
+        facts = describe(
+            model, intake, notes=table.notes, runtime=" or ".join(sorted(runtimes))
+        ).model_copy(
             update={
                 "excluded": left_out,
                 "audit": tuple(audit(intake, probabilities(tested), baseline)),

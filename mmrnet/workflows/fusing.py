@@ -147,8 +147,9 @@ def _scored(
     table: Cohort, model: Model, excluded: list[Exclusion], pool: Pool, progress: Progress
 ) -> dict[tuple[str, str], tuple[Patient, Result]]:
     """Return each new, usable patient's result by id and site, and add the rest to `excluded`."""
-    seen = set(model.manifest.fingerprints)
-    intake = take_in(table.patients, model.modality, seen=seen, pool=pool, progress=progress)
+    intake = take_in(
+        table.patients, model.modality, model=model.manifest, pool=pool, progress=progress
+    )
     excluded += [*table.excluded, *intake.excluded]
     scored = {}
     each = score_each(model, intake.images, pool, progress)

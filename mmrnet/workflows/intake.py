@@ -1,17 +1,20 @@
 """Reading a cohort's images into the cache, and setting aside the patients who cannot be used."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import partial
 from pathlib import Path
 
 from mmrnet.core.cache import CachedCase, prepare_once
+from mmrnet.core.duplicates import same_study
 from mmrnet.core.modality import Modality, Progress
+from mmrnet.core.model_folder import Manifest
 from mmrnet.errors import ImageError
 from mmrnet.execution import READING, Lost, Pool
-from mmrnet.storage import cache_folder, digest
+from mmrnet.storage import digest
 from mmrnet.tables import CohortRow, Exclusion, Patient
 
 __all__ = ["Intake", "pool_for", "take_in"]
@@ -20,6 +23,8 @@ log = logging.getLogger(__name__)
 
 LOGGED_EXCLUSIONS = 5
 SAMPLED_PATHS = 20
+READING_LIMIT_S = 600
+FINDING_LIMIT_S = 3600  # Where a network looks for the tumour as the images are read.
 UNUSABLE = "unusable images"
 SEEN = "used to make the model"
 COPY = "copy of another patient"
@@ -52,16 +57,17 @@ def take_in(
     patients: Sequence[Patient],
     modality: Modality,
     *,
-    seen: Collection[str] = (),
+    model: Manifest | None = None,
     pool: Pool,
     progress: Progress,
+    time_limit_s: float | None = None,
 ) -> Intake:
     """Prepare every row of every patient. A bad one is listed, and stops nothing.
 
-    The same images count once: of the ids that share them, a training patient or else the earliest
-    is kept, and none if their labels disagree. Patients with a fingerprint in `seen` are left out.
+    The same images, or any images of the same study, count once: of the ids that share them, a
+    training patient or else the earliest is kept, and none if their labels disagree. Patients that
+    `model` was made from are left out.
     """
-
     rows = [(index, row) for index, patient in enumerate(patients) for row in patient.rows]
     images: list[dict[str, CachedCase]] = [{} for _ in patients]
     faults: list[list[str]] = [[] for _ in patients]
@@ -77,54 +83,34 @@ def take_in(
             )
         )
 
-    # Left behind if a decoder crashes on these files, which are then read in other processes.
-    crashes, warning = [], cache_folder("reading") / digest([row.path for _, row in rows])
-    may_stay = not warning.exists()
-    warning.touch()
-
-    def lost(row: CohortRow, how: Lost) -> str:
-        crashes.append(row)
-        return f"The process that read {row.path} {how.what}, twice. Export it again."
-
-    outcomes = pool.map(
-        partial(_read, modality), [row for _, row in rows], READING, may_stay=may_stay, if_lost=lost
+    limit_s = time_limit_s or (FINDING_LIMIT_S if modality.assets else READING_LIMIT_S)
+    # Always in other processes, so that a decoder that crashes or hangs costs only its own row.
+    outcomes = pool.isolated(
+        partial(_read, modality), [row for _, row in rows], READING, limit_s=lambda _: limit_s
     )
-    for done, ((index, row), outcome) in enumerate(zip(rows, outcomes, strict=True), 1):
+    for done, ((index, row), (_, outcome)) in enumerate(zip(rows, outcomes, strict=True), 1):
+        if isinstance(outcome, Lost):
+            outcome = f"The process that read {row.path} {outcome.what}, twice. Export it again."
         if isinstance(outcome, str):
             faults[index].append(outcome)
             exclude(patients[index], row, outcome, UNUSABLE)
         else:
             images[index][outcome.fingerprint] = outcome
         progress("Reading images", done, len(rows))
-    if not crashes:
-        warning.unlink(missing_ok=True)
-
-    owners: dict[str, list[Patient]] = {}
-    known_by = [[mark for case in own.values() for mark in case.fingerprints] for own in images]
-    for patient, marks in zip(patients, known_by, strict=True):
-        for fingerprint in marks:
-            owners.setdefault(fingerprint, []).append(patient)
 
     kept = []
-    for patient, own, marks in zip(patients, images, known_by, strict=True):
-        sharing = [other for fingerprint in marks for other in owners[fingerprint]]
-        if any(fingerprint in seen for fingerprint in marks):
-            exclude(
-                patient,
-                patient.rows[0],
-                "The model was made with these images.",
-                SEEN,
-            )
-        elif rival := next((other for other in sharing if other.label != patient.label), None):
+    sharing, seen = _overlaps([list(own.values()) for own in images], model)
+    for index, (patient, own) in enumerate(zip(patients, images, strict=True)):
+        others = [patients[other] for other in sorted(sharing[index])]
+        if index in seen:
+            reason = "The model was made with these images, or others of the same study."
+            exclude(patient, patient.rows[0], reason, SEEN)
+        elif rival := next((other for other in others if other.label != patient.label), None):
             reason = f"The same images as {rival.id}, who has the other label."
             exclude(patient, patient.rows[0], reason, COPY)
-        elif own and (first := min(sharing, key=_precedence)) is not patient:
-            exclude(
-                patient,
-                patient.rows[0],
-                f"The same images as {first.id}.",
-                COPY,
-            )
+        elif (first := min([patient, *others], key=_precedence)) is not patient:
+            reason = f"The same images as {first.id}, or others of the same study."
+            exclude(patient, patient.rows[0], reason, COPY)
         elif own:
             kept.append((patient, [own[fingerprint] for fingerprint in sorted(own)]))
     return Intake(
@@ -133,6 +119,26 @@ def take_in(
         refused=[(p, " ".join(faults[i])) for i, p in enumerate(patients) if not images[i]],
         excluded=excluded,
     )
+
+
+def _overlaps(
+    images: Sequence[Sequence[CachedCase]], model: Manifest | None
+) -> tuple[list[set[int]], set[int]]:
+    """Return the patients who share a study with each, and those who share one with the model."""
+    cases = [(patient, case) for patient, own in enumerate(images) for case in own]
+    owners = defaultdict(set)
+    for patient, case in cases:
+        for fingerprint in case.fingerprints:
+            owners[fingerprint].add(patient)
+    # The model's own studies take the negative numbers.
+    known = [(-n, one) for n, one in enumerate(model.signatures if model else (), 1)]
+    alike = same_study([*((patient, case.signature) for patient, case in cases), *known])
+    seen = {patient for patient, others in alike.items() if min(others, default=0) < 0}
+    seen.update(*(owners.get(mark, ()) for mark in (model.fingerprints if model else ())))
+    sharing = [{other for other in alike.get(n, ()) if other >= 0} for n in range(len(images))]
+    for patient, case in cases:
+        sharing[patient].update(*(owners[fingerprint] for fingerprint in case.fingerprints))
+    return sharing, seen
 
 
 def _read(modality: Modality, row: CohortRow) -> CachedCase | str:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -49,6 +50,7 @@ def calibrate(
     sensitivity: float = 0.95,
     specificity: float = 0.9,
     confidence: float = CONFIDENCE,
+    label: Sequence[str] = (),
     positive: str | None = None,
     progress: Progress = silent,
 ) -> Recalibrated:
@@ -68,12 +70,17 @@ def calibrate(
         raise RunError(f"{folder} is not empty. Give --out a new folder for the new model.")
     old, recipe = model.manifest, model.recipe
     table = read_cohort(
-        Path(cohort), positive=positive, classes=old.classes, exclude=recipe.exclude_labels
+        Path(cohort),
+        label=label,
+        positive=positive,
+        classes=old.classes,
+        exclude=recipe.exclude_labels,
     )
     outputs = Outputs(folder, Path(cohort), table, (), recipe.decision.by)
     with Pool() as pool:
-        seen = set(old.fingerprints)
-        intake = take_in(table.patients, model.modality, seen=seen, pool=pool, progress=progress)
+        intake = take_in(
+            table.patients, model.modality, model=model.manifest, pool=pool, progress=progress
+        )
         labels = np.array([patient.label for patient in intake.patients], int)
         negatives, positives = np.bincount(labels, minlength=2)
         if min(negatives, positives) < MIN_OF_EACH_CLASS:
@@ -123,6 +130,7 @@ def calibrate(
             ),
             "recalibration": f"Calibration, cut-offs and domain gate were refitted on "
             f"{len(labels)} further patients. {guarantee}",
+            "signatures": (*old.signatures, *(case.signature for case in cases)),
             "phantom": old.phantom or any(case.about["phantom"] for case in cases),
             "fingerprints": tuple(
                 sorted([*old.fingerprints, *(mark for c in cases for mark in c.fingerprints)])

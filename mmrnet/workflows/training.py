@@ -4,7 +4,9 @@ import json
 import logging
 import os
 import shutil
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,11 +56,13 @@ def train(
     *,
     recipe: str | Path | None = None,
     settings: Mapping[str, object] | None = None,
+    label: Sequence[str] = (),
     positive: str | None = None,
     subgroups: Sequence[str] = (),
     clinical: Sequence[str] = (),
     overwrite: bool = False,
     scheduler: object = None,
+    time_limit_s: float | None = None,
     progress: Progress = silent,
 ) -> Run:
     """Train a model, test it on patients who influenced nothing, and write a run folder.
@@ -75,6 +79,8 @@ def train(
         A built-in name or a YAML file. The default is `mmrnet`, or `slide-msi` for slides.
     settings
         Changes to the recipe, such as `{"training.epochs": 10}`.
+    label
+        The column of the labels, or the four columns of the stains for MMR proteins.
     positive
         The label of the positive class, where the table leaves that open.
     subgroups
@@ -85,6 +91,8 @@ def train(
         Replace what an earlier run left in `out`.
     scheduler
         A Dask scheduler's address, or a Dask cluster, whose workers then read and train.
+    time_limit_s
+        How long reading one row may take. The default is 10 minutes, or 60 with a tumour finder.
 
     Raises
     ------
@@ -92,11 +100,13 @@ def train(
         If the table, the recipe or the folder cannot be used. Bad studies are listed in
         `out/excluded.csv` and raise nothing.
     """
-    folder, table = Path(out), read_cohort(Path(cohort), positive=positive)
+    folder, table = Path(out), read_cohort(Path(cohort), label=label, positive=positive)
     paths = (row.path for patient in table.patients for row in patient.rows)
     config = load_recipe(recipe or modality_of(paths).default_recipe, settings)
     if config.exclude_labels:
-        table = read_cohort(Path(cohort), positive=positive, exclude=config.exclude_labels)
+        table = read_cohort(
+            Path(cohort), label=label, positive=positive, exclude=config.exclude_labels
+        )
     for note in table.notes:
         log.info("%s", note)
     # Planned before any image is read, so that a cohort that is too small is refused at once.
@@ -113,7 +123,9 @@ def train(
             "There is no GPU, so this recipe may take days. 'ct-quick' and 'slide-msi' suit a CPU."
         )
     with locked(folder), pool_for(table.patients, folder, scheduler) as pool:
-        intake = take_in(table.patients, modality, pool=pool, progress=progress)
+        intake = take_in(
+            table.patients, modality, pool=pool, progress=progress, time_limit_s=time_limit_s
+        )
         try:
             plan = plan_splits(
                 intake.patients, config.split, seed=config.seed, classes=table.classes
@@ -193,7 +205,7 @@ def train(
         ]
         excluded = [*table.excluded, *intake.excluded]
         listed = [*intake.patients, *(case.patient for case in tested)]
-        facts = describe(final, notes=table.notes, split=plan.description).model_copy(
+        facts = describe(final, intake, notes=table.notes, split=plan.description).model_copy(
             update={
                 "losses": fitted[FINAL].losses,
                 "audit": tuple(audit(intake, probabilities(tested), baseline)),
@@ -245,14 +257,25 @@ def _model(
 ) -> Model:
     used = np.concatenate([fit.folds[0].fit, fit.folds[0].held_out])
     cases = [case for index in used for case in intake.images[index]]
+    facts = [case.about["facts"] for case in cases]
+    textual = {name for own in facts for name, value in own.items() if isinstance(value, str)}
+    fingerprints = {mark for case in cases for mark in case.fingerprints} | modality.seen
     manifest = Manifest(
-        recipe=_stored(modality.settled([case.about["facts"] for case in cases])),
+        mmrnet_version=version("mmrnet"),
+        preprocessing_version=modality.preprocessing_version,
+        recipe=_stored(modality.settled(facts)),
         classes=classes,
         decision=fitted.decision,
         gate=fitted.gate,
         phantom=any(case.about["phantom"] for case in cases),
         patients=len(used),
-        fingerprints=tuple(sorted({mark for case in cases for mark in case.fingerprints})),
+        fingerprints=tuple(sorted(fingerprints)),
+        # In an order of their own, so that none can be paired with a row of the cohort.
+        signatures=tuple(sorted((case.signature for case in cases), key=str)),
+        acquisition={
+            name: Counter(sorted(str(own.get(name, "")) for own in facts))
+            for name in sorted(textual)
+        },
         checksums={
             file.name: checksum(file)
             for file in [*fitted.weights, *(work / name for name in modality.assets)]

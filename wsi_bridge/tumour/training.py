@@ -19,6 +19,7 @@ from mmrnet.core.device import best_device, seeded
 from mmrnet.core.encoder import new_encoder
 from mmrnet.core.modality import Progress, silent
 from mmrnet.core.recipe import AugmentConfig, NetworkConfig, TrainingConfig
+from mmrnet.core.runtime import torch_runtime
 from mmrnet.core.trainer import fit
 from mmrnet.errors import RecipeError
 from mmrnet.storage import cache_folder, digest
@@ -165,7 +166,7 @@ def train_tumour(
     )
     draft = work / "finder.safetensors"
     save_finder(module, card, draft)
-    trained = load_finder(draft, runtime="cuda-float32" if torch.cuda.is_available() else "torch")
+    trained = load_finder(draft, runtime=torch_runtime())
     measures = _measures(trained, examples, held_out)
     save_finder(module, card.model_copy(update={"held_out": measures}), out)
     shutil.rmtree(work.parent)
