@@ -9,7 +9,8 @@ from pathlib import Path
 
 from mmrnet.core.modality import Listing, Progress
 from mmrnet.ct.mask_files import is_mask
-from mmrnet.dicom import SelectionRules, Study, choose_series, iter_studies
+from mmrnet.dicom import SelectionRules, Series, Study, choose_series, iter_studies
+from mmrnet.dicom.region import SMALL_FIELD_MM
 from mmrnet.errors import ImageError
 
 __all__ = ["list_studies"]
@@ -17,8 +18,6 @@ __all__ = ["list_studies"]
 
 def list_studies(folder: Path, rules: SelectionRules, progress: Progress) -> Iterator[Listing]:
     """Yield a listing for every study under a folder."""
-    # Telling phases and regions apart can take pixels.
-    rules = rules.model_copy(update={"phase": "any", "region": "any"})
     listings = []
     studies_under: Counter[Path] = Counter()
     for study in iter_studies(folder, progress=progress):
@@ -38,14 +37,13 @@ def list_studies(folder: Path, rules: SelectionRules, progress: Progress) -> Ite
 def _listing(study: Study, folder: Path, rules: SelectionRules) -> Listing:
     series = problem = None
     try:
-        series = choose_series(study, rules).series
+        series = _series_to_read(study, rules)
     except ImageError as error:
         problem = str(error)
     sources = {str(frame.source) for one in study.series for frame in one.frames}
     name = Path(os.path.relpath(_shared_start(sources) or study.path / study.member, folder))
     if is_mask(study):
         problem = f"{name} holds a mask, not a CT image."
-    thickness_mm = series and (series.thickness_mm or series.step_mm)
     return Listing(
         path=study.path,
         name=str(name),
@@ -54,13 +52,31 @@ def _listing(study: Study, folder: Path, rules: SelectionRules) -> Listing:
         study_uid=study.study_uid,
         date=study.date,
         facts={
-            "thickness": f"{thickness_mm:.3g}" if thickness_mm else "",
-            "scanner": series.scanner if series else "",
+            **_acquisition(series),
             "sex": study.sex,
             "age": f"{study.age_years:.3g}" if study.age_years else "",
         },
         problem=problem,
     )
+
+
+def _acquisition(series: Series | None) -> dict[str, str]:
+    thickness_mm = series and (series.thickness_mm or series.step_mm)
+    return {
+        "thickness": f"{thickness_mm:.3g}" if thickness_mm else "",
+        "scanner": series.scanner if series else "",
+    }
+
+
+def _series_to_read(study: Study, rules: SelectionRules) -> Series:
+    """Return the series that will be read, or one that is listed in just the same way."""
+    stacks = [one for one in study.series if one.frames and (one.damaged or not one.problem)]
+    axial = [one for one in stacks if one.plane == "axial"] or stacks
+    may_be_refused = any(one.damaged or one.field_mm < SMALL_FIELD_MM for one in axial)
+    if not may_be_refused and all(_acquisition(one) == _acquisition(axial[0]) for one in axial):
+        # Telling phases and regions apart can take pixels.
+        rules = rules.model_copy(update={"phase": "any", "region": "any"})
+    return choose_series(study, rules).series
 
 
 def _shared_start(paths: set[str]) -> str:

@@ -14,6 +14,7 @@ from typing import NamedTuple, cast
 from mmrnet.dicom.files import Skipped, Source, list_files, stamp_of
 from mmrnet.dicom.header import Header
 from mmrnet.dicom.index import Index, Progress, read_records
+from mmrnet.dicom.joining import with_joined
 from mmrnet.dicom.passes import grouped
 from mmrnet.dicom.studies import Study, build_study
 from mmrnet.dicom.unreadable import Suspects, identifiers
@@ -55,7 +56,8 @@ class Catalogue:
             raise ImageError(_nothing_found(root, skipped))
 
         alike = grouped(parts, lambda part: _identity(part.first))
-        self.entries = [_entry(study, root) for group in alike for study in _by_folder(group)]
+        studies = _reunited([study for group in alike for study in _by_folder(group)])
+        self.entries = [_entry(study, root) for study in studies]
         self._beside = _skipped_beside(self.entries, skipped)
         for file in volume_files:
             key = digest(os.path.relpath(str(file), root))[:8]
@@ -65,7 +67,7 @@ class Catalogue:
             self._records.forget()  # A lone study is seldom read twice.
         self._named: dict[str, list[Entry]] = defaultdict(list)
         for entry in self.entries:
-            for name in {entry.key, entry.uid} - {""}:
+            for name in {entry.key, *(part.first.study.uid for part in entry.parts)} - {""}:
                 self._named[name].append(entry)
 
         wanted = {hash(file.sop_uid) for file in skipped if file.sop_uid}
@@ -126,7 +128,7 @@ class Catalogue:
         count, warnings = self._beside[entry.path]
         return replace(
             study,
-            series=tuple(self._suspects.checked(one, entry.uid) for one in study.series),
+            series=with_joined([self._suspects.checked(one, entry.uid) for one in study.series]),
             skipped_files=study.skipped_files + count,
             warnings=warnings,
         )
@@ -183,6 +185,34 @@ def _are_one_study(folders: list[list[_Part]]) -> bool:
     # With no identifier at all, only a folder that holds just a scout or a report shows it.
     siblings = len({Path(folder[0].first.source.folder).parent for folder in folders}) == 1
     return siblings and any(sum(part.frames for part in folder) < 3 for folder in folders)
+
+
+def _reunited(studies: list[list[_Part]]) -> Iterator[list[_Part]]:
+    """Join series that an anonymiser gave study UIDs of their own.
+
+    Patient, accession number, date and frame of reference must all agree.
+    """
+
+    def order(study: list[_Part]) -> tuple:
+        tags = study[0].first.study
+        is_known = tags.uid and tags.patient_id and tags.accession
+        return (tags.patient_id, tags.accession, tags.date) if is_known else (id(study),)
+
+    def references(study: list[_Part]) -> set[str]:
+        return {part.first.series.frame_of_reference for part in study} - {""}
+
+    for alike in grouped(studies, order):
+        joined: list[list[_Part]] = []
+        for study in alike:
+            same = [other for other in joined if references(other) & references(study)]
+            joined = [other for other in joined if not references(other) & references(study)]
+            joined.append([part for one in (*same, study) for part in one])
+        # A dose report or a scout has no frame of reference, or one of its own.
+        scans = [study for study in joined if sum(part.frames for part in study) > 2]
+        if len(scans) == 1 and len(joined) < len(alike):
+            joined = [[part for study in joined for part in study]]
+        for study in joined:
+            yield sorted(study, key=lambda part: part.first.study.uid)
 
 
 def _entry(parts: list[_Part], root: Path) -> Entry:

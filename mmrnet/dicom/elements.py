@@ -91,6 +91,11 @@ class Elements:
         code = {2: "H", 4: "L"}.get(len(value))
         return struct.unpack(self._order + code, value)[0] if code else None
 
+    def double(self, keyword: str) -> float | None:
+        """Return a binary floating-point value of 64 bits."""
+        value = self.raw(keyword)
+        return struct.unpack(self._order + "d", value)[0] if len(value) == 8 else None
+
     def items(self, keyword: str) -> list[Dataset]:
         """Return the items of a sequence."""
         tag = keyword_dict[keyword]

@@ -14,6 +14,7 @@ _DIM_HU = 80
 _MIN_SLICES = 3
 _MIN_TRUNK_CM2 = 150
 _MIN_ORGAN_RADIUS_MM = 25  # The muscles of the trunk are thinner.
+_MIN_CORE_MM = 20
 _GIRDLE_CM2 = 9  # More bone than this on each side is not ribs.
 _RING_ANGLES = np.linspace(0, 2 * np.pi, 16, endpoint=False)
 
@@ -30,6 +31,9 @@ class Enhancement:
         The level of the round structure that runs along the midline.
     body_cm2
         The largest cross-section of the body.
+    large_organ_hu
+        The level of a thick organ, such as the liver, in the slice where it is second brightest.
+        In a long scan it shows what `organs_hu`, being mostly muscle, does not.
     shows_large_organ
         Whether several slices hold an even organ as thick as the liver, spleen or heart.
     """
@@ -37,6 +41,7 @@ class Enhancement:
     organs_hu: float | None
     aorta_hu: float | None
     body_cm2: float
+    large_organ_hu: float | None
     shows_large_organ: bool
 
     def __str__(self) -> str:
@@ -53,14 +58,28 @@ class Enhancement:
             return True
         # A dim aorta can vanish beside the liver, where a bright one would have been found.
         is_blood_dim = self.shows_large_organ if self.aorta_hu is None else self.aorta_hu <= 60
-        is_dim = is_blood_dim and self.organs_hu <= 72
+        is_dim = is_blood_dim and self.organs_hu <= 72 and self._brightest_hu < 90
         return False if is_dim and self.body_cm2 >= _MIN_TRUNK_CM2 else None
 
     @property
     def arterial(self) -> bool:
         """Whether the aorta is far brighter than the organs, as it is before the portal phase."""
-        aorta, organs = self.aorta_hu or 0, self.organs_hu or 0
-        return 0 < organs < 105 and aorta >= 200 and aorta >= 2.3 * organs
+        aorta, organs = self.aorta_hu or 0, self._brightest_hu
+        if aorta >= 280:
+            return organs > 0 and aorta >= (2.3 if organs < 105 else 2.7) * organs
+        # A venous aorta can be this bright too, so an organ must be there to compare it with.
+        is_far_brighter = aorta >= (2.3 if aorta >= 240 else 2.7) * organs
+        return aorta >= 200 and self.large_organ_hu is not None and is_far_brighter
+
+    @property
+    def venous(self) -> bool:
+        """Whether the organs are bright, and the aorta is still somewhat brighter."""
+        aorta, organs = self.aorta_hu or 0, self._brightest_hu
+        return organs >= 95 and max(130, 1.05 * organs) <= aorta <= 1.9 * organs
+
+    @property
+    def _brightest_hu(self) -> float:
+        return max(self.organs_hu or 0, self.large_organ_hu or 0)
 
 
 def measure(slices: Iterable[np.ndarray], steps_ras: np.ndarray) -> Enhancement:
@@ -68,20 +87,25 @@ def measure(slices: Iterable[np.ndarray], steps_ras: np.ndarray) -> Enhancement:
     import cv2
 
     lateral = int((np.abs(steps_ras[:, 0]) / np.linalg.norm(steps_ras, axis=1)).argmax())
+    backwards = -1 if steps_ras[1 - lateral, 1] > 0 else 1
+    leftwards = -1 if steps_ras[lateral, 0] > 0 else 1
     scale = np.linalg.norm(steps_ras, axis=1) / _PIXEL_MM
     tissue: list[np.ndarray] = [np.empty(0)]
+    large_organs: list[float] = []
     discs, body_cm2, organ_slices = [], 0.0, 0
     for index, plane in enumerate(slices):
         height, width = np.clip(np.rint(plane.shape * scale), 1, 400).astype(int).tolist()
         image = cv2.resize(plane.astype(np.float32), (width, height), interpolation=cv2.INTER_AREA)
         image = image if lateral == 1 else image.T
-        image = np.ascontiguousarray(image[:, :: -1 if steps_ras[lateral, 0] > 0 else 1])
-        level = cv2.blur(image, (3, 3))  # Columns now run towards the patient's left.
+        image = np.ascontiguousarray(image[::backwards, ::leftwards])
+        level = cv2.blur(image, (3, 3))  # Rows now run backwards, and columns to the left.
         spread = cv2.morphologyEx(image, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
         tissue.append(level[(spread < _FLAT_HU) & (level > 20) & (level < 200)])
         solid = ((spread < 1.5 * _FLAT_HU) & (level > 30) & (level < 200)).astype(np.uint8)
         depth_mm = cv2.distanceTransform(solid, cv2.DIST_L2, 3) * _PIXEL_MM
         organ_slices += bool(depth_mm.max() >= _MIN_ORGAN_RADIUS_MM)
+        if (core := depth_mm >= max(_MIN_CORE_MM, 0.8 * depth_mm.max())).any():
+            large_organs.append(float(np.median(level[core])))
         body_cm2 = max(body_cm2, np.count_nonzero(image > _BODY_HU) * _PIXEL_CM2)
         discs += [(index, *disc) for disc in _midline_discs(image, level, spread)]
     values = np.concatenate(tissue)
@@ -90,6 +114,7 @@ def measure(slices: Iterable[np.ndarray], steps_ras: np.ndarray) -> Enhancement:
         organs_hu=organs,
         aorta_hu=_aorta_level(np.array(discs)),
         body_cm2=body_cm2,
+        large_organ_hu=sorted(large_organs)[-2:][0] if large_organs else None,
         shows_large_organ=organ_slices >= _MIN_SLICES,
     )
 
@@ -131,8 +156,18 @@ def _aorta_level(discs: np.ndarray) -> float | None:
         same = discs[near & (np.abs(discs[:, 3] - hu) <= max(15, 0.15 * hu))]
         count = len(set(same[:, 0].tolist()))
         if count >= _MIN_SLICES:
-            columns.append((hu > _DIM_HU, count, same[:, 3].mean()))
-    return float(max(columns)[2]) if columns else None
+            columns.append((hu > _DIM_HU, count, same[:, 3].mean(), row, column))
+    if not columns:
+        return None
+    _, count, hu, row, column = max(columns)
+    # An evenly dense vertebra passes for a vessel, but has the aorta running in front of it.
+    in_front = [
+        other
+        for other in columns
+        if other[0] and other[1] >= count - 1 and 20 < (row - other[3]) * _PIXEL_MM < 55
+        if abs(column - other[4]) * _PIXEL_MM < 25
+    ]
+    return float(max(in_front)[2] if in_front else hu)
 
 
 def spread_over(count: int) -> np.ndarray:

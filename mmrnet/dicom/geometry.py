@@ -27,6 +27,7 @@ class Grid:
     affine: np.ndarray  # From voxel [x, y, z] to RAS mm.
     step_mm: float
     places_xyz: np.ndarray  # Each slice's first pixel, in voxels of the grid.
+    scales_xy: np.ndarray  # The size of each slice's pixels, in voxels of the grid.
     notes: tuple[str, ...]  # Why the stack must be resampled. Empty if it need not be.
     has_hole: bool
 
@@ -48,12 +49,12 @@ def are_parallel(first: Frame, second: Frame) -> bool:
     return all(abs(a - b) <= 2 * _ROUNDING_COSINE for a, b in pairs)
 
 
-def can_stack(first: Frame, second: Frame) -> bool:
-    """Tell whether two frames share size, spacing and orientation, up to rounding."""
+def can_stack(first: Frame, second: Frame, *, tolerance: float = 2e-3) -> bool:
+    """Tell whether two frames share size, orientation and, within a relative tolerance, spacing."""
     pairs = zip(first.spacing or (), second.spacing or (), strict=True)
     return (
         first.layout[:2] == second.layout[:2]
-        and all(abs(a - b) <= 2e-3 * a for a, b in pairs)
+        and all(abs(a - b) <= tolerance * a for a, b in pairs)
         and are_parallel(first, second)
     )
 
@@ -125,10 +126,14 @@ def plan_grid(frames: Sequence[Frame]) -> Grid:
     if _ROUNDING_MM < drift <= _ROUNDING_COSINE * (axes[2] @ offsets[-1]):
         axes = _orthonormal(axes[0], offsets[-1])  # The positions are the more precise.
     local = offsets @ axes.T
-    pixel_xy = np.median(np.array([frame.spacing for frame in frames]), 0)[::-1]
+    pixels_xy = np.array([frame.spacing for frame in frames])[:, ::-1]
+    pixel_xy = np.median(pixels_xy, 0)
+    scales = np.where(np.abs(pixels_xy / pixel_xy - 1) > 5e-3, pixels_xy / pixel_xy, 1)
     notes = []
 
-    if np.ptp(local[:, :2], axis=0).max() <= max(_ROUNDING_MM, pixel_xy.min() / 4):
+    if (scales != 1).any():
+        notes.append("The field of view changes along the stack")
+    elif np.ptp(local[:, :2], axis=0).max() <= max(_ROUNDING_MM, pixel_xy.min() / 4):
         local[:, :2] = 0
     else:
         tilt = np.degrees(np.arctan2(drift, local[-1, 2]))
@@ -155,16 +160,18 @@ def plan_grid(frames: Sequence[Frame]) -> Grid:
     places = local / spacing
     corner = np.floor(places.min(axis=0) + 1e-3)
     places -= corner
-    extra_x, extra_y = np.ceil(places[:, :2].max(axis=0) - 1e-3).astype(int).tolist()
+    rows, columns = frames[0].layout[:2]
+    beyond = places[:, :2] + (scales - 1) * [columns - 1, rows - 1]
+    extra_x, extra_y = np.ceil(beyond.max(axis=0) - 1e-3).astype(int).tolist()
     affine = np.eye(4)
     affine[:3, :3] = axes.T * spacing
     affine[:3, 3] = positions[0] + affine[:3, :3] @ corner
-    rows, columns = frames[0].layout[:2]
     return Grid(
         shape_zyx=(round(places[-1, 2]) + 1, rows + extra_y, columns + extra_x),
         affine=LPS_TO_RAS @ affine + 0.0,
         step_mm=step,
         places_xyz=places,
+        scales_xy=scales,
         notes=tuple(f"{note}; it was resampled from each slice's position." for note in notes),
         has_hole=has_hole,
     )
@@ -183,10 +190,9 @@ def resample(stack: np.ndarray, grid: Grid) -> np.ndarray:
     import cv2
 
     def placed(index: int) -> np.ndarray:
-        x, y, _ = grid.places_xyz[index]
         return cv2.warpAffine(
             stack[index].astype(np.float32),
-            np.array([[1, 0, x], [0, 1, y]]),
+            np.c_[np.diag(grid.scales_xy[index]), grid.places_xyz[index, :2]],
             grid.shape_zyx[:0:-1],
             borderValue=(AIR_HU,),
         )

@@ -20,6 +20,7 @@ from mmrnet.dicom import limits
 from mmrnet.dicom.authorship import marks_own_result
 from mmrnet.dicom.elements import UNDEFINED_LENGTH, Elements, Parsed, looks_like_dicom, parse, skim
 from mmrnet.dicom.files import Skipped, Source, brief
+from mmrnet.dicom.image_kind import ImageKind, image_kind
 
 _KEYWORDS = """
     ImageType SOPClassUID SOPInstanceUID StudyDate AcquisitionDateTime StudyTime AcquisitionTime
@@ -32,7 +33,8 @@ _KEYWORDS = """
     BitsAllocated BitsStored HighBit PixelRepresentation PixelPaddingValue PixelPaddingRangeLimit
     RescaleIntercept RescaleSlope RescaleType LossyImageCompression ModalityLUTSequence
     SharedFunctionalGroupsSequence PerFrameFunctionalGroupsSequence SpecificCharacterSet
-    FrameOfReferenceUID
+    FrameOfReferenceUID ImageComments MultienergyCTCharacteristicsSequence
+    MonoenergeticEnergyEquivalent
 """
 _TAGS = frozenset(keyword_dict[keyword] for keyword in _KEYWORDS.split())
 _FUNCTIONAL_GROUPS = (
@@ -43,6 +45,7 @@ _FUNCTIONAL_GROUPS = (
     "FrameContentSequence",
     "CTImageFrameTypeSequence",
     "CTReconstructionSequence",
+    "MultienergyCTCharacteristicsSequence",
 )
 _CT_CLASSES = (
     uid.CTImageStorage,
@@ -120,6 +123,9 @@ class Frame(NamedTuple):
     instance: int | None
     time: float | None  # Seconds after midnight.
     sop_uid: str
+    kind: ImageKind
+    kev: float | None  # Of a monoenergetic image.
+    units_in_doubt: bool  # Only the values can show whether they are HU.
     not_hu: str  # What the values are instead, if they are not HU.
     damage: str
 
@@ -313,8 +319,16 @@ def _frame(
         if tags.text(keyword) and (value is None or abs(value) > 1e6 or slope == 0):
             damage = damage or f"has the {keyword} {tags.text(keyword)[:20]!r}"
     rescale = None if slope is None and intercept is None else (slope or 1.0, intercept or 0.0)
-    kind = (tags.text("FrameType") or tags.text("ImageType")).upper()
-    image_type = tuple(part.strip() for part in kind.split("\\"))
+    terms = (tags.text("FrameType") or tags.text("ImageType")).upper()
+    image_type = tuple(part.strip() for part in terms.split("\\"))
+    energies = tags.items("MultienergyCTCharacteristicsSequence")[:1]
+    spectral = Elements(*energies, little_endian=parsed.little_endian) if energies else tags
+    # Comments may name the patient, so only what they say of the kind of image is kept.
+    kind, kev = image_kind(
+        *image_type[2:],
+        *map(tags.text, ("SeriesDescription", "ImageComments", "FrameComments")),
+        kev=spectral.double("MonoenergeticEnergyEquivalent"),
+    )
     moment = tags.text("FrameAcquisitionDateTime")[8:] or tags.text("AcquisitionTime")
     thickness = tags.number("SliceThickness")
     return Frame(
@@ -335,17 +349,21 @@ def _frame(
         instance=tags.integer("InstanceNumber"),
         time=_seconds(moment or tags.text("AcquisitionDateTime")[8:]),
         sop_uid=tags.text("SOPInstanceUID"),
-        not_hu=_other_units(tags, image_type),
+        kind=kind,
+        kev=kev,
+        # An original classic CT image is in HU by definition, whatever some scanners say.
+        units_in_doubt=tags.text("RescaleType").upper() == "US" and image_type[0] != "ORIGINAL",
+        not_hu=_other_units(tags),
         damage=damage,
     )
 
 
-def _other_units(tags: Elements, image_type: tuple[str, ...]) -> str:
+def _other_units(tags: Elements) -> str:
     if "ModalityLUTSequence" in tags and "RescaleSlope" not in tags:
         return "a look-up table"
     units = tags.text("RescaleType").upper()
     if units in ("", "HU") or units.startswith(("HOUNSFIELD", "HOUNDSFIELD")):
         return ""
-    # An original classic CT image is in HU by definition, though some scanners say "unspecified".
+    # Some scanners write "unspecified" on classic CT images, and ITK does on all that it saves.
     classic = "PerFrameFunctionalGroupsSequence" not in tags
-    return "" if units == "US" and classic and image_type[0] == "ORIGINAL" else f"type {units!r}"
+    return "" if units == "US" and classic else f"type {units!r}"

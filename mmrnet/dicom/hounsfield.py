@@ -76,6 +76,15 @@ def rescale_fault(stack: np.ndarray) -> str | None:
     return None
 
 
+def is_plainly_hu(values: np.ndarray) -> bool:
+    """Tell whether clipped values hold soft tissue, and air or fat, at their levels in HU."""
+    air, fat, soft = (
+        ((values > low) & (values < high)).mean()
+        for low, high in ((AIR_HU, -900), (-130, -70), (20, 200))
+    )
+    return bool(min(soft, max(air, fat)) >= 0.01)
+
+
 def compact(hu: np.ndarray) -> np.ndarray:
     """Return a stack of clipped HU as int16 if its values are whole and fit, else as float32."""
     fits = hu.dtype == np.int16 or hu.max() <= np.iinfo(np.int16).max

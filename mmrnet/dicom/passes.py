@@ -71,7 +71,8 @@ class _Line:
 
 
 def _acquisition(frame: Frame) -> tuple:
-    return frame.acquisition, frame.pass_index, frame.kernel, frame.thickness, frame.image_type
+    made = frame.kernel, frame.thickness, frame.image_type, frame.kind, frame.kev
+    return frame.acquisition, frame.pass_index, *made
 
 
 def _without_copies(positions: list[list[Frame]]) -> list[Frame]:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from typing import Literal
 
 Phase = Literal["unenhanced", "arterial", "portal venous", "delayed", "enhanced", "unknown"]
@@ -10,7 +11,10 @@ TIMED_PHASES: tuple[Phase, ...] = ("arterial", "portal venous", "delayed")
 _CONTRAST = r"([ck]ontrast\w*|contr\w*|km|mdc|c?iv|injection|inj|c\b)"
 _NOT_TREATMENT = r"(?![ -]?(op|tx|treat|ther|surg|chemo|tace|rt\b))"
 # Words that look like intravenous contrast and are not.
-_DECOYS = r"\b(with |w/? ?)?(oral\w*|rectal\w*|po)\b( contrast\w*| km)?|contrast\w* oral\w*"
+_DECOYS = (
+    r"\b(with |w/? ?)?(oral\w*|rectal\w*|po)\b( contrast\w*| km)?|contrast\w* oral\w*"
+    r"|#pp\b|\bvp.?shunt"  # Siemens marks series for post-processing with #PP.
+)
 _WORDS: dict[Phase, str] = {
     "unenhanced": (
         rf"\b(non?|pre|without|sans|ohne|sin|sem|senza|zonder|bez|utan|uden|s/) ?-?{_CONTRAST}"
@@ -25,13 +29,13 @@ _WORDS: dict[Phase, str] = {
         r"|动脉|動脈|(?<![a-z])a期|артери|동맥"
     ),
     "portal venous": (
-        r"\bport(al|o|e?\b)|\b(spat|fruh)?ven(o|e[u]?s|\b|\d)|veineu|\bpvp?(\b|\d)|wrotn|zyln"
+        r"\bport(al|o|e?\b)|\b(spat|fruh)?ven(o|e[u]?s|\b|\d)|veineu|\b(pvp?|pp|vp)(\b|\d)|wrotn|zyln"
         r"|门脉|(静脉|靜脈|静脈)(?!注|增强|造影)|門脈|(?<![a-z])v期|портал|веноз|문맥|정맥"
         r"|\b([67]\d|80) ?(s|sec|sek|seg)\b"
     ),
     "delayed": (
         r"delay|\blate\b(?! (art|port|ven))|tardi|\bspat(phase)?\b(?! art)|equilib|excre[tc]"
-        r"|\b\d+ ?min\b|延迟|延遲|遅延|平衡|отсроч|지연"
+        r"|\b(eqp?|dp)(\b|\d)|\b\d+ ?min\b|延迟|延遲|遅延|平衡|отсроч|지연"
     ),
     "enhanced": (
         r"[ck]ontrast|\b(ce|cect|km|mdc|c?iv|with|w|mit|avec|nephro\w*)\b|\benhanc|\bc\+|\+ ?c\b"
@@ -64,20 +68,34 @@ def phase_in_words(description: str) -> Phase:
     return timed[0] if len(timed) == 1 else "enhanced" if is_enhanced else "unknown"
 
 
+def ap_is_arterial(description: str, others: Iterable[str]) -> bool:
+    """Tell whether "AP" names a phase, as it does where other series are "PP" or "EQP" instead.
+
+    Elsewhere it may mean abdomen and pelvis, or anteroposterior.
+    """
+    ap, later = r"\bap(\b|\d)", r"(?<!#)\b(pv?p|vp|eqp|dp)(\b|\d)"
+    return bool(re.search(ap, plain_words(description))) and any(
+        re.search(later, words) and not re.search(ap, words) for words in map(plain_words, others)
+    )
+
+
 def phase_from_tags(
     *, description: str, contrast: str, delay_s: float | None, shares_description: bool
-) -> tuple[Phase, str]:
-    """Return the phase and its evidence. Passes under one description cannot all be its phase."""
+) -> tuple[Phase, str, bool]:
+    """Return the phase, its evidence, and whether the description names it.
+
+    Passes under one description cannot all be its phase.
+    """
     named = phase_in_words(description)
     if named not in ("enhanced", "unknown") and not shares_description:
-        return named, f"described as {description!r}"
+        return named, f"described as {description!r}", True
     if delay_s is not None and 5 <= delay_s <= 1800:
         phase: Phase = (
             "arterial" if delay_s < 50 else "delayed" if delay_s > 110 else "portal venous"
         )
-        return phase, f"scanned {delay_s:.0f} s after the injection began"
+        return phase, f"scanned {delay_s:.0f} s after the injection began", False
     if contrast:
-        return "enhanced", f"contrast agent {contrast!r}"
+        return "enhanced", f"contrast agent {contrast!r}", False
     if named == "enhanced":
-        return named, f"described as {description!r}"
-    return "unknown", "the tags do not say"
+        return named, f"described as {description!r}", False
+    return "unknown", "the tags do not say", False

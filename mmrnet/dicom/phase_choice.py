@@ -22,6 +22,7 @@ _STAND_INS: dict[Phase, tuple[Phase, ...]] = {
     "unenhanced": ("delayed", "arterial", "portal venous"),
 }
 _CLEAR_HU = 6.0  # Reconstructions of one acquisition differ by less.
+_PROCESSING_HU = 20.0  # Processing can brighten the organs by this much.
 _SAME_START_S = 5.0
 
 
@@ -31,7 +32,7 @@ class PhaseChoice:
 
     assessed: list[Series]
     kept: set[str] = field(default_factory=set)
-    toss_up: bool = False
+    undecided: bool = False  # Whether those that remain may be of different phases.
 
 
 def choose_phase(candidates: Sequence[Series], wanted: Phase) -> PhaseChoice:
@@ -65,8 +66,14 @@ def choose_phase(candidates: Sequence[Series], wanted: Phase) -> PhaseChoice:
 
     measured = [one for one in kept if one.id in comparable and organs(one)]
     if measured and wanted in ("portal venous", "unenhanced"):
-        extreme = (max if wanted == "portal venous" else min)(map(organs, measured))
-        beaten = {one.id for one in measured if abs(organs(one) - extreme) > _CLEAR_HU}
+        sign = 1 if wanted == "portal venous" else -1
+        routine = [organs(one) for one in measured if _is_routine(one)]
+        extreme = max(
+            sign * organs(one)
+            for one in measured
+            if _is_routine(one) or all(abs(organs(one) - hu) > _PROCESSING_HU for hu in routine)
+        )
+        beaten = {one.id for one in measured if extreme - sign * organs(one) > _CLEAR_HU}
         kept = [one for one in kept if one.id not in beaten]
         after_arterial = any(one.phase == "arterial" for one in series.values())
         for one in measured if wanted == "portal venous" and (beaten or after_arterial) else ():
@@ -75,8 +82,11 @@ def choose_phase(candidates: Sequence[Series], wanted: Phase) -> PhaseChoice:
                 series[one.id] = replace(one, phase=wanted, phase_evidence=evidence)
     if wanted != "unenhanced":
         kept = [one for one in kept if one.phase == "enhanced"] or kept
-    toss_up = not all(same_acquisition(kept[0], one) for one in kept[1:])
-    return PhaseChoice(list(series.values()), {one.id for one in kept}, toss_up)
+    return PhaseChoice(list(series.values()), {one.id for one in kept}, undecided=True)
+
+
+def _is_routine(series: Series) -> bool:
+    return series.original and series.kind == "conventional"
 
 
 def with_image_evidence(series: Series, level: Enhancement) -> Series:
@@ -90,6 +100,18 @@ def with_image_evidence(series: Series, level: Enhancement) -> Series:
         return replace(series, phase_evidence=f"{series.phase_evidence}; {evidence}")
     phase: Phase = "arterial" if level.arterial else "enhanced" if level.enhanced else "unenhanced"
     return replace(series, phase=phase, phase_evidence=evidence)
+
+
+def with_phase_as_read(series: Series, level: Enhancement) -> Series:
+    """Return the series with its likeliest phase. Images that leave no doubt overrule the tags."""
+    found = with_image_evidence(series, level)
+    shown = with_image_evidence(replace(series, phase="enhanced"), level)
+    if shown.phase != "enhanced" or (found.phase == "unenhanced" and level.enhanced):
+        # A bright aorta does not tell a chest's venous phase from its arterial one.
+        is_weak = shown.phase == "arterial" and found.phase in TIMED_PHASES
+        found = found if is_weak and level.large_organ_hu is None else shown
+    is_open = found.phase == "enhanced" or (found.phase == "arterial" and not found.phase_is_named)
+    return replace(shown, phase="portal venous") if is_open and level.venous else found
 
 
 def same_acquisition(first: Series, second: Series) -> bool:
@@ -119,10 +141,10 @@ def by_order(tied: Sequence[Series], wanted: Phase) -> list[Series]:
 
 def _with_phase_of_twin(series: Series, others: Sequence[Series]) -> Series:
     """Take the phase of another reconstruction that began at the same stated time."""
-    if series.phase in _UNDECIDED and series.time_s:
+    if series.phase in _UNDECIDED and series.time_s and series.original:
         twins = [other for other in others if other.time_s and same_acquisition(series, other)]
         named = {twin.phase: twin for twin in twins if twin.phase not in _UNDECIDED}
-        if len(named) == 1:
+        if len(named) == 1 and not (series.phase == "enhanced" and "unenhanced" in named):
             phase, twin = named.popitem()
             return replace(series, phase=phase, phase_evidence=f"acquired with series {twin.id}")
     return series
@@ -142,11 +164,13 @@ def _measure_all(candidates: Sequence[Series]) -> tuple[dict[str, Enhancement], 
     levels = {}
     for one in candidates:
         inside = (heights[one.id] >= low - 1) & (heights[one.id] <= high + 1)
-        levels[one.id] = _measure(one, inside if one.id in comparable and inside.any() else None)
+        is_shared = one.id in comparable and inside.any()
+        levels[one.id] = measure_series(one, inside if is_shared else None)
     return levels, comparable
 
 
-def _measure(series: Series, inside: np.ndarray | None) -> Enhancement:
+def measure_series(series: Series, inside: np.ndarray | None) -> Enhancement:
+    """Measure the enhancement of a series, or of its slices that are marked `inside`."""
     steps = axes_of(series.frames)[1::-1] * np.array(series.frames[0].spacing)[:, None]
     return measure(sampled_slices(series, inside), steps @ LPS_TO_RAS[:3, :3])
 

@@ -22,6 +22,8 @@ _WORDS = {
         r"\b(head|brain|neck|hals|kopf|schadel|cou|cuello|collo|cran[ei]\w*)\b|头|頭|颈|頸|голов"
     ),
 }
+SMALL_FIELD_MM = 250  # An adult's trunk is wider.
+_SMALLEST_FIELD_MM = 80
 _SAME_STRETCH = 0.7  # The share of one series' length that another must cover.
 _LUNG_HU = (-950, -500)
 _MIN_LUNG_CM2 = 50
@@ -41,7 +43,7 @@ def elsewhere(candidates: Sequence[Series], wanted: Region) -> set[str]:
 
     if all(covers(a, b) or covers(b, a) for a in spans for b in spans):
         return set()
-    regions = {one.id: _regions(one) for one in candidates if one.frames}
+    regions = {one.id: regions_of(one) for one in candidates if one.frames}
     shown = [name for name in spans if wanted in regions[name]]
     shown = shown or [name for name in spans if not regions[name]]
     if not shown:
@@ -50,7 +52,7 @@ def elsewhere(candidates: Sequence[Series], wanted: Region) -> set[str]:
     return {n for n in spans if regions[n] and n not in shown and not covers(n, widest)}
 
 
-def _regions(series: Series) -> set[str]:
+def regions_of(series: Series) -> set[str]:
     """Return what the description names. Failing that, the images can show a chest."""
     words = plain_words(series.description)
     named = {region for region, pattern in _WORDS.items() if re.search(pattern, words)}
@@ -59,6 +61,25 @@ def _regions(series: Series) -> set[str]:
     pixel_cm2 = np.prod(series.frames[0].spacing or 0) / 100
     lungs = [_lung_pixels(hu) * pixel_cm2 >= _MIN_LUNG_CM2 for hu in sampled_slices(series)]
     return {"chest"} if lungs and np.mean(lungs) >= _MIN_LUNG_SLICES else named
+
+
+def cuts_off_trunk(series: Series) -> bool:
+    """Tell whether a small field lies inside the body, as a reconstruction of the spine does."""
+    if series.plane != "axial" or not _SMALLEST_FIELD_MM <= series.field_mm < SMALL_FIELD_MM:
+        return False
+    layout = series.frames[0].layout
+    if layout.rows != layout.columns:  # Cropped on purpose: a scanner's images are square.
+        return False
+    # A round field leaves the corners empty, so only the middle of each side is looked at.
+    filled = [
+        [
+            (hu[len(hu) * 2 // 5 : len(hu) * 3 // 5, side] > -500).mean()
+            for side in (edge, -1 - edge)
+        ]
+        for hu in sampled_slices(series)
+        for edge in [hu.shape[1] // 25]
+    ]
+    return bool(filled) and bool(np.mean(filled, axis=0).min() > 0.6)
 
 
 def _lung_pixels(hu: np.ndarray) -> int:

@@ -6,11 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 from pydantic import BaseModel, PositiveFloat, field_validator
 
-from mmrnet.dicom.phase_choice import by_order, choose_phase
+from mmrnet.dicom.hounsfield import is_plainly_hu
+from mmrnet.dicom.image_kind import ROUTINE_KEV, image_kind, unsuitable
+from mmrnet.dicom.phase_choice import by_order, choose_phase, same_acquisition, sampled_slices
 from mmrnet.dicom.pixels import EXPORT_AGAIN
-from mmrnet.dicom.region import Region, elsewhere
+from mmrnet.dicom.region import SMALL_FIELD_MM, Region, cuts_off_trunk, elsewhere
 from mmrnet.dicom.series import Series
 from mmrnet.dicom.studies import Study
 from mmrnet.errors import ImageError
@@ -19,6 +22,7 @@ from mmrnet.errors import ImageError
 _SHARP_KERNEL = re.compile(
     r"lung|bone|edge|sharp|^[BHUI][a-z]?[5-9]\d|^FC(3[01]|5\d|8\d)|^(Y[A-F]|[DEL])$", re.IGNORECASE
 )
+_WHOLE_TRUNK_MM = 320
 _NOT_ASKED_FOR = "another series was asked for"
 
 
@@ -96,7 +100,7 @@ class _Contest:
 def choose_series(
     study: Study, rules: SelectionRules = DEFAULT_RULES, *, series: str | None = None
 ) -> Choice:
-    """Choose by the rules: axial, original, region, phase, soft kernel, widest coverage.
+    """Choose by the rules: routine slices, axial, region, phase, kernel, original, coverage.
 
     Parameters
     ----------
@@ -115,6 +119,11 @@ def choose_series(
     contest.require(lambda one: None if one.damaged else one.problem)
     if series is None:
         contest.require(lambda one: _excluded(one, rules) if one.frames else None)
+    wholes = {part.id: one.id for one in contest.left for part in one.parts}
+    contest.require(lambda one: f"it is part of {wholes[one.id]}" if one.id in wholes else None)
+    if series is None or not all(_other_kind(one, rules) for one in contest.left):
+        contest.require(lambda one: _other_kind(one, rules))
+    contest.require(_other_units)
     if not contest.left:
         raise ImageError(_nothing_usable(study, contest.passed_over))
     _rank(contest, rules)
@@ -124,6 +133,18 @@ def choose_series(
         other = f", or choose another with --series ({', '.join(intact[:8])})" if intact else ""
         raise ImageError(
             f"Series {best.id} of {study} is refused: {best.problem}. {EXPORT_AGAIN}{other}."
+        )
+    if series is None and rules.region == "abdomen" and cuts_off_trunk(best):
+        raise ImageError(
+            f"Series {best.id} of {study} is a small field of {best.field_mm:.0f} mm that cuts off "
+            f"both sides of the body. Give the full field, or read it with --series {best.id}."
+        )
+    if objection := unsuitable(best.kind, best.kev):
+        contest.warnings.append(f"Series {best.id} is read as asked, though {objection}.")
+    elif best.kev:
+        contest.warnings.append(
+            f"Series {best.id} is monoenergetic, at {best.kev:g} keV, and stands in for "
+            "conventional slices."
         )
     if best.plane != "axial":
         contest.warnings.append(f"Series {best.id} is {best.plane}, not axial.")
@@ -161,6 +182,21 @@ def _excluded(series: Series, rules: SelectionRules) -> str | None:
     return None
 
 
+def _other_kind(series: Series, rules: SelectionRules) -> str | None:
+    """Object to spectral results and projections, unless the rules ask for that very kind."""
+    asked = (series.kind, series.kev) in map(image_kind, rules.description_include)
+    return None if asked else unsuitable(series.kind, series.kev)
+
+
+def _other_units(series: Series) -> str | None:
+    if series.damaged or not any(frame.units_in_doubt for frame in series.frames):
+        return None
+    middle = sampled_slices(series, np.arange(series.slices) == series.slices // 2)
+    if all(map(is_plainly_hu, middle)):
+        return None
+    return "its units are unspecified (rescale type 'US'), and its values are not HU"
+
+
 def _nothing_usable(study: Study, passed_over: dict[str, str]) -> str:
     if not any(one.modality == "CT" for one in study.series):
         kinds = ", ".join(sorted({one.modality or "unnamed" for one in study.series}))
@@ -169,9 +205,22 @@ def _nothing_usable(study: Study, passed_over: dict[str, str]) -> str:
     ct = [one for one in study.series if one.modality == "CT"]
     asked = [one for one in study.series if passed_over[one.id] != _NOT_ASKED_FOR]
     shown = ct if len(asked) == len(study.series) else asked
+    shown.sort(key=lambda one: not one.frames)
     found = "; ".join(f"series {one.id}: {passed_over[one.id]}" for one in shown[:4])
     more = f"; and {len(shown) - 4} more" if len(shown) > 4 else ""
-    return f"No series of {study} can be read ({found}{more}). Give a stack of CT slices in HU."
+    remedy = "Give a stack of CT slices in HU."
+    if any(unsuitable(one.kind, one.kev) and not one.problem for one in shown):
+        remedy = "Give the conventional slices, or name a series with --series to read it anyway."
+    return f"No series of {study} can be read ({found}{more}). {remedy}"
+
+
+def _prefer_full_field(contest: _Contest, enough_mm: float) -> None:
+    widest = max(one.field_mm for one in contest.left)
+    contest.prefer(
+        lambda s: s.field_mm >= min(enough_mm, 0.8 * widest),
+        "it has a full field of view",
+        f"its field of view is only {{.field_mm:.0f}} mm, against {widest:.0f} mm",
+    )
 
 
 def _rank(contest: _Contest, rules: SelectionRules) -> None:
@@ -180,7 +229,6 @@ def _rank(contest: _Contest, rules: SelectionRules) -> None:
         lambda s: s.damaged or s.slices > 2, "it is a stack of slices", "it has {.slices} slice(s)"
     )
     contest.prefer(lambda s: s.plane == "axial", "it is axial", "it is {.plane}")
-    contest.prefer(lambda s: s.original, "it is original", "it is a derived image")
     longest = max(one.coverage_mm for one in contest.left)
     contest.prefer(
         lambda s: s.damaged or s.coverage_mm >= min(longest / 4, 80),
@@ -194,7 +242,8 @@ def _rank(contest: _Contest, rules: SelectionRules) -> None:
             f"it is the likeliest to show the {rules.region}",
             f"it shows another part of the body than the {rules.region}",
         )
-    rivals = []
+    _prefer_full_field(contest, SMALL_FIELD_MM)
+    undecided = False
     if rules.phase != "any" and len(contest.left) > 1:
         found = choose_phase(contest.left, rules.phase)
         contest.left = found.assessed
@@ -205,12 +254,28 @@ def _rank(contest: _Contest, rules: SelectionRules) -> None:
             f"its phase is {leader.phase} ({leader.phase_evidence})",
             f"another is nearer to {rules.phase}; its phase is {{0.phase}} ({{0.phase_evidence}})",
         )
-        rivals = [one.id for one in contest.left] if found.toss_up else []
+        undecided = found.undecided
     contest.prefer(
         lambda s: not _SHARP_KERNEL.search(s.kernel),
         "it has a soft-tissue kernel",
         "its kernel, {.kernel}, is for lung or bone",
     )
+    _prefer_full_field(contest, _WHOLE_TRUNK_MM)
+    contest.prefer(
+        lambda s: s.kind != "one_energy", "it uses both energies", "it has one of two energies"
+    )
+    contest.prefer(
+        lambda s: s.kind == "conventional", "it is conventional", "it is not conventional"
+    )
+    nearest = min(abs((one.kev or 0) - ROUTINE_KEV) for one in contest.left)
+    contest.prefer(
+        lambda s: abs((s.kev or 0) - ROUTINE_KEV) == nearest,
+        f"its energy is the nearest to {ROUTINE_KEV:g} keV",
+        f"another's energy is nearer to {ROUTINE_KEV:g} keV",
+    )
+    contest.prefer(lambda s: s.original, "it is original", "it is a derived image")
+    toss_up = undecided and not all(same_acquisition(contest.left[0], one) for one in contest.left)
+    rivals = [one.id for one in contest.left] if toss_up else []
     widest = max(one.coverage_mm for one in contest.left)
     slack = max(0.05 * widest, *(1.01 * (one.step_mm or 0) for one in contest.left))
     contest.prefer(

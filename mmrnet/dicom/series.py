@@ -9,12 +9,15 @@ import numpy as np
 
 from mmrnet.dicom import geometry, limits
 from mmrnet.dicom.header import Frame, Header, SeriesTags
+from mmrnet.dicom.image_kind import ImageKind
 from mmrnet.dicom.passes import grouped, split_passes
-from mmrnet.dicom.phase import Phase, phase_from_tags
+from mmrnet.dicom.phase import Phase, ap_is_arterial, phase_from_tags
 
 _NOT_SLICES = re.compile(r"LOCALI[SZ]ER|SCOUT|SURVIEW|TOPOGRAM|SCREEN ?SAVE")
 _PROJECTIONS = re.compile(r"(^|[ _])(MIP|MINIP|MAX_IP|MIN_IP|VRT?|PJN|PROJECTION IMAGE)$")
 _MIN_STACK = 3  # Fewer frames beside a real stack are strays.
+_THICKEST_SLICE_MM = 10
+_OVERLAPPING_SLAB_MM = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +27,17 @@ class Series:
     Attributes
     ----------
     id
-        What to pass as `series`: the series number, as "4", or "4.3" for one pass of series 4.
+        What to pass as `series`: the series number, as "4"; "4.3" for one pass of series 4; or
+        "4+5" for one scan that came as two series.
     plane
         "axial", "coronal", "sagittal" or "oblique"; empty if there is no stack.
     original
         False for a reformat or other image derived from the scanner's slices.
+    kind, kev
+        Whether the images are conventional, a spectral result or projections, and the energy of
+        a monoenergetic image.
+    field_mm
+        The width of the field of view.
     coverage_mm
         The length scanned, along the normal of the slices.
     time_s
@@ -39,6 +48,8 @@ class Series:
         True if it has a problem but is a real scan, which must not be passed over in silence.
     notes
         What was dropped from it, and what is done to it on reading.
+    parts
+        The series that were joined to make it, each with the frames that it gave.
     """
 
     id: str
@@ -52,6 +63,9 @@ class Series:
     kernel: str = ""
     plane: str = ""
     original: bool = True
+    kind: ImageKind = "conventional"
+    kev: float | None = None
+    field_mm: float = 0.0
     slices: int = 0
     thickness_mm: float | None = None
     step_mm: float | None = None
@@ -59,11 +73,13 @@ class Series:
     time_s: float | None = None
     phase: Phase = "unknown"
     phase_evidence: str = "the tags do not say"
+    phase_is_named: bool = False
     phantom: bool = False
     problem: str | None = None
     damaged: bool = False
     notes: tuple[str, ...] = ()
     frames: tuple[Frame, ...] = field(default=(), repr=False)
+    parts: tuple["Series", ...] = field(default=(), repr=False)
 
     def __str__(self) -> str:
         name = f"series {self.id}" + (f" {self.description!r}" if self.description else "")
@@ -98,7 +114,13 @@ def build_series(headers: Sequence[Header]) -> tuple[Series, ...]:
         if number is None or uses[name] > 1:
             name += f"{'' if number is None else '-'}{uses[name]}"
         found += _series_of(group, name)
-    return tuple(found)
+    descriptions = {one.description for one in found}
+    return tuple(
+        replace(one, phase="arterial", phase_evidence=f"described as {one.description!r}")
+        if one.phase in ("enhanced", "unknown") and ap_is_arterial(one.description, descriptions)
+        else one
+        for one in found
+    )
 
 
 def _series_key(header: Header) -> tuple:
@@ -145,15 +167,15 @@ def _series_of(headers: list[Header], name: str) -> Iterator[Series]:
     for stack, suffix in zip(kept, suffixes, strict=True):
         own = tags[stack[len(stack) // 2].source]
         series = _described(f"{name}.{suffix}" if len(kept) > 1 else name, own)
-        series = _with_stack(replace(series, notes=tuple(notes)), stack)
+        series = with_stack(replace(series, notes=tuple(notes)), stack)
         known = series.time_s is not None and own.bolus_time is not None
-        phase, evidence = phase_from_tags(
+        phase, evidence, is_named = phase_from_tags(
             description=own.description,
             contrast=own.contrast,
             delay_s=(series.time_s or 0) - (own.bolus_time or 0) if known else None,
             shares_description=descriptions[own.description] > 1,
         )
-        series = replace(series, phase=phase, phase_evidence=evidence)
+        series = replace(series, phase=phase, phase_evidence=evidence, phase_is_named=is_named)
         misfit = next((frame for frame in strays if _is_misfit(frame, series)), None)
         if misfit:
             series = series.with_damage(
@@ -205,14 +227,17 @@ def _described(name: str, tags: SeriesTags) -> Series:
     )
 
 
-def _with_stack(series: Series, frames: list[Frame]) -> Series:
+def with_stack(series: Series, frames: list[Frame]) -> Series:
     """Fill in what the frames of one pass, sorted by depth, say."""
     middle = frames[len(frames) // 2]
     normal = geometry.axes_of(frames)[2]
     depths = geometry.depths_of(frames, normal)
     steps = np.diff(depths)
     step = float(np.median(steps)) if len(steps) else middle.thickness
-    kind = middle.image_type
+    terms, thickness = middle.image_type, middle.thickness or 0
+    is_slab = thickness > _THICKEST_SLICE_MM or thickness >= max(
+        _OVERLAPPING_SLAB_MM, 2 * (step or 0)
+    )
     series = replace(
         series,
         frames=tuple(frames),
@@ -221,7 +246,10 @@ def _with_stack(series: Series, frames: list[Frame]) -> Series:
         kernel=middle.kernel,
         plane=geometry.plane_of(normal),
         # Dual-energy scanners mark their routine slices DERIVED\PRIMARY\AXIAL.
-        original=kind[0] != "DERIVED" or kind[1:3] == ("PRIMARY", "AXIAL"),
+        original=terms[0] != "DERIVED" or terms[1:3] == ("PRIMARY", "AXIAL"),
+        kind="projection" if is_slab and terms[0] == "DERIVED" else middle.kind,
+        kev=middle.kev,
+        field_mm=float(np.multiply(middle.layout[:2], middle.spacing or 0).max()),
         thickness_mm=middle.thickness,
         step_mm=step,
         coverage_mm=float(np.ptp(depths)) + (step or 0),
@@ -229,7 +257,7 @@ def _with_stack(series: Series, frames: list[Frame]) -> Series:
     )
     if all(frame.not_hu for frame in frames):
         return replace(series, problem=f"its values are not HU but of {middle.not_hu}")
-    if any(_PROJECTIONS.search(part) for part in kind):
+    if any(_PROJECTIONS.search(part) for part in terms):
         return replace(series, problem="it holds projections or renderings, not slices")
     if len(steps) and np.ptp(depths) <= geometry.SAME_POSITION_MM:
         return replace(series, problem=f"its {len(frames)} images lie at one position")

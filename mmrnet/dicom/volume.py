@@ -11,7 +11,7 @@ from mmrnet.dicom.finding import find_studies
 from mmrnet.dicom.geometry import plan_grid, resample
 from mmrnet.dicom.hounsfield import rescale_fault
 from mmrnet.dicom.phase import TIMED_PHASES
-from mmrnet.dicom.phase_choice import with_image_evidence
+from mmrnet.dicom.phase_choice import with_image_evidence, with_phase_as_read
 from mmrnet.dicom.pixels import EXPORT_AGAIN, read_stack
 from mmrnet.dicom.selection import DEFAULT_RULES, Choice, SelectionRules, choose_series
 from mmrnet.dicom.series import Series
@@ -37,7 +37,8 @@ class Volume:
         Whether the images are marked as not of a patient.
     facts
         `thickness` (mm), `scanner`, `kernel`, `phase`, `scan_length_mm`, `slices` and `year`,
-        each where known.
+        each where known. The phase rests on both tags and images, and is "enhanced" if they
+        show contrast but not its timing.
     enhanced
         Whether intravenous contrast was given, or None if that is not plain.
     study_uids
@@ -85,8 +86,11 @@ def read_ct(
     planes = np.moveaxis(hu, axis, 0)
     steps = np.delete(affine[:3, :3], axis, axis=1).T
     level = measure((planes[index].T for index in spread_over(len(planes))), steps[::-1])
-    chosen = with_image_evidence(chosen, level)
-    enhanced, doubts = _is_enhanced(chosen, level)
+    tagged = with_image_evidence(chosen, level)
+    enhanced, doubts = _is_enhanced(tagged, level)
+    chosen = with_phase_as_read(chosen, level)
+    if not doubts and tagged.phase not in ("enhanced", chosen.phase):
+        doubts = [_doubt(tagged, level)]
     facts = {
         "thickness": chosen.thickness_mm or chosen.step_mm,
         "scanner": chosen.scanner,
@@ -128,5 +132,9 @@ def _is_enhanced(series: Series, level: Enhancement) -> tuple[bool | None, list[
     stated = series.phase == "enhanced" or series.phase in TIMED_PHASES
     if level.enhanced in (None, stated):
         return stated, []
+    return level.enhanced or None, [_doubt(series, level)]
+
+
+def _doubt(series: Series, level: Enhancement) -> str:
     claim = f"Series {series.id} passes for {series.phase} ({series.phase_evidence})"
-    return level.enhanced or None, [f"{claim}, but its images show {level}."]
+    return f"{claim}, but its images show {level}."

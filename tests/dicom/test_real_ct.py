@@ -7,7 +7,7 @@ import pydicom
 import pytest
 from scipy.ndimage import map_coordinates
 
-from mmrnet.dicom import find_studies, read_ct
+from mmrnet.dicom import find_studies, read_ct, write_nifti
 from mmrnet.dicom.elements import Elements, Parsed, skim
 from mmrnet.errors import ImageError
 
@@ -49,6 +49,11 @@ def test_the_venous_pass_of_a_multiphase_study_is_chosen(ct, tmp_path):
     assert (volume.choice.series.id, volume.enhanced) == ("4.3", True)
     phases = [series.phase for series in volume.choice.assessed]
     assert phases == ["unenhanced", "arterial", "portal venous"]
+
+    for name, phase in ("4.1", "arterial"), ("4.3", "portal venous"):
+        write_nifti(read_ct(tmp_path, series=name), converted := tmp_path / "pass.nii")
+        assert read_ct(converted).facts["phase"] == phase
+        converted.unlink()
 
     for file in tmp_path.glob("**/*PRE LIVER*/*.dcm"):
         file.write_bytes(file.read_bytes().replace(b"PRE LIVER", b" " * 9))
@@ -131,4 +136,5 @@ def test_real_nifti_files_and_their_enhancement(ct):
         volume = read_ct(study)
         expected = nibabel.load(study.path).get_fdata().clip(-1024)
         np.testing.assert_array_equal(volume.hu, expected)
+        assert (volume.facts["phase"] == "arterial") == ("chest-cmb" in study.path.name)
         assert volume.enhanced is ("3mm" not in study.path.name and "lungdx" not in study.path.name)

@@ -3,7 +3,8 @@ import pytest
 from dicom_writer import abdomen, assert_same, write_series
 from pydantic import ValidationError
 
-from mmrnet.dicom import SelectionRules, choose_series, find_studies, read_ct
+from mmrnet.ct.listing import list_studies
+from mmrnet.dicom import SelectionRules, choose_series, find_studies, read_ct, write_nifti
 from mmrnet.errors import ImageError
 
 CORONAL = np.array([[-4, 0, 0, 0], [0, 0, 5, 0], [0, -4, 0, 0], [0, 0, 0, 1.0]])
@@ -113,6 +114,9 @@ def test_unknown_rules_are_errors():
         ("Abdomen without and with", "unknown"),
         ("Heart 4.0 B60s", "unknown"),
         ("AP routine", "unknown"),
+        ("Liver PP 5mm", "portal venous"),
+        ("Liver_EQP", "delayed"),
+        ("DE #PP Abdomen", "unknown"),
     ],
 )
 def test_descriptions_in_many_languages(tmp_path, description, phase):
@@ -216,6 +220,55 @@ def test_dim_organs_without_an_aorta_do_not_overrule_the_agent(tmp_path, agent, 
     hu[39:49, 33:43] = -95
     write_series(tmp_path, hu, affine, ContrastBolusAgent=agent)
     assert read_ct(tmp_path).enhanced is enhanced
+
+
+@pytest.mark.parametrize(
+    ("names", "phase"),
+    [
+        (("Liver AP", "Liver EQP"), "arterial"),
+        (("AP", "PP"), "arterial"),
+        (("CT AP", "CT AP DP"), "unknown"),
+        (("AP", "Delayed"), "unknown"),
+    ],
+)
+def test_ap_is_arterial_only_beside_other_abbreviated_phases(tmp_path, names, phase):
+    for number, name in enumerate(names):
+        add(tmp_path, number, slices=1, SeriesDescription=name)
+    assert find_studies(tmp_path)[0].series[0].phase == phase
+
+
+@pytest.mark.parametrize(
+    ("shown", "description", "phase"),
+    [
+        ("arterial", "", "arterial"),
+        ("arterial", "Venous", "arterial"),
+        ("unenhanced", "Venous", "unenhanced"),
+        ("portal venous", "Plain", "portal venous"),
+        ("portal venous", "", "portal venous"),
+        ("delayed", "", "enhanced"),
+    ],
+)
+def test_the_phase_read_rests_on_the_images_in_any_format(tmp_path, shown, description, phase):
+    add(tmp_path, 2, shown, SeriesDescription=description)
+    volume = read_ct(tmp_path)
+    write_nifti(volume, tmp_path / "ct.nii")
+    assert volume.facts["phase"] == read_ct(tmp_path / "ct.nii").facts["phase"] == phase
+
+
+@pytest.mark.parametrize("flip", [1, -1])
+def test_a_dense_vertebra_is_not_an_arterial_aorta(tmp_path, flip):
+    hu, affine = abdomen()
+    hu[34:47, 42:55] = -95
+    hu[36:45, 44:52] = 450
+    write_series(tmp_path, hu[:, ::flip], affine @ np.diag([1, flip, 1, 1]))
+    assert read_ct(tmp_path).facts["phase"] == "portal venous"
+
+
+def test_a_listing_describes_the_series_that_is_read(tmp_path):
+    add(tmp_path, 2, "unenhanced", slices=20, step_mm=10, Manufacturer="Old")
+    add(tmp_path, 3, slices=40, step_mm=2.5, Manufacturer="New")
+    (listing,) = list_studies(tmp_path, SelectionRules(), lambda *_: None)
+    assert (listing.facts["thickness"], listing.facts["scanner"]) == ("2.5", "New")
 
 
 def test_facts_describe_the_series(tmp_path):
