@@ -88,6 +88,8 @@ def _match_at_seam(first: Series, second: Series) -> bool:
         soft = ((pair > 20) & (pair < 200)).all(axis=0)
         if soft.any() and abs(np.diff(pair[:, soft], axis=0).mean()) > _SEAM_HU:
             return False
+    if first.phase_is_named and second.phase_is_named:
+        return True
     levels = [measure_series(one, rank < SAMPLED_SLICES) for one, rank in sides]
     dim, bright = sorted(levels, key=lambda level: level.aorta_hu or 0)
     return not (bright.arterial and 0 < (dim.aorta_hu or 0) < 0.6 * (bright.aorta_hu or 0))

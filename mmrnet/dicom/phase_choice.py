@@ -71,7 +71,7 @@ def choose_phase(candidates: Sequence[Series], wanted: Phase) -> PhaseChoice:
         extreme = max(
             sign * organs(one)
             for one in measured
-            if _is_routine(one) or all(abs(organs(one) - hu) > _PROCESSING_HU for hu in routine)
+            if _is_routine(one) or all(_stands_out(one, organs(one) - hu) for hu in routine)
         )
         beaten = {one.id for one in measured if extreme - sign * organs(one) > _CLEAR_HU}
         kept = [one for one in kept if one.id not in beaten]
@@ -83,6 +83,11 @@ def choose_phase(candidates: Sequence[Series], wanted: Phase) -> PhaseChoice:
     if wanted != "unenhanced":
         kept = [one for one in kept if one.phase == "enhanced"] or kept
     return PhaseChoice(list(series.values()), {one.id for one in kept}, undecided=True)
+
+
+def _stands_out(series: Series, difference_hu: float) -> bool:
+    """Tell whether only another phase can explain its difference from a routine series."""
+    return series.kind != "one_energy" and abs(difference_hu) > _PROCESSING_HU
 
 
 def _is_routine(series: Series) -> bool:

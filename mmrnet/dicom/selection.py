@@ -155,7 +155,7 @@ def choose_series(
         contest.warnings.append(f"No {rules.phase} series was found; this one is {best.phase}.")
     return Choice(
         series=best,
-        reasons=tuple(contest.reasons) or ("it is the only readable CT series",),
+        reasons=tuple(contest.reasons) or ("it is the only usable CT series",),
         warnings=(*contest.warnings, *best.notes),
         passed_over=contest.passed_over,
         assessed=tuple(contest.assessed.values()),
