@@ -25,11 +25,18 @@ def cohort(
     id_column: Annotated[
         str | None, typer.Option("--id", metavar="COL", help="The column that matches the images.")
     ] = None,
+    patient: Annotated[
+        str | None, typer.Option(metavar="COL", help="The column that names the patient.")
+    ] = None,
     label: Annotated[
         list[str] | None,
         typer.Option(metavar="COL", help="The label's column. Repeat it for the four IHC columns."),
     ] = None,
     positive: Positive = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COL", help="Copy a column that may identify someone. Repeatable."),
+    ] = None,
     where: Annotated[
         list[str] | None,
         typer.Option(metavar="COL=VALUE", help="Keep these; also != < <= > >=. May be repeated."),
@@ -66,8 +73,10 @@ def cohort(
             labels,
             out,
             id_column=id_column,
+            patient_column=patient,
             label_column=label,
             positive=positive,
+            keep=keep or (),
             where=where or (),
             before=before,
             within_days=within,

@@ -12,10 +12,12 @@ import pandas as pd
 from mmrnet.errors import TableError
 from mmrnet.tables.columns import find_column, key, optional_column, words
 from mmrnet.tables.headers import holds_places
+from mmrnet.tables.identifiers import id_key, whole_numbers
 from mmrnet.tables.ihc import ihc_columns
 from mmrnet.tables.label_columns import label_cells, named_label_columns, usual_label_columns
 from mmrnet.tables.labels import Classes, is_msi_low, map_labels, value_key
 from mmrnet.tables.messages import cell_error, listed, source_of
+from mmrnet.tables.patients import find_patients, patient_columns
 from mmrnet.tables.reading import read_table
 from mmrnet.tables.targets import same_target
 from mmrnet.tables.values import parse_dates, parse_ids
@@ -27,7 +29,9 @@ LABEL_TARGET = "label_target"
 _REQUIRED = ("patient_id", "path", "label")
 _OPTIONAL = ("site", "split", "date", LABEL_TARGET)
 _SELECTORS = ("study", "series")
-_IMAGE_COLUMNS = (*_SELECTORS, "mpp", "mask", "segment", "outlines")
+FILE_COLUMNS = ("mask", "outlines")
+"""The columns that hold paths, which are relative to the folder of their table."""
+_IMAGE_COLUMNS = (*_SELECTORS, *FILE_COLUMNS, "mpp", "segment")
 RESERVED = (*_REQUIRED, *_OPTIONAL, *_IMAGE_COLUMNS)
 """The columns that mean something to the reader of a cohort table."""
 _TRAIN_SPELLINGS = {
@@ -128,7 +132,11 @@ def read_cohort(
     label = [label] if isinstance(label, str) else label
     table = read_table(path, expect=[*_REQUIRED, *label])
     try:
-        headers = {name: find_column(table, name) for name in ("patient_id", "path")}
+        named = optional_column(table, "patient_id") or next(iter(patient_columns(table)), None)
+        headers = {
+            "patient_id": named or find_column(table, "patient_id"),
+            "path": find_column(table, "path"),
+        }
     except TableError as error:
         raise TableError(f"{error} 'mmrnet cohort' makes this table from a spreadsheet.") from None
     headers |= {name: found for name in _OPTIONAL if (found := optional_column(table, name))}
@@ -152,10 +160,15 @@ def read_cohort(
         classes=classes,
         target=_stated_target(column[LABEL_TARGET]) if key(given.header) == "label" else "",
     )
+    sites = patient_sites(column["site"], ids.map(id_key))
+    people = find_patients(
+        table, headers["patient_id"], sites=sites, labels=mapped.labels, skip=sources
+    )
+    _require_sites(sites, ids)
     parsed = zip(
         table.to_dict("index").items(),
-        ids.tolist(),
-        _sites(column["site"], ids),
+        people.ids.where(ids != "", "").tolist(),
+        sites.tolist(),
         mapped.labels.tolist(),
         map(split_name, column["split"].tolist()),
         parse_dates(column["date"].where(ids != "", "")).tolist(),
@@ -163,7 +176,7 @@ def read_cohort(
     )
     by_patient = defaultdict(list)
     for (number, cells), id_, site, class_, split, date in parsed:
-        images = _image_path(cells[headers["path"]], path.parent)
+        images = image_path(cells[headers["path"]], path.parent)
         by_patient[id_, site].append(
             _Entry(
                 number=number,
@@ -183,6 +196,9 @@ def read_cohort(
         if header
         not in (headers["patient_id"], headers["path"], headers.get(LABEL_TARGET), *sources)
     }
+    if "mask" not in others.values():
+        # Without a mask, a segment is one of the colon or the liver.
+        others |= {header: "table_segment" for header in others if others[header] == "segment"}
     patients, excluded = [], []
     for entries in by_patient.values():
         left_out = _exclusions(entries)
@@ -198,6 +214,8 @@ def read_cohort(
             "Each needs an id, a path and one label."
         )
     notes = (*given.notes, *mapped.notes, *_check_splits(patients, "split" in headers, path))
+    if merged := people.ids[(people.ids != whole_numbers(ids)) & (ids != "")].nunique():
+        notes += (f"{merged} patient(s) stand under several ids, and each counts as one patient.",)
     if repeated := _ids_at_several_sites(patients):
         if not holds_places(column["site"].tolist()):
             raise TableError(
@@ -232,18 +250,23 @@ def _stated_target(column: pd.Series) -> str:
     return names[0] if names else ""
 
 
-def _sites(column: pd.Series, ids: pd.Series) -> list[str]:
-    """Give each site one spelling, and a blank cell the site of the patient's other rows."""
+def _require_sites(sites: pd.Series, ids: pd.Series) -> None:
+    keys = ids.map(id_key)
+    for row in ids.index[(sites == "") & (keys != "") & keys.isin(keys[sites != ""])]:
+        where = listed(sorted(set(sites[keys == keys[row]]) - {""}))
+        raise cell_error(ids, row, f"has no site here but is at {where}. Fill in the site.")
+
+
+def patient_sites(column: pd.Series, ids: pd.Series) -> pd.Series:
+    """Give each site one spelling, and a blank cell the one site of the patient's other rows."""
     sites = one_spelling(column.tolist())
     named = defaultdict(set)
     for id_, site in zip(ids.tolist(), sites, strict=True):
         if id_ and site:
             named[id_].add(site)
-    for (row, id_), site in zip(ids.items(), sites, strict=True):
-        if not site and len(named[id_]) > 1:
-            where = listed(sorted(named[id_]))
-            raise cell_error(ids, row, f"has no site here but is at {where}. Fill in the site.")
-    return [site or min(named[id_], default="") for id_, site in zip(ids, sites, strict=True)]
+    only = {id_: min(own) for id_, own in named.items() if len(own) == 1}
+    filled = [site or only.get(id_, "") for id_, site in zip(ids, sites, strict=True)]
+    return pd.Series(filled, column.index, dtype=str)
 
 
 def one_spelling(sites: list[str]) -> list[str]:
@@ -262,7 +285,8 @@ def split_name(text: str) -> str:
     return TRAIN if key(text) in _TRAIN_SPELLINGS else " ".join(text.lower().split())
 
 
-def _image_path(text: str, folder: Path) -> Path | None:
+def image_path(text: str, folder: Path) -> Path | None:
+    """Return the absolute path that a cell of a table in `folder` names."""
     if not text:
         return None
     # Unlike the methods of Path, these two never raise for a link loop or an unknown user.
@@ -304,8 +328,8 @@ def _patient(entries: list[_Entry], others: Mapping[str, str], table: Path) -> P
     for entry in entries:
         if entry.path:
             cells = {name: entry.cells[header] for header, name in others.items()}
-            for name in ("mask", "outlines"):
-                if file := _image_path(cells.get(name, ""), table.parent):
+            for name in FILE_COLUMNS:
+                if file := image_path(cells.get(name, ""), table.parent):
                     cells[name] = str(file)
             row = CohortRow(path=entry.path, cells=cells)
             rows.setdefault(_images_of(row), row)

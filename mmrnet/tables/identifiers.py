@@ -6,7 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+import pandas as pd
+
 from mmrnet.tables.columns import words
+from mmrnet.tables.values import parse_ids
 
 PATIENT_ID = "PatientID"
 ACCESSION = "accession number"
@@ -47,9 +50,58 @@ def id_key(text: str) -> str:
     return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(words(text)))
 
 
+def whole_numbers(column: pd.Series) -> pd.Series:
+    """Write 12.0 as 12. A column of whole numbers that once had a gap leaves pandas and R so.
+
+    Beside 12.1, it is an id of its own and stays.
+    """
+    if column.str.fullmatch(r"\d+\.0*[1-9]\d*").any():
+        return column
+    return column.str.replace(r"^(\d+)\.0+$", r"\1", regex=True)
+
+
+def read_ids(column: pd.Series) -> pd.Series:
+    """Return a column's ids, or raise `TableError` if a spreadsheet has rounded them."""
+    return whole_numbers(parse_ids(column))
+
+
 def without_zeros(key: str) -> str:
     """Drop the leading zeros of every number in a key."""
     return re.sub(r"(?<!\d)0+(?=\d)", "", key)
+
+
+def mistyped(ids: Sequence[Iterable[str]], names: Sequence[Iterable[str]]) -> list[int | None]:
+    """Say which patient's id each study's names miss by one slip of typing, if any.
+
+    `ids` has the ids of each patient, and `names` what each study is called. A patient is paired
+    with one spelling at most.
+
+    Examples
+    --------
+    >>> mistyped([["P1243"], ["77"]], [["ct/P1234.nii"], ["P1234"], ["P1240"], ["0077"]])
+    [0, 0, None, 1]
+    """
+
+    def slips(key: str) -> set[str]:
+        shorter = {key[:place] + key[place + 1 :] for place in range(len(key))}
+        return {key, without_zeros(key), *shorter} - {""}
+
+    owners = defaultdict(list)
+    for patient, own in enumerate(ids):
+        for slip in {slip for id_ in own for slip in slips(id_key(id_))}:
+            owners[slip].append(patient)
+    spellings: dict[int, str] = {}
+
+    def owner(own: Iterable[str]) -> int | None:
+        parts = [_ENDING.sub("", part) for name in own for part in name.split("/")]
+        keys = (key for part in parts for key in _keys_within(part))
+        for key in (key for key in keys if not key.isalpha()):
+            for patient in sorted({one for slip in slips(key) for one in owners.get(slip, ())}):
+                if spellings.setdefault(patient, key) == key:
+                    return patient
+        return None
+
+    return list(map(owner, names))
 
 
 def is_short_number(text: str) -> bool:

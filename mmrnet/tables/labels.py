@@ -97,10 +97,11 @@ _TWO_WAY_HEADER = re.compile("mmr|mismatch|mlh1|msh2|msh6|pms2|ihc|microsatellit
 _NO_RESULT = re.compile(
     r"(not?|never|un|non|nicht)(yet|been)?(test|done|perform|assess|evalu|determin|examin|analy"
     r"|report|record|request|availab|applicab|known|interpret|classif|specif|stain|sequenc|result"
-    r"|data|info|tissue|tumou?r|sample|material|call|getestet|bestimm|untersuch|durchgef|beurteil"
+    r"|data|info|tissue|sample|material|call|getestet|bestimm|untersuch|durchgef|beurteil"
     r"|auswert|fait|réalis|évalu)\w*"
-    r"|n[dtek]|unk|tb[dc]|qns|missing|ka|inconnue?|unbekannt|ausstehend|desconocido|未(检测|查|做|知)"
-    r"|\w*(pending|await|fail|insufficient|inadequate|invalid|unknown|not(tested|done|performed))\w*"
+    r"|n[dtek]|(qc|test|assay|technical)fail\w*|fail|notumou?r\w*"
+    r"|unk|tb[dc]|qns|missing|ka|inconnue?|unbekannt|ausstehend|desconocido|未(检测|查|做|知)"
+    r"|\w*(pending|await|failed|insufficient|inadequate|invalid|unknown|not(tested|done|performed))\w*"
 )
 _UNDECIDED = re.compile(
     r"\w*(equivocal|indetermin|inconclusive|ambiguous|unclear|uncertain|borderline|discordant"

@@ -18,11 +18,14 @@ from mmrnet.tables.identifiers import (
     Votes,
     id_key,
     poll,
+    read_ids,
+    whole_numbers,
 )
 from mmrnet.tables.messages import listed
+from mmrnet.tables.patients import Patients, joined
 from mmrnet.tables.roles import ZEROS_REMEDY
-from mmrnet.tables.values import parse_ids
 
+_MAX_IDS_OF_A_PATIENT = 2
 _PLACEHOLDER = re.compile(r"anon[a-z]*|unknown|none|patient|0*", re.IGNORECASE)
 
 
@@ -67,14 +70,18 @@ class Match:
 
 
 class Matcher:
-    """A table's rows by id and site. `sites` has each row's site, or ""."""
+    """A table's rows by id and site. `sites` has each row's site, or "".
 
-    def __init__(self, table: pd.DataFrame, header: str, sites: pd.Series) -> None:
-        ids = parse_ids(table[header])
-        # A column of whole numbers that once had a gap comes out of pandas and R as 12.0.
-        if ids.str.fullmatch(r"(\d+\.0)?").all():
-            ids = ids.str.removesuffix(".0")
-        self.ids: dict[int, str] = ids.to_dict()
+    `ids` holds what matches each row to images, and `patients` the id of its patient.
+    """
+
+    def __init__(
+        self, table: pd.DataFrame, header: str, sites: pd.Series, patients: Patients
+    ) -> None:
+        self.ids: dict[int, str] = read_ids(table[header]).to_dict()
+        self.patients: dict[int, str] = patients.ids.to_dict()
+        self._sites: dict[int, str] = sites.to_dict()
+        self._names_patients = bool(patients.columns)
         self._table, self._header = table, header
         self._index = IdIndex(self.ids.values())
         self._any_zeros = IdIndex(self.ids.values(), any_zeros=True)
@@ -83,7 +90,7 @@ class Matcher:
             self._rows[self._index.whole(id_)][site].append(row)
         self._accessions: dict[str, set[str]] = defaultdict(set)
         for other in headers.saying(table.columns, headers.ACCESSION):
-            for accession, id_ in zip(table[other].tolist(), self.ids.values(), strict=True):
+            for accession, id_ in zip(whole_numbers(table[other]), self.ids.values(), strict=True):
                 if accession and id_:
                     self._accessions[accession.casefold()].add(self._index.whole(id_))
 
@@ -110,9 +117,53 @@ class Matcher:
             matches.append(
                 _refused(clues, objection) if objection else self._at_site(clues, votes, personal)
             )
-        return _one_person_each(
-            self._named_studies(_one_export_each(matches, studies), studies), studies, common
-        )
+        matches = self._named_studies(self._one_export_each(matches, studies), studies)
+        return self._by_patient_id(_one_person_each(matches, studies, common), studies, common)
+
+    def _by_patient_id(
+        self, matches: list[Match], studies: Sequence[Clues], common: set[tuple[str, str]]
+    ) -> list[Match]:
+        """Make one patient of those whose images bear one PatientID."""
+        bearers = defaultdict(set)
+        for match, clues in zip(matches, studies, strict=True):
+            if match.rows and (clues.export, clues.patient_id) not in common:
+                site = self._sites[match.rows[0]]
+                bearers[clues.export, site, clues.patient_id].add((site, match.patient_id))
+        # Against the table's own word, a PatientID that many bear is an anonymiser's.
+        most = _MAX_IDS_OF_A_PATIENT if self._names_patients else MAX_STUDIES_OF_A_PATIENT
+        marks = [(one, tag) for tag, own in bearers.items() if len(own) <= most for one in own]
+        groups = joined((one for one, _ in marks), marks)
+        name = {one: group[0][1] for group in groups for one in group}
+        return [
+            replace(match, patient_id=name[who])
+            if match.rows and (who := (self._sites[match.rows[0]], match.patient_id)) in name
+            else match
+            for match in matches
+        ]
+
+    def _one_export_each(self, matches: list[Match], studies: Sequence[Clues]) -> list[Match]:
+        """Refuse a patient who is claimed from two sites, since that may be one patient or two."""
+
+        def claimed(match: Match) -> object:
+            # Where the table gives a site, it holds for a patient's images wherever they lie.
+            is_placed = not match.rows or self._sites[match.rows[0]]
+            return match.rows if is_placed else self.patients[match.rows[0]]
+
+        claims = defaultdict(set)
+        for match, clues in zip(matches, studies, strict=True):
+            claims[claimed(match)].add(clues.site or clues.export)
+        checked = []
+        for match in matches:
+            if match.rows and len(sites := claims[claimed(match)]) > 1:
+                reason = (
+                    f"this id has images from {listed(sorted(sites))}, and the table does not say "
+                    "which it means; add a 'site' column, or give one hospital's folders the same "
+                    "SITE="
+                )
+                objection = Objection(Kind.AMBIGUOUS, reason)
+                match = Match(patient_id=match.patient_id, objection=objection)
+            checked.append(match)
+        return checked
 
     def _named_studies(self, matches: list[Match], studies: Sequence[Clues]) -> list[Match]:
         """Where the table's accession numbers are those of the images, refuse any other study."""
@@ -168,25 +219,24 @@ class Matcher:
             reason = f"the table has this id at {listed(sites)}; give the folder as SITE=FOLDER"
             objection = Objection(Kind.AMBIGUOUS, reason)
         if not rows:
-            return Match(patient_id=id_, objection=objection)
-        # An id that names a study or a folder must not make two patients of one.
+            known = self.patients[next(iter(sites.values()))[0]]
+            return Match(patient_id=known or id_, objection=objection)
+        owners = sorted({self.patients[row] for row in rows} - {""})
+        if len(owners) > 1:
+            reason = f"the table gives {id_!r} to several patients: {listed(owners)}"
+            return Match(patient_id=owners[0], objection=Objection(Kind.AMBIGUOUS, reason))
+        if not owners:
+            objection = Objection(Kind.NO_ID, f"row {rows[0]} names no patient")
+            return Match(patient_id=id_, rows=tuple(rows), objection=objection)
+        # An id that names a study must not make two patients of one.
         by_accession = self._index.whole(clues.accession) == id_ and PATIENT_ID not in votes
-        patient_id = self._patient_of(rows[0], by_accession)
+        by_tag = by_accession and personal and not self._names_patients
         return Match(
-            patient_id=patient_id or (clues.patient_id if by_accession and personal else id_),
+            patient_id=clues.patient_id if by_tag else owners[0],
             rows=tuple(rows),
             by=_source_name(source),
             is_named=ACCESSION in votes,
         )
-
-    def _patient_of(self, row: int, by_accession: bool) -> str:
-        """Return the row's patient id, where the column that matches holds something else."""
-        kinds = (headers.ACCESSION, headers.FILE, headers.PERSON)
-        if by_accession or any(headers.says(self._header, kind) for kind in kinds):
-            for header in headers.saying(self._table.columns, headers.PATIENT):
-                if header != self._header:
-                    return self._table.loc[row, header]
-        return ""
 
 
 def _source_name(source: str) -> str:
@@ -206,23 +256,6 @@ def _common_patient_ids(studies: Sequence[Clues]) -> set[tuple[str, str]]:
         for (export, id_), count in counts.items()
         if _PLACEHOLDER.fullmatch(id_) or count == sizes[export] or count > MAX_STUDIES_OF_A_PATIENT
     }
-
-
-def _one_export_each(matches: list[Match], studies: Sequence[Clues]) -> list[Match]:
-    """Refuse rows that are claimed from two sites, since they describe only one of two patients."""
-    claims = defaultdict(set)
-    for match, clues in zip(matches, studies, strict=True):
-        claims[match.rows[:1]].add(clues.site or clues.export)
-    checked = []
-    for match in matches:
-        if match.rows and len(sites := claims[match.rows[:1]]) > 1:
-            reason = (
-                f"this id has images from {listed(sorted(sites))}, and the table does not say "
-                "which it means; add a 'site' column, or give one hospital's folders the same SITE="
-            )
-            match = Match(patient_id=match.patient_id, objection=Objection(Kind.AMBIGUOUS, reason))
-        checked.append(match)
-    return checked
 
 
 def _one_person_each(

@@ -1,5 +1,6 @@
-"""Find the columns of a hospital's spreadsheet that hold the id, the label and the site."""
+"""Find the columns of a hospital's spreadsheet that match the images and name the site."""
 
+import re
 from collections.abc import Collection, Sequence
 
 import pandas as pd
@@ -17,9 +18,14 @@ from mmrnet.tables.identifiers import (
     is_short_number,
     poll,
     possible_keys,
+    read_ids,
+    whole_numbers,
     without_zeros,
 )
-from mmrnet.tables.messages import listed, source_of
+from mmrnet.tables.messages import cell_error, listed, source_of
+from mmrnet.tables.patients import patient_columns
+
+FEW_SITES = 5
 
 ZEROS_REMEDY = (
     "Excel strips leading zeros, and 007 is not 7: format the column as text and restore them."
@@ -33,9 +39,13 @@ def site_column(table: pd.DataFrame, names: Collection[str]) -> str | None:
     def known(header: str) -> int:
         return len(wanted.intersection(map(site_key, table[header].unique())))
 
+    people = patient_columns(table)
     named = [one for one in saying(table.columns, headers.SITE) if holds_places(table[one])]
-    if len(wanted) > 1 and not any(map(known, named)):
-        repeating = [one for one in table.columns if table[one].nunique() < len(table)]
+    # A shell's `slides/*` gives a folder for each patient, and their column names no sites.
+    if 1 < len(wanted) <= max(FEW_SITES, len(table) // 4) and not any(map(known, named)):
+        repeating = [
+            one for one in table if one not in people and table[one].nunique() < len(table)
+        ]
         named = [header for header in repeating if known(header) == len(wanted)] or named
     return max(named, key=known, default=None)
 
@@ -58,8 +68,8 @@ def id_column(
         If none matches, or if chance could explain the match, or if two match in different ways.
     """
     keys = possible_keys(studies)
-    cells = {header: table[header].tolist() for header in table.columns if header not in skip}
-    titled = saying(cells, headers.ID)
+    cells = {one: whole_numbers(table[one]).tolist() for one in table.columns if one not in skip}
+    titled = [*saying(cells, headers.ID), *patient_columns(table[list(cells)])]
     candidates = [
         header
         for header, column in cells.items()
@@ -108,10 +118,18 @@ def id_column(
 
 def no_match(table: pd.DataFrame, studies: Sequence[Clues], columns: Sequence[str]) -> TableError:
     """Explain why none of these columns can be taken to match the images."""
+    for header in table.columns:
+        if rounded := _rounded_rows(table[header], studies):
+            return cell_error(
+                table[header],
+                rounded[0],
+                "is an id that Excel has rounded, losing its last digits. Format the column as "
+                "text and enter the ids again from their source.",
+            )
     for header in columns:
-        exact = IdIndex(table[header].tolist())
-        found = poll(exact, studies)
-        loose = poll(IdIndex(table[header].tolist(), any_zeros=True), studies)
+        ids = read_ids(table[header]).tolist()
+        found = poll(IdIndex(ids), studies)
+        loose = poll(IdIndex(ids, any_zeros=True), studies)
         where = f"{source_of(table)}, column {header!r}"
         if found.shared and not found.reach:
             return TableError(
@@ -136,6 +154,17 @@ def no_match(table: pd.DataFrame, studies: Sequence[Clues], columns: Sequence[st
         "Add a column of PatientIDs, accession numbers, or folder or file names, or give --id "
         f"one of {listed(table.columns, limit=20)}."
     )
+
+
+def _rounded_rows(column: pd.Series, studies: Sequence[Clues]) -> list[int]:
+    """Find cells such as 2.02103E+11 or 202103000000, where the images bear 202103040011."""
+    texts = {text for one in studies for text in (one.patient_id, one.accession, *one.names)}
+    numbers = {int(run) for text in texts for run in re.findall(r"\d{9,30}", text)}
+    cells = column[column.str.fullmatch(r"(?i)\d([.,]\d+)?E\+?\d\d?|[1-9]\d{5,}000(\.0+)?")]
+    rounded = {
+        float(f"{number:.{digits}e}") for number in numbers if number % 1000 for digits in range(15)
+    }
+    return list(cells.index[[float(text.replace(",", ".")) in rounded for text in cells]])
 
 
 def _is_varied(column: list[str]) -> bool:

@@ -10,9 +10,11 @@ from mmrnet.errors import TableError
 from mmrnet.tables import headers
 from mmrnet.tables.columns import find_column
 from mmrnet.tables.criteria import Condition
+from mmrnet.tables.identifiers import Clues, IdIndex
 from mmrnet.tables.label_columns import label_cells
 from mmrnet.tables.labels import Classes, map_labels, yes_or_no
 from mmrnet.tables.matching import Kind, Objection
+from mmrnet.tables.patients import names_images
 from mmrnet.tables.values import parse_dates
 
 
@@ -20,9 +22,11 @@ from mmrnet.tables.values import parse_dates
 class Record:
     """What a patient's rows say together.
 
-    `events` are the dates that images must precede. `scan_date` serves where images have none.
+    `rows` are the numbers of those that name these images and meet the conditions. `events` are the
+    dates that images must precede. `scan_date` serves where images have none.
     """
 
+    rows: tuple[int, ...]
     label: int
     cells: Mapping[str, str]
     events: tuple[datetime.date, ...]
@@ -56,6 +60,7 @@ class Spreadsheet:
         mapped = map_labels(given.texts, header=given.header, positive=given.positive)
         self.classes = mapped.classes
         self.notes = (*given.notes, *mapped.notes)
+        self.labels = mapped.labels
         self._labels = mapped.labels.to_dict()
         self._cells = table.to_dict("index")
         self._events = parse_dates(table[before]).to_dict() if before else {}
@@ -67,27 +72,49 @@ class Spreadsheet:
                 except TableError as error:
                     self.notes += (f"Not used for images without a date: {error}",)
 
-    def record(self, rows: Sequence[int]) -> Record | Objection:
-        """Join one patient's rows, taking each fact from the first that has it."""
+    def record(self, rows: Sequence[int], others: Sequence[int] = ()) -> Record | Objection:
+        """Join the rows of some images, taking each fact from the first that has it.
+
+        `others` are the rows of the same patient's other images, which share their label.
+        """
         kept = [row for row in rows if row not in self._failed]
         if not kept:
             return self._failed[rows[0]]
-        labels = {self._labels[row] for row in kept} - {None}
-        numbers = ", ".join(map(str, kept))
+        everyone = [*kept, *(row for row in others if row in self._cells and row not in kept)]
+        labels = {self._labels[row] for row in everyone} - {None}
+        numbers = ", ".join(map(str, sorted(everyone)))
         if not labels:
             return Objection(Kind.NO_LABEL, f"no label in row {numbers}")
         if len(labels) > 1:
             return Objection(Kind.CONFLICTING, f"rows {numbers} have conflicting labels")
         scan_dates = set(filter(None, map(self._scan_dates.get, kept)))
+        events = tuple(filter(None, map(self._events.get, kept)))
         return Record(
+            rows=tuple(kept),
             label=labels.pop(),
             cells={
-                header: next(filter(None, (self._cells[row][header] for row in kept)), "")
+                header: next(filter(None, (self._cells[row][header] for row in everyone)), "")
                 for header in self._cells[kept[0]]
             },
-            events=tuple(filter(None, map(self._events.get, kept))),
+            events=events or tuple(filter(None, map(self._events.get, everyone))),
             scan_date=scan_dates.pop() if len(scan_dates) == 1 else None,
         )
+
+    def rows_about(
+        self, study: Clues, date: datetime.date | None, rows: Sequence[int]
+    ) -> list[int]:
+        """Narrow a patient's rows to those that give a study's date, accession number or name."""
+        varied = [
+            header
+            for header in self._cells[rows[0]]
+            if names_images(header) or headers.says(header, headers.ID)
+            if len({self._cells[row][header] for row in rows}) > 1
+        ]
+        for header in varied:
+            named = IdIndex(self._cells[row][header] for row in rows).named_by(study).values()
+            if found := [row for row in rows if self._cells[row][header] in named]:
+                return found
+        return [row for row in rows if date and self._scan_dates.get(row) == date]
 
 
 def label_texts(classes: Classes) -> tuple[tuple[str, str], str]:

@@ -2,8 +2,7 @@
 
 import datetime
 import os
-import shutil
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,13 +14,15 @@ from mmrnet.core.recipe import Recipe, load_recipe
 from mmrnet.errors import TableError
 from mmrnet.tables import SplitConfig, find_column, optional_column, read_table, roles, write_table
 from mmrnet.tables.clinical import clinical_columns
-from mmrnet.tables.cohort import LABEL_TARGET, one_spelling
+from mmrnet.tables.cohort import FILE_COLUMNS, LABEL_TARGET, image_path, patient_sites
 from mmrnet.tables.criteria import Condition
+from mmrnet.tables.identifiers import Clues, id_key, whole_numbers
 from mmrnet.tables.ihc import PROTEINS
 from mmrnet.tables.label_columns import named_label_columns, usual_label_columns
 from mmrnet.tables.labels import is_msi_low
 from mmrnet.tables.matching import Kind, Match, Matcher
 from mmrnet.tables.messages import listed
+from mmrnet.tables.patients import Patients, find_patients, patient_columns, refuse_unclear_patients
 from mmrnet.tables.spreadsheet import Spreadsheet, label_texts
 from mmrnet.tables.values import without_missing_markers
 from mmrnet.workflows.enrolment import Enrolment, LeftOut, Member
@@ -55,6 +56,9 @@ class BuiltCohort:
         The number of patients in each class, and in each part of the split if there is one.
     excluded
         The number of studies and rows left out, by kind.
+    dropped
+        The columns that were not copied because they may identify a patient, each with the code of
+        its reason.
     notes
         Sentences on how the spreadsheet was read and matched.
     """
@@ -66,6 +70,7 @@ class BuiltCohort:
     classes: Mapping[str, int]
     splits: Mapping[str, int]
     excluded: Mapping[str, int]
+    dropped: Mapping[str, str]
     notes: tuple[str, ...]
 
 
@@ -75,8 +80,10 @@ def build_cohort(
     out: Path | str,
     *,
     id_column: str | None = None,
+    patient_column: str | None = None,
     label_column: str | Sequence[str] | None = None,
     positive: str | None = None,
+    keep: Sequence[str] = (),
     where: Sequence[str] = (),
     before: str | None = None,
     within_days: int | None = None,
@@ -96,9 +103,12 @@ def build_cohort(
         A CSV, TSV or xlsx file with an id and a label for each patient.
     out
         The CSV file to write. What is left out goes beside it, as `NAME.excluded.csv`.
-    id_column, label_column, positive
-        Needed only where the spreadsheet leaves them in doubt. `label_column` is one column, or
-        the four of the stains for MLH1, PMS2, MSH2 and MSH6.
+    id_column, patient_column, label_column, positive
+        Needed only where the spreadsheet leaves them in doubt. `id_column` matches the images, and
+        `patient_column` says whose they are. `label_column` is one column, or the four of the
+        stains for MLH1, PMS2, MSH2 and MSH6.
+    keep
+        Columns to copy although they may identify a patient.
     where
         Conditions such as "age>=18" that a patient must meet, on the spreadsheet's columns or on
         what the images say.
@@ -134,14 +144,22 @@ def build_cohort(
     modality = modality_named(recipe.modality)(recipe)
 
     named = _several(label_column or ())
-    table = read_table(labels, expect=[*filter(None, (id_column, *named)), *_USUAL_HEADERS])
+    table = read_table(
+        labels, expect=[*filter(None, (id_column, patient_column, *named)), *_USUAL_HEADERS]
+    )
     if table.empty:
         raise TableError(f"{labels.name} has only a header. Add a row for each patient.")
     id_column = id_column and find_column(table, id_column)
+    patient_column = patient_column and find_column(table, patient_column)
     before = before and find_column(table, before)
     label = named_label_columns(table, named) or usual_label_columns(table)
     site = roles.site_column(table, [export.site or export.folder.name for export in exports])
-    sites = pd.Series(one_spelling(table[site].tolist()) if site else "", table.index, dtype=str)
+    blank = pd.Series("", table.index, dtype=str)
+    person = patient_column or next(iter(patient_columns(table)), None)
+    sites = patient_sites(
+        table[site] if site else blank, table[person].map(id_key) if person else blank
+    )
+    options = _option_columns(table, modality.options, skip=(id_column, patient_column))
 
     known_sites = set(sites) - {""}
     external = [roles.site_among(name, known_sites) or name for name in _several(external)]
@@ -149,46 +167,66 @@ def build_cohort(
 
     found = survey(exports, modality, known_sites, progress)
     clues = [one.clues for one in found]
-    id_column = id_column or roles.id_column(table, clues, skip=(*label, site))
-    matcher = Matcher(table, id_column, sites)
-    matches = matcher.match(clues)
-    if all(one.objection and one.objection.kind == Kind.NO_ROW for one in matches) and not site:
-        raise roles.no_match(table, clues, [id_column])
-
+    other_roles = (*label, site, *options.values())
+    id_column = id_column or roles.id_column(table, clues, skip=other_roles)
     facts = dict.fromkeys(name for one in found for name in one.listing.facts)
-    copies_of_id = [header for header in table if table[header].equals(table[id_column])]
-    clinical = clinical_columns(
-        table, used=(*copies_of_id, *label, site), taken=(*modality.options, *facts)
-    )
     on_images = [one for one in conditions if _is_about_images(one, table, facts)]
     sheet = Spreadsheet(
-        table[[bool(id_) for id_ in matcher.ids.values()]],
+        table[table[id_column] != ""],
         label=label,
         positive=positive,
         conditions=[one for one in conditions if one not in on_images],
         before=before,
     )
-    enrolment = Enrolment(sheet, sites.to_dict())
-    enrolment.admit(found, matches, clinical)
-    enrolment.account_for(matcher, matches)
+    known = pd.Series(map(sheet.labels.to_dict().get, table.index), table.index, dtype=object)
+    people = find_patients(
+        table, id_column, sites=sites, labels=known, patient_column=patient_column, skip=other_roles
+    )
+    matcher = Matcher(table, id_column, sites, people)
+    matches = matcher.match(clues)
+    if all(one.objection and one.objection.kind == Kind.NO_ROW for one in matches) and not site:
+        raise roles.no_match(table, clues, [id_column])
+    if not patient_column:
+        refuse_unclear_patients(
+            table,
+            id_column,
+            people,
+            labels=known,
+            folders=_top_folders(matches, clues),
+            skip=other_roles,
+        )
+
+    copies_of_id = [header for header in table if table[header].equals(table[id_column])]
+    clinical = clinical_columns(
+        table,
+        used=(*copies_of_id, *people.columns, *other_roles),
+        taken=(*modality.options, *facts),
+        patients=zip(sites, people.ids, strict=True),
+        keep=_several(keep),
+    )
+    folder = out.absolute().parent.resolve()
+    choices = _choices(table, options, labels.absolute().parent, folder)
+    enrolment = Enrolment(sheet, sites.to_dict(), matcher, choices)
+    enrolment.admit(found, matches, clinical, modality)
+    enrolment.account_for(matches)
     enrolment.require(on_images)
     if before:
         enrolment.require_window(before, within_days)
     enrolment.settle()
+    enrolment.choose()
     parts = enrolment.split(split)
 
-    folder = out.absolute().parent.resolve()
     write_table(_excluded_table(enrolment.left_out, folder), excluded_path)
     members = sorted(enrolment.members, key=lambda one: (one.patient, one.listing.path))
     excluded = dict(Counter(str(one.objection.kind) for one in enrolment.left_out).most_common())
     if not members:
         if out.exists() and len(stamps) == 1:
-            shutil.copystat(out, excluded_path)
+            _stamp(excluded_path, like=out)
         kinds = ", ".join(f"{count} {kind}" for kind, count in excluded.items())
         raise TableError(f"No patient is left ({kinds}). {excluded_path} gives each reason.")
     texts, target = label_texts(sheet.classes)
     write_table(_cohort_table(members, label[0], texts, target, parts, folder), out)
-    shutil.copystat(out, excluded_path)
+    _stamp(excluded_path, like=out)
 
     patients = {member.patient: member.record.label for member in members}
     counts = Counter(patients.values())
@@ -196,16 +234,19 @@ def build_cohort(
         path=out,
         excluded_path=excluded_path,
         patients=len(patients),
-        studies=len(members),
+        studies=len(set(map(_study, members))),
         classes={sheet.classes.positive: counts[1], sheet.classes.negative: counts[0]},
         splits=dict(Counter(parts.values()).most_common()),
         excluded=excluded,
+        dropped=clinical.dropped,
         notes=(
             _how_matched(id_column, site, matches),
+            *_how_grouped(id_column, people, matcher, matches),
+            *(f"Column {header!r} gives each study's {name}." for name, header in options.items()),
             *sheet.notes,
             f"In {out.name}, the positive class is written {texts[1]!r}, the other {texts[0]!r}.",
             *clinical.notes,
-            *_cautions(members, enrolment.left_out),
+            *_cautions(members, enrolment.left_out, folder),
         ),
     )
 
@@ -222,9 +263,52 @@ def _check_outputs(labels: Path, *outputs: Path) -> None:
             raise TableError(f"{output} is no name for a CSV file. Give --out one like cohort.csv.")
 
 
+def _stamp(file: Path, *, like: Path) -> None:
+    times = like.stat()
+    os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+
 def _is_about_images(condition: Condition, table: pd.DataFrame, facts: Iterable[str]) -> bool:
     is_fact = condition.column.casefold() in ("site", "date", *facts)
     return is_fact and optional_column(table, condition.column) is None
+
+
+def _top_folders(matches: Sequence[Match], studies: Sequence[Clues]) -> dict[int, str]:
+    """Return, for each row, the outermost folder of its images that could be a patient's."""
+    are_many = len({study.names[0] for study in studies}) > roles.FEW_SITES
+    return {
+        row: study.names[0 if are_many else 1]
+        for match, study in zip(matches, studies, strict=True)
+        for row in match.rows
+        if are_many or len(study.names) > 2
+    }
+
+
+def _option_columns(
+    table: pd.DataFrame, options: Iterable[str], *, skip: Sequence[str | None]
+) -> dict[str, str]:
+    """Return the header of each column that says what to read of a study, such as `series`."""
+    found = {name: optional_column(table, name) for name in sorted(options) if name != "study"}
+    # Without a mask, a segment is one of the colon or the liver.
+    if not found.get("mask"):
+        found.pop("segment", None)
+    return {name: header for name, header in found.items() if header and header not in skip}
+
+
+def _choices(
+    table: pd.DataFrame, options: Mapping[str, str], source: Path, folder: Path
+) -> dict[int, dict[str, str]]:
+    """Return each row's series, mask and so on, with paths moved from `source` to `folder`."""
+    choices: dict[int, dict[str, str]] = {row: {} for row in table.index}
+    for name, header in options.items():
+        for row, text in whole_numbers(table[header])[table[header] != ""].items():
+            is_file = name in FILE_COLUMNS
+            choices[row][name] = _relative(image_path(text, source), folder) if is_file else text
+    return choices
+
+
+def _study(member: Member) -> tuple[object, ...]:
+    return (member.patient, member.listing.path, *member.listing.options.values())
 
 
 def _relative(path: Path | None, folder: Path) -> str:
@@ -246,7 +330,7 @@ def _cohort_table(
     parts: Mapping[tuple[str, str], str],
     folder: Path,
 ) -> pd.DataFrame:
-    options = sorted({name for member in members for name in member.listing.options})
+    options = sorted({name for one in members for name in (*one.listing.options, *one.choices)})
     return pd.DataFrame(
         {
             "patient_id": member.patient_id,
@@ -257,7 +341,9 @@ def _cohort_table(
             else texts[member.record.label],
             **({LABEL_TARGET: target} if target else {}),
             **({"split": parts[member.patient]} if parts else {}),
-            **{name: member.listing.options.get(name, "") for name in options},
+            **dict.fromkeys(options, ""),
+            **member.listing.options,
+            **member.choices,
             **member.facts,
         }
         for member in members
@@ -266,11 +352,20 @@ def _cohort_table(
 
 def _excluded_table(left_out: Sequence[LeftOut], folder: Path) -> pd.DataFrame:
     rows = [
-        (one.patient_id, one.site, _relative(one.path, folder), why.reason, str(why.kind))
+        (
+            one.patient_id,
+            one.site,
+            _relative(one.path, folder),
+            why.reason,
+            str(why.kind),
+            one.image_id,
+        )
         for one in left_out
         for why in [one.objection]
     ]
-    return pd.DataFrame(sorted(rows), columns=["patient_id", "site", "path", "reason", "kind"])
+    columns = ["patient_id", "site", "path", "reason", "kind", "image_id"]
+    table = pd.DataFrame(sorted(rows), columns=columns)
+    return table if any(table["image_id"]) else table.drop(columns="image_id")
 
 
 def _how_matched(id_column: str, site: str | None, matches: Sequence[Match]) -> str:
@@ -282,13 +377,36 @@ def _how_matched(id_column: str, site: str | None, matches: Sequence[Match]) -> 
     )
 
 
-def _cautions(members: Sequence[Member], left_out: Sequence[LeftOut]) -> list[str]:
+def _how_grouped(
+    id_column: str, people: Patients, matcher: Matcher, matches: Sequence[Match]
+) -> list[str]:
     notes = []
-    counts = Counter(member.patient for member in members)
+    if set(people.columns) - {id_column}:
+        notes.append(f"Images are grouped into patients by {listed(people.columns)}.")
+    ids: dict[str, set[str]] = defaultdict(set)
+    for match in matches:
+        ids[match.patient_id].update(matcher.patients[row] for row in match.rows)
+    notes += [
+        f"The images of {listed(sorted(own))} bear one PatientID, and count as one patient."
+        for own in ids.values()
+        if len(own) > 1 and people.columns
+    ]
+    return notes
+
+
+def _cautions(members: Sequence[Member], left_out: Sequence[LeftOut], folder: Path) -> list[str]:
+    notes = []
+    counts = Counter({_study(member): member.patient for member in members}.values())
     if several := [id_ for (_, id_), count in counts.items() if count > 1]:
         notes.append(
             f"{len(several)} patient(s) have several studies, and all are kept: {listed(several)}. "
             "To narrow them down, use --before COLUMN --within DAYS or delete rows."
+        )
+    files = (one.choices[name] for one in members for name in FILE_COLUMNS if name in one.choices)
+    if absent := [path for text in files if not (path := (folder / text).resolve()).exists()]:
+        notes.append(
+            f"{len(absent)} mask(s) or outline(s) do not exist, such as {absent[0]}. A relative "
+            "path starts from the spreadsheet's folder."
         )
     if zeros := sum(roles.ZEROS_REMEDY in one.objection.reason for one in left_out):
         notes.append(f"{zeros} studies would match but for leading zeros. {roles.ZEROS_REMEDY}")

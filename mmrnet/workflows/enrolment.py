@@ -1,37 +1,43 @@
 """Take matched studies through the inclusion criteria, and keep a record of all that drop out."""
 
 import datetime
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
 
-from mmrnet.core.modality import Listing
+from mmrnet.core.modality import Listing, Modality
 from mmrnet.tables import Patient, SplitConfig
 from mmrnet.tables.clinical import ClinicalColumns, usual_sex
-from mmrnet.tables.cohort import site_key
+from mmrnet.tables.cohort import FILE_COLUMNS, site_key
 from mmrnet.tables.criteria import Condition, window_objection
+from mmrnet.tables.identifiers import Clues
 from mmrnet.tables.matching import Kind, Match, Matcher, Objection
 from mmrnet.tables.splits import given_parts
 from mmrnet.tables.spreadsheet import Record, Spreadsheet
-from mmrnet.workflows.exports import Found
+from mmrnet.workflows.exports import Found, with_series
 
 __all__ = ["Enrolment", "LeftOut", "Member"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Member:
-    """A study that is in the cohort so far. `facts` are its cells, from `site` on."""
+    """A study that is in the cohort so far. `facts` are its cells, from `site` on.
+
+    `choices` are what the spreadsheet says to read of it, such as `series` and `mask`.
+    """
 
     patient_id: str
     site: str
     date: datetime.date | None
     listing: Listing
+    clues: Clues
     record: Record
     facts: Mapping[str, str]
     is_named: bool
+    choices: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def patient(self) -> tuple[str, str]:
@@ -40,30 +46,55 @@ class Member:
 
 @dataclass(frozen=True)
 class LeftOut:
-    """A study that is not in the cohort, or with no path a patient who has none."""
+    """A study that is not in the cohort, or with no path a patient who has none.
+
+    `image_id` is the id of the slide or scan that was looked for, if that is not the patient's.
+    """
 
     patient_id: str
     site: str
     path: Path | None
     objection: Objection
+    image_id: str = ""
 
 
 class Enrolment:
-    """Every study is either among `members` or `left_out`. `sites` has the site of each row."""
+    """Every study is either among `members` or `left_out`.
 
-    def __init__(self, sheet: Spreadsheet, sites: Mapping[int, str]) -> None:
-        self._sheet, self._sites = sheet, sites
+    `sites` has the site of each row, and `choices` its `series`, `mask` and so on.
+    """
+
+    def __init__(
+        self,
+        sheet: Spreadsheet,
+        sites: Mapping[int, str],
+        matcher: Matcher,
+        choices: Mapping[int, Mapping[str, str]],
+    ) -> None:
+        self._choices = choices
+        self._sheet, self._sites, self._matcher = sheet, sites, matcher
+        self._rows: dict[tuple[str, str], list[int]] = defaultdict(list)
+        for row, patient_id in matcher.patients.items():
+            self._rows[sites[row], patient_id].append(row)
         self.members: list[Member] = []
         self.left_out: list[LeftOut] = []
 
     def admit(
-        self, found: Sequence[Found], matches: Sequence[Match], clinical: ClinicalColumns
+        self,
+        found: Sequence[Found],
+        matches: Sequence[Match],
+        clinical: ClinicalColumns,
+        modality: Modality,
     ) -> None:
         """Take in each readable study whose patient has a label."""
         for study, match in zip(found, matches, strict=True):
             listing = study.listing
             site = (self._sites[match.rows[0]] if match.rows else "") or study.site
-            record = match.objection or self._sheet.record(match.rows)
+            record = match.objection or self._record(match.rows)
+            if isinstance(record, Record):
+                own = self._chosen(study.clues, listing.date, record.rows)
+                if series := next((one["series"] for one in own if "series" in one), None):
+                    listing = with_series(listing, series, modality)
             if listing.problem and (isinstance(record, Record) or not match.patient_id):
                 is_unsuitable = listing.problem.startswith(Kind.NOT_DIAGNOSTIC)
                 kind = Kind.NOT_DIAGNOSTIC if is_unsuitable else Kind.UNREADABLE
@@ -79,26 +110,44 @@ class Enrolment:
                     site=site,
                     date=date,
                     listing=listing,
+                    clues=study.clues,
                     record=record,
                     facts=clinical.merged(record.cells, facts),
                     is_named=match.is_named,
                 )
             )
 
-    def account_for(self, matcher: Matcher, matches: Sequence[Match]) -> None:
+    def _record(self, rows: Sequence[int]) -> Record | Objection:
+        patient_id = max(self._matcher.patients[row] for row in rows)
+        return self._sheet.record(rows, self._rows[self._sites[rows[0]], patient_id])
+
+    def _chosen(
+        self, study: Clues, date: datetime.date | None, rows: Sequence[int]
+    ) -> list[Mapping[str, str]]:
+        """Return the different choices of the rows about a study, or of all where none is."""
+        if any(self._choices[row] for row in rows):
+            rows = self._sheet.rows_about(study, date, rows) or rows
+        own = [self._choices[row] for row in rows if self._choices[row]]
+        return [one for place, one in enumerate(own) if one not in own[:place]]
+
+    def account_for(self, matches: Sequence[Match]) -> None:
         """List the table's patients for whom no study was found."""
         claimed = {row for match in matches for row in match.rows}
         doubted = {one.patient_id for one in self.left_out if one.objection.kind == Kind.AMBIGUOUS}
-        for rows in matcher.groups():
-            id_ = matcher.ids[rows[0]]
-            if rows[0] in claimed or id_ in doubted:
+        for rows in self._matcher.groups():
+            id_ = self._matcher.ids[rows[0]]
+            patient_id = self._matcher.patients[rows[0]] or id_
+            if rows[0] in claimed or patient_id in doubted:
                 continue
             objection = Objection(Kind.NO_IMAGES, f"no images match row {rows[0]}")
-            if not id_:
+            if not patient_id:
                 objection = Objection(Kind.NO_ID, f"row {rows[0]} has no id")
             elif isinstance(own := self._sheet.record(rows), Objection):
                 objection = own if own.kind == Kind.FILTERED else objection
-            self.left_out.append(LeftOut(id_, self._sites[rows[0]], None, objection))
+            image_id = id_ if id_ != patient_id else ""
+            self.left_out.append(
+                LeftOut(patient_id, self._sites[rows[0]], None, objection, image_id)
+            )
 
     def require(self, conditions: Iterable[Condition]) -> None:
         """Apply conditions on the facts of each study."""
@@ -138,6 +187,37 @@ class Enrolment:
             return None
 
         self._drop(map(objection, self.members))
+
+    def choose(self) -> None:
+        """Give each study the choices of its rows. Several series make several members."""
+        wanted = [self._chosen(one.clues, one.date, one.record.rows) for one in self.members]
+        uses = Counter(
+            file
+            for own in wanted
+            for file in {one[name] for one in own for name in FILE_COLUMNS if name in one}
+        )
+
+        def objection(own: Sequence[Mapping[str, str]]) -> Objection | None:
+            if any(uses[one.get(name, "")] > 1 for one in own for name in FILE_COLUMNS):
+                return Objection(
+                    Kind.AMBIGUOUS,
+                    "the table gives this mask or outline to several studies; give each study a "
+                    "row with its own accession number, folder name or scan date",
+                )
+            if len({one.get("series") for one in own}) < len(own):
+                names = " or ".join(sorted({name for one in own for name in one} - {"series"}))
+                reason = f"the rows of this study differ in {names}; keep one row for each series"
+                return Objection(Kind.AMBIGUOUS, reason)
+            return None
+
+        objections = list(map(objection, wanted))
+        self._drop(objections)
+        kept = [own for own, against in zip(wanted, objections, strict=True) if not against]
+        self.members = [
+            replace(member, choices=one)
+            for member, own in zip(self.members, kept, strict=True)
+            for one in own or [{}]
+        ]
 
     def split(self, config: SplitConfig) -> dict[tuple[str, str], str]:
         """Name the part of each (site, id), if the config gives a date or an external site."""

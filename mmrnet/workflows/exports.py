@@ -4,17 +4,20 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mmrnet.core.modality import Listing, Modality, Progress
+from mmrnet.ct.mask_files import is_mask
+from mmrnet.ct.modality import CtModality
+from mmrnet.dicom import choose_series
 from mmrnet.errors import ImageError, TableError
 from mmrnet.tables.cohort import site_key
 from mmrnet.tables.identifiers import Clues
 from mmrnet.tables.messages import listed
 from mmrnet.tables.roles import site_among
 
-__all__ = ["Export", "Folders", "Found", "exports_of", "survey"]
+__all__ = ["Export", "Folders", "Found", "exports_of", "survey", "with_series"]
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +100,22 @@ def survey(
             site = clues.site or export.site or listing.facts.get("site") or name
             found.append(Found(listing=listing, clues=clues, site=site))
     return found
+
+
+def with_series(listing: Listing, series: str, modality: Modality) -> Listing:
+    """Describe a CT study by the series that the user named, not by the one the rules choose."""
+    if not isinstance(modality, CtModality):
+        return listing
+    try:
+        study = modality.find(listing.path, listing.options)[0].handle
+        if is_mask(study):
+            return listing
+        chosen = choose_series(study, modality.config.selection, series=series).series
+    except ImageError as error:
+        return replace(listing, problem=str(error))
+    thickness_mm = chosen.thickness_mm or chosen.step_mm
+    facts = {"thickness": f"{thickness_mm:.3g}" if thickness_mm else "", "scanner": chosen.scanner}
+    return replace(listing, facts={**listing.facts, **facts}, problem=None)
 
 
 def _listings(export: Export, modality: Modality, progress: Progress) -> list[Listing]:

@@ -24,6 +24,9 @@ from mmrnet.tables import (
     refuse_identifiers,
     write_table,
 )
+from mmrnet.tables.identifiers import mistyped
+from mmrnet.tables.matching import Kind
+from mmrnet.tables.predictions import refuse_identifying_values
 from mmrnet.workflows.auditing import audit
 from mmrnet.workflows.intake import Intake
 from mmrnet.workflows.reporting import parse_subgroups, report_run
@@ -32,6 +35,7 @@ from mmrnet.workflows.run_folder import PREDICTIONS, RECORD, SPLITS, read_record
 __all__ = ["OUTPUTS", "Outputs", "Tested", "path_of", "probabilities"]
 
 OUTPUTS = (PREDICTIONS, "excluded.csv", *REPORT_FILES)
+_MISTYPED = "possibly mistyped id"
 _OWN_COLUMNS = {"fold", "final", *(field.name for field in fields(Result))}
 
 
@@ -73,6 +77,7 @@ class Outputs:
         asked = ({by: ()} if by else {}) | parse_subgroups(subgroups)
         named = {find_column(clinical, name): cuts for name, cuts in asked.items()}
         refuse_identifiers(list(named))
+        refuse_identifying_values(clinical[list(named)])
         for name, cuts in named.items():
             if name.casefold() in _OWN_COLUMNS or name.startswith("view_"):
                 raise TableError(f"{source.name}: results have their own {name!r}. Rename it.")
@@ -97,15 +102,33 @@ class Outputs:
     ) -> dict[str, int]:
         """Count, by kind, the patients who are not `listed` in a cohort.
 
-        Those whom `mmrnet cohort` left out of the table count too, if its list is beside it.
+        Those whom `mmrnet cohort` left out of the table count too, if its list is beside it. A row
+        without images and images without a row count once if their ids differ by a slip of typing.
         """
-        rows = [(one.patient_id or str(one.path), one.site, one.kind) for one in excluded]
+        names = ["patient_id", "site", "path", "kind", "image_id"]
+        rows = [(one.patient_id, one.site, str(one.path), one.kind, "") for one in excluded]
         earlier = self.source.with_suffix(".excluded.csv")
         if earlier.is_file() and earlier.read_bytes().strip().count(b"\n"):
-            table = read_table(earlier).reindex(columns=["patient_id", "site", "path", "kind"])
-            rows += [(p or path, site, kind) for p, site, path, kind in table.fillna("").to_numpy()]
+            rows += map(tuple, read_table(earlier).reindex(columns=names, fill_value="").to_numpy())
+        table = pd.DataFrame(rows, columns=names, dtype=str)
+        lacking, strays = (table[table["kind"] == kind] for kind in (Kind.NO_IMAGES, Kind.NO_ROW))
+        owners = mistyped(
+            lacking[["patient_id", "image_id"]].to_numpy(),
+            strays[["patient_id", "path"]].to_numpy(),
+        )
+        paired = {
+            stray: one for stray, one in zip(strays.index, owners, strict=True) if one is not None
+        }
+        table.loc[lacking.index[list(paired.values())], "kind"] = _MISTYPED
+        table = table.drop(index=list(paired))
+        # A row of a table without sites has none, while the same patient's images have one.
         kept = {(patient.id, site) for patient in listed for site in (patient.site, "")}
-        kinds = {(who, site): kind for who, site, kind in reversed(rows) if (who, site) not in kept}
+        placed = set(table.loc[table["site"] != "", "patient_id"]) - {""}
+        kinds = {
+            (who or path, site): kind
+            for who, site, path, kind, _ in table.to_numpy()[::-1]
+            if (who, site) not in kept and (site or who not in placed)
+        }
         return dict(Counter(kinds.values()).most_common())
 
     def write(

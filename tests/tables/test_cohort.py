@@ -6,9 +6,9 @@ from mmrnet.errors import TableError
 from mmrnet.tables import Classes, read_cohort
 
 
-def cohort(folder, *lines):
+def cohort(folder, *lines, **options):
     (folder / "cohort.csv").write_text("\n".join(lines), encoding="utf-8")
-    return read_cohort(folder / "cohort.csv")
+    return read_cohort(folder / "cohort.csv", **options)
 
 
 def test_a_patients_rows_are_gathered(tmp_path):
@@ -72,6 +72,51 @@ def test_patients_may_share_a_folder_if_their_studies_differ(tmp_path):
 def test_tables_that_need_a_guess_are_refused(tmp_path, lines, message):
     with pytest.raises(TableError, match=message):
         cohort(tmp_path, *lines)
+
+
+@pytest.mark.parametrize(
+    ("ending", "lost", "intact", "positive"),
+    [
+        ("", "lost", "intact", None),
+        (" IHC", "Loss of expression", "no loss", None),
+        (" loss", "yes", "no", None),
+        (" loss", "present", "absent", None),
+        ("", "absent", "present", None),
+        ("", "neg", "pos", "negative"),
+        ("", "perdita", "mantenuta", "perdita"),
+    ],
+)
+def test_mmr_status_from_four_stains(tmp_path, ending, lost, intact, positive):
+    stains = [f"{protein}{ending}" for protein in ("MLH1", "PMS-2", "hMSH2", "MSH6")]
+    rows = {
+        "a": [lost, lost, intact, intact],
+        "b": [intact] * 4,
+        "c": [intact, "", "n.d.", lost],
+        "d": [intact, "equivocal", intact, intact],
+        "e": [intact, intact, intact, ""],
+    }
+    lines = [
+        ",".join(["patient_id,path,MLH1 methylation", *stains]),
+        *(",".join([id_, id_, "yes", *cells]) for id_, cells in rows.items()),
+    ]
+    for label in ((), stains):
+        found = cohort(tmp_path, *lines, label=label, positive=positive)
+        assert {one.id: one.label for one in found.patients} == {"a": 1, "b": 0, "c": 1}
+        assert (found.classes, found.classes.target) == (Classes("pMMR", "dMMR"), "MMR")
+
+
+def test_stains_that_need_a_guess_are_refused(tmp_path):
+    lines = ["patient_id,path,MLH1,PMS2,MSH2,MSH6", "a,a,0,0,1,1", "b,b,1,1,1,1"]
+    with pytest.raises(TableError, match="loss with --positive"):
+        cohort(tmp_path, *lines)
+    with pytest.raises(TableError, match="one column, or the four"):
+        cohort(tmp_path, *lines, label=["MLH1", "PMS2"])
+
+
+def test_a_segment_without_a_mask_is_a_clinical_fact(tmp_path):
+    (patient,) = cohort(tmp_path, "patient_id,path,label,Segment", "a,a,1,sigmoid").patients
+    assert patient.facts == {"Segment": "sigmoid"}
+    assert "segment" not in patient.rows[0].cells
 
 
 def test_real_cohort(real_data):

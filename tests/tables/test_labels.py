@@ -110,3 +110,49 @@ def test_real_msi_labels(real_data):
     column = read_table(real_data / "tables" / "COAD_MSI_CLASS.csv")["MSI.gel"]
     labels = map_labels(column, header="MSI.gel").labels
     assert (labels == 1).tolist() == (column == "MSI_H").tolist()
+
+
+@pytest.mark.parametrize(
+    "text", ["Not tested", "n.d.", "ND", "unknown", "pending", "test failed", "nicht untersucht"]
+)
+def test_a_test_without_a_result_joins_no_class(text):
+    values = ["G12C", "G12D", "none", text, "equivocal"]
+    mapped = map_labels(values, header="KRAS", positive="G12C vs rest")
+    assert mapped.labels.tolist() == [1, 0, 0, None, None]
+    assert text in mapped.notes[-1]
+    assert map_labels(["dMMR", text], header="MMR", positive="dMMR").labels.tolist() == [1, None]
+
+
+def test_an_undecided_result_is_never_the_other_class():
+    with pytest.raises(TableError, match="neither class"):
+        map_labels(["dMMR", "equivocal"], header="MMR", positive="dMMR")
+
+
+@pytest.mark.parametrize(
+    ("header", "values", "target"),
+    [
+        ("Befund", ["dMMR", "pMMR"], "MMR"),
+        ("MSI status", ["1", "0"], "MSI"),
+        ("K-ras mutation", ["yes", "no"], "KRAS"),
+        ("BRAF V600E", ["mut", "wt"], "BRAF"),
+        ("label", ["EGFR mutant", "wild-type"], "EGFR"),
+        ("Recurrence (1 = yes)", ["1", "0"], "Recurrence"),
+        ("label", ["mutant", "wild-type"], ""),
+    ],
+)
+def test_the_target_is_named_by_the_header_or_the_values(header, values, target):
+    assert map_labels(values, header=header).classes.target == target
+
+
+@pytest.mark.parametrize(
+    ("header", "values", "classes"),
+    [
+        ("KRAS", ["mutant", "wild-type"], Classes("wild-type", "mutant", "EGFR")),
+        ("KRAS", ["1", "0"], MMR),
+        ("label", ["dMMR", "pMMR"], Classes("negative", "positive", "KRAS")),
+    ],
+)
+def test_labels_of_another_target_are_refused_whatever_is_called_positive(header, values, classes):
+    for positive in (None, values[0]):
+        with pytest.raises(TableError, match="but the model predicts"):
+            map_labels(values, header=header, positive=positive, classes=classes)

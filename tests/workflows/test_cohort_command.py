@@ -12,7 +12,7 @@ from pydicom.uid import generate_uid
 import mmrnet
 from mmrnet.core.modality import modality_named
 from mmrnet.errors import ImageError, TableError
-from mmrnet.tables import read_cohort, read_table
+from mmrnet.tables import Classes, read_cohort, read_table
 
 
 def study(folder, patient_id, *, name="IM{:04d}.dcm", **tags):
@@ -62,7 +62,7 @@ def test_the_command_writes_both_tables_and_loads_no_torch(tmp_path, ct):
     for row in [
         ["Colorectal study"],
         [],
-        ["No.", "Patient ID", "Name", "DOB", "MMR status", "Gender", "cT", "Series"],
+        ["No.", "Patient ID", "Name", "DOB", "MMR status", "Gender", "cT", "Split"],
         [1, "007", "Erin Example", "1957-02-03", "dMMR", "female", "<b>", "x"],
         [2, "008", "Sam Sample", "1950-01-01", "pmmr", None, "@T3", "y"],
         [3, "009", "A", "1950-01-01", "[Not Available]", "male", "T1", "z"],
@@ -83,7 +83,7 @@ def test_the_command_writes_both_tables_and_loads_no_torch(tmp_path, ct):
     assert "'dMMR' read as the positive class" in done.stdout
     assert done.stdout.endswith("False\n")
     assert (tmp_path / "out/cohort.csv").read_text().splitlines() == [
-        "patient_id,path,label,site,date,thickness,scanner,sex,age,No.,cT,table_Series",
+        "patient_id,path,label,site,date,thickness,scanner,sex,age,No.,cT,table_Split",
         "007,../ct/a,dMMR,Bern,2021-03-04,2.5,Acme,F,61,1,<b>,x",
         "008,../ct/b,pMMR,Bern,2021-03-04,2.5,,M,,2,'@T3,y",
     ]
@@ -280,6 +280,39 @@ def test_a_doubtful_table_is_refused(ct, build, lines, message):
     study(ct / "a", "P1")
     with pytest.raises(TableError, match=message):
         build(*lines)
+
+
+def test_the_target_travels_through_the_cohort_table(ct, build):
+    study(ct / "a", "P1")
+    study(ct / "b", "P2")
+    lines = ("id,KRAS status,MLH1,PMS2,MSH2,MSH6", "P1,mut" + 4 * ",intact", "P2,WT" + 4 * ",lost")
+    path = build(*lines, label_column="KRAS status").path
+    assert read_cohort(path).classes.target == "KRAS"
+    assert read_cohort(path, classes=Classes("wild-type", "mutant")).patients[0].label == 1
+    with pytest.raises(TableError, match="labels of KRAS, but the model predicts EGFR"):
+        read_cohort(path, classes=Classes("wild-type", "mutant", "EGFR"))
+    found = read_cohort(build(*lines).path, classes=Classes("MSS", "MSI-H", "MSI"))
+    assert [one.label for one in found.patients] == [0, 1]
+
+
+def test_a_pathology_sheet_gives_labels_and_no_personal_data(tmp_path, ct):
+    for id_ in ("P1", "P2", "P3"):
+        study(ct / id_, id_)
+    (tmp_path / "labels.csv").write_text(
+        'Patient ID,"Name, Vorname",Geburtstag,Path no,MLH1,PMS2,MSH2,MSH6\n'
+        'P1,"Aaa, Bbb",13.02.1950,H21-1,lost,lost,intact,intact\n'
+        'P2,"Ccc, Ddd",14.02.1951,H21-2,intact,intact,intact,intact\n'
+        'P3,"Eee, Fff",15.02.1952,H21-3,intact,n.d.,intact,intact\n'
+    )
+    stains = [word for one in ("MLH1", "PMS2", "MSH2", "MSH6") for word in ("--label", one)]
+    command = [sys.executable, "-m", "mmrnet", "cohort", "ct", "--labels", "labels.csv", *stains]
+    done = subprocess.run(
+        [*command, "--keep", "path_no"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "'Name, Vorname'" in done.stdout, done.stderr
+    table = read_table(tmp_path / "cohort.csv")
+    assert table[["label", "Path no"]].to_numpy().tolist() == [["dMMR", "H21-1"], ["pMMR", "H21-2"]]
+    assert not {"Name, Vorname", "Geburtstag"} & set(table)
 
 
 def test_bad_folders_and_copies_stop_nothing(ct, build):
