@@ -7,6 +7,12 @@ from pathlib import Path
 
 from mmrnet.errors import ImageError
 
+FAULTY_DECODERS = """
+import os, time, imagecodecs
+imagecodecs.jpegls_decode = lambda *a, **k: os._exit(134)
+imagecodecs.jpeg2k_decode = lambda *a, **k: time.sleep(600)
+"""
+
 
 def chore(item):
     """Return the item with the process that did it, unless the item asks for trouble."""

@@ -104,6 +104,13 @@ def test_a_mask_on_another_grid_keeps_only_its_own_region(tmp_path):
     assert (volume == 255).all()
 
 
+def test_the_monai_transforms_give_the_volume_that_prediction_uses(tmp_path):
+    volume, modality = prepared(body(), tmp_path), CtModality(load_recipe())
+    used = modality.prepare(*modality.find(tmp_path, {}))
+    assert np.array_equal(volume.numpy()[0].T, used.pixels)
+    assert np.array_equal(volume.affine, used.layout[:4])
+
+
 def test_a_single_slice_is_refused(tmp_path):
     nibabel.save(body().slicer[:, :, :1], tmp_path / "ct.nii")
     modality = CtModality(load_recipe())

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from chores import FAULTY_DECODERS
 from cohorts import command
 from dicom_writer import save
 from nodes import Pacs, study
@@ -22,11 +23,6 @@ from mmrnet.tables import read_table
 
 ANSWERS = {"ok", "out-of-domain"}
 # Stands in for faulty decoders, in any Python process that has it on its path.
-FAULTY_DECODERS = """
-import os, time, imagecodecs
-imagecodecs.jpegls_decode = lambda *a, **k: os._exit(134)
-imagecodecs.jpeg2k_decode = lambda *a, **k: time.sleep(600)
-"""
 
 
 def rows(out):

@@ -14,6 +14,7 @@ import pytest
 from nodes import Pacs
 
 import mmrnet
+from mmrnet.core.cache import fingerprint
 from mmrnet.core.runtime import faster_runtimes
 from mmrnet.tables import read_table
 
@@ -34,6 +35,13 @@ def test_each_model_gives_its_recorded_results(stored):
         )
         assert result.probability == pytest.approx(recorded["probability"], abs=1e-4)
         assert result.views == pytest.approx(recorded["views"], abs=1e-4)
+
+
+def test_a_training_patient_still_gives_the_very_pixels_that_the_model_knows(stored):
+    """If this fails, a step has changed. Keep the old one, under its preprocessing version."""
+    model = mmrnet.load_model("run")
+    prepared = model.modality.prepare(*model.modality.find(Path("000.nii"), {}))
+    assert fingerprint(prepared) in model.manifest.fingerprints
 
 
 @pytest.mark.skipif("openvino-int8" not in faster_runtimes(), reason="needs VNNI")

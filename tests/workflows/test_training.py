@@ -36,9 +36,9 @@ def read(run, name="predictions.csv"):
 
 def test_shuffled_labels_score_a_half_and_a_planted_leak_does_not(tmp_path):
     table = write_cohort(tmp_path, patients=60, signal_hu=0)
-    for index in range(60):  # Near-copies, which no hash can tell are the same patient.
+    for index in range(60):  # Displaced near-copies, which no hash can tell are the same patient.
         noise = np.random.default_rng(index).integers(-2, 3, (40, 40, 24), dtype=np.int16)
-        save(volume(index) + noise, tmp_path / f"copy{index:03}.nii")
+        save(np.roll(volume(index), 1, axis=0) + noise, tmp_path / f"copy{index:03}.nii")
 
     def mean_auc(name, shuffles, leak):
         aucs = []
