@@ -213,10 +213,20 @@ class _Run:
         """Return the folders searched, and their cases as a search of the whole would give them."""
         if self._root not in changed:
             found: dict[str, Found] = {}
+            orders: set[tuple[str, str]] = set()
             with closing(self._find(changed)) as answers:
                 for done, (path, own) in enumerate(zip(sorted(changed), answers, strict=True), 1):
                     if any(one.study.key in found or self._may_reach_out(one, path) for one in own):
                         break
+                    # Series that were given study UIDs of their own still share these.
+                    ordered = {
+                        (one.identifiers.get("patient_id", ""), accession)
+                        for one in own
+                        if (accession := one.identifiers.get("accession"))
+                    }
+                    if orders & ordered:
+                        break
+                    orders |= ordered
                     found |= {one.study.key: one for one in own}
                     progress("Finding studies", done, len(changed))
                 else:
