@@ -105,7 +105,8 @@ def test_a_mask_on_another_grid_keeps_only_its_own_region(tmp_path):
 
 
 def test_the_monai_transforms_give_the_volume_that_prediction_uses(tmp_path):
-    volume, modality = prepared(body(), tmp_path), CtModality(load_recipe())
+    volume = prepared(body(), tmp_path)
+    modality = CtModality(load_recipe("mmrnet", {"ct.selection.phase": "any"}))
     used = modality.prepare(*modality.find(tmp_path, {}))
     assert np.array_equal(volume.numpy()[0].T, used.pixels)
     assert np.array_equal(volume.affine, used.layout[:4])
