@@ -1,7 +1,6 @@
 """CT as the core sees it."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
@@ -168,8 +167,7 @@ class CtModality:
         )
 
     def objection(self, prepared: Prepared, trained_on: Acquisition) -> str | None:
-        each = Counter(trained_on.get("phase", {})).elements()
-        phases = trained_phases([{"phase": phase} if phase else {} for phase in each])
+        phases = trained_phases(trained_on.get("phase", {}))
         return phase_objection(prepared.facts, phases, wanted=self.config.selection.phase)
 
     def bags(self, prepared: Prepared) -> dict[str, Bag]:

@@ -1,6 +1,5 @@
 """The contrast phases that a model was trained on, and whether a scan is of one of them."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from mmrnet.dicom.phase import TIMED_PHASES
@@ -11,20 +10,21 @@ _MIN_SHARE = 0.1
 _ENOUGH_CASES = 30  # So many count, however large the cohort.
 
 
-def trained_phases(facts: Sequence[Mapping[str, str | float]]) -> tuple[str, ...]:
+def trained_phases(cases_by_phase: Mapping[str, int]) -> tuple[str, ...]:
     """Return the phases of at least a tenth of the development cases, or of 30 of them.
 
-    One case alone never counts. If the phase of most cases is unknown, there are none.
+    One case alone never counts. If the phase of most cases is unknown (""), there are none.
 
     Examples
     --------
-    >>> trained_phases([{"phase": "portal venous"}] * 200 + [{"phase": "arterial"}, {}])
+    >>> trained_phases({"portal venous": 200, "arterial": 1, "": 1})
     ('portal venous',)
     """
-    counts = Counter(str(one["phase"]) for one in facts if "phase" in one)
-    if counts.total() < len(facts) / 2:
+    counts = {phase: count for phase, count in cases_by_phase.items() if phase}
+    cases = sum(cases_by_phase.values())
+    if sum(counts.values()) < cases / 2:
         return ()
-    needed = max(2, min(_ENOUGH_CASES, _MIN_SHARE * len(facts)))
+    needed = max(2, min(_ENOUGH_CASES, _MIN_SHARE * cases))
     return tuple(sorted(phase for phase, count in counts.items() if count >= needed))
 
 

@@ -154,14 +154,13 @@ def _report(
 
 def _images_used(origin: Dataset, series: Series | None) -> list[Dataset]:
     """Return the UIDs of the series' files. Files without UIDs cannot be referred to."""
-    if not series or not series.uid:
-        return []
-    instances = dict.fromkeys(frame.sop_uid for frame in series.frames)
+    parts = (series.parts or (series,)) if series else ()
+    uids = dict.fromkeys((part.uid, frame.sop_uid) for part in parts for frame in part.frames)
     images = []
-    for instance in instances if all(instances) else ():
+    for series_uid, instance_uid in uids if all(map(all, uids)) else ():
         image = Dataset()
-        image.StudyInstanceUID, image.SeriesInstanceUID = origin.StudyInstanceUID, series.uid
-        image.SOPClassUID, image.SOPInstanceUID = origin.SOPClassUID, instance
+        image.StudyInstanceUID, image.SeriesInstanceUID = origin.StudyInstanceUID, series_uid
+        image.SOPClassUID, image.SOPInstanceUID = origin.SOPClassUID, instance_uid
         images.append(image)
     return images
 

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 
 from mmrnet.ct.phases import phase_objection, trained_phases
@@ -18,7 +20,7 @@ VENOUS = "portal venous"
 )
 def test_stray_scans_are_not_training(counts, expected):
     facts = [{"phase": phase} if phase else {} for phase, n in counts.items() for _ in range(n)]
-    assert trained_phases(facts) == expected
+    assert trained_phases(Counter(one.get("phase", "") for one in facts)) == expected
 
 
 @pytest.mark.parametrize(
