@@ -35,8 +35,10 @@ _IMAGE = re.compile(
 _EQUIPMENT = re.compile("scanner|batch|protocol|site|cent(er|re)|hospital|fold$|split|cohort")
 _NO_ONE = re.compile(r"anon[a-z]*|none|patient|controls?|cases?|(in|out)patient", re.IGNORECASE)
 _TCGA_PATIENT = re.compile(r"TCGA[-._]\w\w[-._][A-Z0-9]{4}(?=[-._]|$)", re.IGNORECASE)
-_CODE = re.compile(r"0\d+|\d{5,}|(?=.*\d)(?=.*[^\d.,<>%+ ])\S+( \S+)?")
-_STAGE = re.compile(r"([cpy]{0,2}[TNMGRLV][0-4xX][a-d]? ?)+|[CD]\d\d\.\d|[IV]+[A-C]?")
+_CODE = re.compile(r"0\d+|(?!(19|20)\d\d$)\d{4,}|(?=.*\d)(?=.*[^\d.,<>%+ ])\S+( \S+)?")
+_STAGE = re.compile(
+    r"([cpy]{0,2}[TNMGRLV][0-4xX][a-d]? ?)+|[CD]\d\d\.\d|[IV]+[A-C]?|[GQV]\d{2,3}[A-Z]"
+)
 _MEASURE = re.compile(
     r"[<>-]?\d+[.,]\d+|\d{1,4}([-./])\d\d?\1\d{2,4}( .*)?|(19|20)\d\d(0\d|1[0-2])[0-3]\d"
 )
@@ -169,7 +171,8 @@ def refuse_unclear_patients(
 
     `folders` gives the folder that each row's images lie in, where they lie in one.
     """
-    if any(map(names_patients, patients.columns)):
+    are_barcodes = all(map(_TCGA_PATIENT.match, filter(None, patients.ids)))
+    if are_barcodes or any(map(names_patients, patients.columns)):
         return
     ids, is_of_images = patients.ids, not patients.columns and names_images(id_column)
     used = next(iter(patients.columns), id_column)
@@ -187,11 +190,11 @@ def refuse_unclear_patients(
         if is_measure or all(map(_STAGE.fullmatch, values)):
             continue
         is_code = headers.says(header, headers.ID) or all(map(_CODE.fullmatch, values))
-        is_numbering = values == {str(number + 1) for number in range(len(values))}
-        if shared := _may_group(
-            cells, ids, labels, is_code=is_code, is_likely=is_of_images or is_numbering
-        ):
-            suspects[len(values), is_code or is_numbering, header] = shared
+        numbers = [int(text) for text in values if text.isdecimal()]
+        # Unlike ages and weights, the numbers that patients are given leave few gaps.
+        is_likely = max(numbers) - min(numbers) < 1.2 * len(numbers) if numbers else is_of_images
+        if shared := _may_group(cells, ids, labels, is_code=is_code, is_likely=is_likely):
+            suspects[len(values), is_code or is_likely, header] = shared
     if suspects:
         # A patient's age repeats with their id, but other patients share it too.
         (*_, header), shared = max(suspects.items())
@@ -201,12 +204,15 @@ def refuse_unclear_patients(
             f"names the patient, give --patient {header!r}. {other_answer}"
         )
     pieces = ids.map(lambda text: re.findall(r"\d+|[^\W\d_]+", text))
-    signs = {"lie in one folder": pd.Series(folders, table.index, dtype=str).fillna("")}
+    signs = [("lie in one folder", pd.Series(folders, table.index, dtype=str).fillna(""), True)]
     for count in range(1, max(map(len, pieces), default=0)):
-        signs[f"share the first {count} part(s) of their id"] = pieces.str[:count].str.join(" ")
-    for sign, cells in signs.items():
-        is_code = all(_CODE.fullmatch(text) and text[-1].isdigit() for text in set(cells) - {""})
-        if shared := _may_group(cells, ids, labels, is_code=is_code, is_likely=is_of_images):
+        # The images of each patient are numbered afresh, but a year's specimens are not.
+        ends = Counter(" ".join(own[count:]) for own in pieces[~ids.duplicated()] if own)
+        starts = pieces.str[:count].str.join(" ")
+        signs.append(("have ids that start alike", starts, max(ends.values()) > 1))
+    for sign, cells, is_likely in signs:
+        is_code = is_likely and all(text[-1].isdigit() for text in set(cells) - {""})
+        if shared := _may_group(cells, ids, labels, is_code=is_code, is_likely=is_likely):
             raise TableError(
                 f"{source_of(table)}: {listed(shared, limit=3)} {sign}, and may be one patient, "
                 f"whom a split must not part. If so, add a column 'patient_id'. {other_answer}"

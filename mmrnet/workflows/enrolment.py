@@ -142,7 +142,7 @@ class Enrolment:
             objection = Objection(Kind.NO_IMAGES, f"no images match row {rows[0]}")
             if not patient_id:
                 objection = Objection(Kind.NO_ID, f"row {rows[0]} has no id")
-            elif isinstance(own := self._sheet.record(rows), Objection):
+            elif id_ and isinstance(own := self._sheet.record(rows), Objection):
                 objection = own if own.kind == Kind.FILTERED else objection
             image_id = id_ if id_ != patient_id else ""
             self.left_out.append(

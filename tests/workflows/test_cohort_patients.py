@@ -135,9 +135,10 @@ def test_a_patients_rows_share_one_label_and_a_blank_is_no_new_patient(ct, build
     built = build(
         "Patient ID,Slide ID,label",
         *("PA,S11,1", "pa,S12,", "PB,S13,0", "PB,S99,1", "PC,S14,0", ",S15,0"),
-        *("PD,S16,0", "PE,S16,1", "PE,S17,1"),
+        *("PD,S16,0", "PE,S16,1", "PE,S17,1", "PF,,0"),
     )
     assert images(built) == {"PA": ["S11", "S12"], "PC": ["S14"], "PE": ["S17"]}
+    assert ("PF", "no images") in left_out(built)
     assert {("PB", "conflicting labels"), ("S15", "no id"), ("PD", "ambiguous match")} <= set(
         left_out(built)
     )
