@@ -34,6 +34,7 @@ _IMAGE = re.compile(
 )
 _EQUIPMENT = re.compile("scanner|batch|protocol|site|cent(er|re)|hospital|fold$|split|cohort")
 _NO_ONE = re.compile(r"anon[a-z]*|none|patient|controls?|cases?|(in|out)patient", re.IGNORECASE)
+_PLACEHOLDER = r"^(0+|9{3,}|-1)$"
 _TCGA_PATIENT = re.compile(r"TCGA[-._]\w\w[-._][A-Z0-9]{4}(?=[-._]|$)", re.IGNORECASE)
 _CODE = re.compile(r"0\d+|(?!(19|20)\d\d$)\d{4,}|(?=.*\d)(?=.*[^\d.,<>%+ ])\S+( \S+)?")
 _STAGE = re.compile(
@@ -114,7 +115,7 @@ def find_patients(
     for header in [] if patient_column else titled:
         # An id that a spreadsheet has rounded says nothing, and is not needed here.
         with suppress(TableError):
-            other = read_ids(_ids_only(table[header]))
+            other = read_ids(_ids_only(table[header])).replace(_PLACEHOLDER, "", regex=True)
             is_plain = names_patients(header) and other[other != ""].nunique() > 1
             if header not in links and (is_plain or _may_group(other, cells, labels, is_code=True)):
                 links[header] = other

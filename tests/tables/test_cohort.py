@@ -33,6 +33,12 @@ def test_the_same_id_at_two_sites_is_two_patients(tmp_path):
     assert "several sites" in found.notes[-1]
 
 
+def test_a_second_patient_column_joins_rows_unless_it_holds_a_placeholder(tmp_path):
+    rows = ("a,a,1,0", "b,b,0,0", "c,c,0,4711", "d,d,,4711", "e,e,1,4712")
+    found = cohort(tmp_path, "patient_id,path,label,MRN", *rows)
+    assert {one.id: len(one.rows) for one in found.patients} == {"a": 1, "b": 1, "c": 2, "e": 1}
+
+
 def test_unusable_rows_are_listed(tmp_path):
     found = cohort(
         tmp_path,
