@@ -60,14 +60,14 @@ def _alike(signatures: Sequence[StudySignature]) -> list[np.ndarray]:
         slab: np.array([_bits(signatures[index].slabs[slab]) for index in indices])
         for slab, indices in members.items()
     }
-    found = []
+    found: list[np.ndarray] = []
     for start in range(0, len(signatures) if members else 0, _CASES_AT_ONCE):
         shape = (min(_CASES_AT_ONCE, len(signatures) - start), len(signatures))
         agreement, shared = np.zeros(shape, np.float32), np.zeros(shape, np.int16)
         for slab, indices in members.items():
             rows = np.subtract(indices, start)
             is_here = (rows >= 0) & (rows < shape[0])
-            signs, pairs = bits[slab].astype(np.float32), np.ix_(rows[is_here], indices)
+            signs, pairs = bits[slab].astype(np.float32), np.ix_(rows[is_here], rows + start)
             agreement[pairs] += signs[is_here] @ signs.T / HASH_BITS
             shared[pairs] += 1
         is_alike = (shared >= MIN_SHARED_SLABS) & (agreement >= (2 * MIN_EQUAL_BITS - 1) * shared)

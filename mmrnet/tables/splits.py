@@ -1,7 +1,7 @@
 """Decide which patients fit the networks, which are held out, and which are tested."""
 
 import datetime
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Self
@@ -20,6 +20,7 @@ MIN_FIT = 2
 MIN_HELD_OUT = 3
 """Patients of each class that are held out, over all folds."""
 CROSS_VALIDATION = "cross-validation"
+_AT_RANDOM = "at random, stratified by label,"
 
 
 class SplitConfig(BaseModel, frozen=True, extra="forbid"):
@@ -100,10 +101,12 @@ def plan_splits(
     *,
     seed: int,
     classes: Classes | None = None,
+    untestable: Collection[int] = (),
 ) -> SplitPlan:
     """Split by patient. Indices refer to `patients`, whose order has no effect on the result.
 
-    `classes` only names the classes in messages.
+    `classes` only names the classes in messages. The `untestable` patients have already shaped a
+    part of the model, so they may be trained on and are in no test part.
 
     Raises
     ------
@@ -117,6 +120,8 @@ def plan_splits(
     # Every part below keeps this order, so taking the first few of a class is a random draw.
     # Ordering by hash means that adding or losing a patient leaves the others where they were.
     everyone = np.argsort([digest([seed, identity]) for identity in identities])
+    barred = everyone[np.isin(everyone, list(untestable))]
+    everyone = np.concatenate([_without(everyone, barred), barred])
     splitter = _Splitter(
         np.array([patient.label for patient in patients], dtype=int),
         config,
@@ -129,14 +134,20 @@ def plan_splits(
     test = {name: everyone[names == name] for name in sorted(set(parts) - {TRAIN})}
     if not rule and not config.outer_folds:
         development, test["test"] = splitter.set_test_aside(development)
-        rule = "at random, stratified by label,"
+        rule = _AT_RANDOM
+    if test and barred.size:
+        if rule == _AT_RANDOM:
+            development = np.concatenate([development, np.intersect1d(test["test"], barred)])
+        test = {name: new for name, part in test.items() if (new := _without(part, barred)).size}
     final = Fit(folds=splitter.folds(development, "the training part"), test=test)
 
     outer = []
     for number, tested in enumerate(splitter.outer_parts(development, patients), start=1):
         folds = splitter.folds(_without(development, tested), f"outer fold {number}")
-        outer.append(Fit(folds=folds, test={CROSS_VALIDATION: tested}))
+        outer.append(Fit(folds=folds, test={CROSS_VALIDATION: _without(tested, barred)}))
     description = _describe(final, len(development), rule, config)
+    if barred.size:
+        description += f" The {barred.size} patient(s) used for the tumour finder were not tested."
     return SplitPlan(final=final, outer=tuple(outer), description=description)
 
 

@@ -27,7 +27,7 @@ from mmrnet.tables import (
     plan_splits,
     read_cohort,
 )
-from mmrnet.workflows.intake import take_in
+from mmrnet.workflows.intake import exclusion_of, take_in
 from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of
 from mmrnet.workflows.run_folder import Run, claim, finish, locked
 from mmrnet.workflows.scoring import score_each
@@ -90,7 +90,7 @@ def fuse(
             else:
                 pairs[key] = (replace(patient, split=None), [result, second[key][1]])
                 continue
-            excluded.append(_exclusion(patient, *why))
+            excluded.append(exclusion_of(patient, *why))
         patients = [patient for patient, _ in pairs.values()]
         results = [own for _, own in pairs.values()]
         try:
@@ -159,10 +159,5 @@ def _scored(
         if result.status == "ok":
             scored[patient.id, patient.site] = patient, result
         else:
-            excluded.append(_exclusion(patient, str(result.reason), result.status))
+            excluded.append(exclusion_of(patient, str(result.reason), result.status))
     return scored
-
-
-def _exclusion(patient: Patient, reason: str, kind: str) -> Exclusion:
-    path = patient.rows[0].path
-    return Exclusion(patient_id=patient.id, site=patient.site, path=path, reason=reason, kind=kind)

@@ -17,7 +17,7 @@ from mmrnet.execution import READING, Lost, Pool
 from mmrnet.storage import digest
 from mmrnet.tables import CohortRow, Exclusion, Patient
 
-__all__ = ["Intake", "pool_for", "take_in"]
+__all__ = ["Intake", "exclusion_of", "pool_for", "take_in"]
 
 log = logging.getLogger(__name__)
 
@@ -119,6 +119,12 @@ def take_in(
         refused=[(p, " ".join(faults[i])) for i, p in enumerate(patients) if not images[i]],
         excluded=excluded,
     )
+
+
+def exclusion_of(patient: Patient, reason: str, kind: str) -> Exclusion:
+    """Return the record of a patient who is left out whole."""
+    path = patient.rows[0].path
+    return Exclusion(patient_id=patient.id, site=patient.site, path=path, reason=reason, kind=kind)
 
 
 def _overlaps(

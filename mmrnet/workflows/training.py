@@ -35,7 +35,7 @@ from mmrnet.tables import (
 )
 from mmrnet.workflows.auditing import audit
 from mmrnet.workflows.description import describe
-from mmrnet.workflows.intake import Intake, pool_for, take_in
+from mmrnet.workflows.intake import SEEN, Intake, exclusion_of, pool_for, take_in
 from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of, probabilities
 from mmrnet.workflows.run_folder import SPLITS, WORK, Run, claim, finish, locked
 
@@ -126,9 +126,18 @@ def train(
         intake = take_in(
             table.patients, modality, pool=pool, progress=progress, time_limit_s=time_limit_s
         )
+        known_to_finder = [
+            index
+            for index, cases in enumerate(intake.images)
+            if any(modality.seen.intersection(case.fingerprints) for case in cases)
+        ]
         try:
             plan = plan_splits(
-                intake.patients, config.split, seed=config.seed, classes=table.classes
+                intake.patients,
+                config.split,
+                seed=config.seed,
+                classes=table.classes,
+                untestable=known_to_finder,
             )
         except TableError as error:
             usable = f"{len(intake.patients)} of {len(table.patients)}"
@@ -203,8 +212,17 @@ def train(
             for patient, reason in intake.refused
             if id(patient) in meant_for
         ]
-        excluded = [*table.excluded, *intake.excluded]
-        listed = [*intake.patients, *(case.patient for case in tested)]
+        unused = _unused(intake.patients, plan)
+        reason = "The tumour finder was trained on this patient, who therefore cannot be tested."
+        excluded = [
+            *table.excluded,
+            *intake.excluded,
+            *(exclusion_of(one, reason, SEEN) for one in unused),
+        ]
+        listed = [
+            *(one for one in intake.patients if one not in unused),
+            *(case.patient for case in tested),
+        ]
         facts = describe(final, intake, notes=table.notes, split=plan.description).model_copy(
             update={
                 "losses": fitted[FINAL].losses,
@@ -237,6 +255,13 @@ def _tests(plan: SplitPlan) -> Iterator[tuple[str, str, int]]:
     for name, fit in _named(plan).items():
         for split, patients in fit.test.items():
             yield from ((name, split, index) for index in patients.tolist())
+
+
+def _unused(patients: Sequence[Patient], plan: SplitPlan) -> list[Patient]:
+    """Return the patients who are neither developed on nor tested."""
+    fold = plan.final.folds[0]
+    used = set(np.concatenate([fold.fit, fold.held_out, *plan.final.test.values()]).tolist())
+    return [patient for index, patient in enumerate(patients) if index not in used]
 
 
 def _stored(recipe: Recipe) -> dict[str, Any]:
@@ -298,4 +323,4 @@ def _roles(patients: Sequence[Patient], plan: SplitPlan, final: "Fitted") -> pd.
         for split, indices in fit.test.items():
             roles.loc[indices, name] = split
     views = pd.DataFrame.from_dict(final.scores, "index")
-    return roles.join(views.add_prefix("view_"))
+    return roles.join(views.add_prefix("view_"))[roles[FINAL] != ""]

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 import mmrnet
+import wsi_bridge
 from wsi_bridge.phantom import write_slide
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -88,6 +89,23 @@ def test_slides_get_their_own_default_recipe_and_another_stain_is_out_of_domain(
     Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(tmp_path / "brown/tile.png")
     (result,) = model.predict(tmp_path / "brown", mpp="0.5")
     assert (result.status, "green" in result.reason) == ("out-of-domain", True)
+
+
+def test_a_finders_training_patients_are_never_tested(cohort, tmp_path):
+    (tmp_path / "outlined").mkdir()
+    for name in ("14.tif", "14.geojson", "27.tif", "27.geojson"):
+        shutil.copy(cohort.with_name(name), tmp_path / "outlined" / f"other-{name}")
+    finder = tmp_path / "finder.safetensors"
+    tiny = {"network": "test_resnet", "pretrained": False, "tile_px": 32, "epochs": 1}
+    wsi_bridge.train_tumour(tmp_path / "outlined", finder, tile_um=128, **tiny)
+    table = pd.read_csv(cohort).assign(split=["train"] * 11 + ["test"] * 4)
+    table.to_csv(split := cohort.with_name("split.csv"), index=False)
+    settings = SMALL | {"network.name": "test_resnet", "slide.tumour.finder": finder}
+    run = mmrnet.train(split, tmp_path / "run", settings=settings)
+    later = mmrnet.evaluate(split, run.folder, tmp_path / "later")
+    for one in (run, later):
+        assert pd.read_csv(one.folder / "predictions.csv")["patient_id"].tolist() == [25, 26, 28]
+    assert pd.read_csv(run.folder / "excluded.csv")["patient_id"].tolist() == [27]
 
 
 def test_the_cross_tissue_script_reports_every_model_on_every_tissue(cohort, tmp_path):

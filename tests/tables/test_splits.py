@@ -153,3 +153,16 @@ def test_a_split_that_cannot_be_made_is_explained(change, settings, message):
 def test_wrong_settings_are_refused(settings):
     with pytest.raises(ValidationError):
         SplitConfig(**settings)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("settings", [{}, {"outer_folds": 3}, {"external_sites": ["A"]}])
+def test_patients_who_trained_the_tumour_finder_are_never_tested(seed, settings):
+    patients = people(60, 40, seed=seed)
+    barred = set(np.random.default_rng(seed).choice(100, 50, replace=False).tolist())
+    found = plan_splits(patients, SplitConfig(**settings), seed=seed, untestable=barred)
+    tested = [n for fit in (found.final, *found.outer) for part in fit.test.values() for n in part]
+    assert barred.isdisjoint(tested)
+    external = {n for n, patient in enumerate(patients) if patient.site == "A"}
+    expected = {"outer_folds": 50, "external_sites": len(external - barred)}
+    assert len(tested) == expected.get(next(iter(settings), None), 20)
