@@ -27,7 +27,7 @@ class Classes:
 
     negative: str
     positive: str
-    target: str = field(default="", compare=False)
+    target: str = field(default="", compare=False, repr=False)
 
     @model_serializer(mode="wrap")
     def _stored(self, handler: SerializerFunctionWrapHandler) -> dict[str, str]:

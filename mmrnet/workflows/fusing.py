@@ -26,6 +26,7 @@ from mmrnet.tables import (
     map_labels,
     plan_splits,
     read_cohort,
+    same_target,
 )
 from mmrnet.workflows.intake import exclusion_of, take_in
 from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of
@@ -42,6 +43,7 @@ def fuse(
     models: Sequence[Model | str | os.PathLike[str]],
     out: str | os.PathLike[str],
     *,
+    label: Sequence[str] = (),
     positive: str | None = None,
     subgroups: Sequence[str] = (),
     overwrite: bool = False,
@@ -62,13 +64,16 @@ def fuse(
         agree = map_labels(names, header="label", classes=classes[0]).labels.tolist() == [0, 1]
     except TableError:
         agree = False
-    if not agree:
-        targets = " and ".join(f"{one.positive} against {one.negative}" for one in classes)
+    if not (agree and same_target(classes[0].target, classes[1].target)):
+        targets = " and ".join(
+            f"{one.target} {one.positive} against {one.negative}".strip() for one in classes
+        )
         raise ModelError(f"The models predict {targets}. Train both on the same labels.")
     folder = Path(out)
     tables = [
         read_cohort(
             Path(cohort),
+            label=label,
             positive=positive,
             classes=model.manifest.classes,
             exclude=model.recipe.exclude_labels,
