@@ -14,6 +14,7 @@ import pandas as pd
 from options import run_script, side_by_side
 
 import mmrnet
+from mmrnet.cli.repeats import StrictParser
 from mmrnet.tables import SplitConfig, plan_splits, read_cohort, write_table
 
 
@@ -55,4 +56,4 @@ def cross_tissue(options: argparse.Namespace, settings: dict[str, object]) -> Pa
 
 
 if __name__ == "__main__":
-    run_script(argparse.ArgumentParser(description=__doc__), "slide-multi-cancer", cross_tissue)
+    run_script(StrictParser(description=__doc__), "slide-multi-cancer", cross_tissue)

@@ -18,6 +18,7 @@ import pandas as pd
 from options import run_script, side_by_side
 
 import mmrnet
+from mmrnet.cli.repeats import StrictParser
 from mmrnet.core.fusion import fit_fusion
 from mmrnet.core.recipe import KernelName
 from mmrnet.tables import read_table, write_table
@@ -69,9 +70,7 @@ def experiment(options: argparse.Namespace, settings: dict[str, object]) -> Path
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = StrictParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("experiment", choices=["roi", "networks", "axes", "kernels"])
     parser.add_argument("--against", default="vgg19", help="the other network")
     run_script(parser, "mmrnet", experiment)

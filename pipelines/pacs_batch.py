@@ -15,6 +15,7 @@ import sys
 from pathlib import Path
 
 import mmrnet
+from mmrnet.cli.repeats import StrictParser
 from mmrnet.errors import MmrnetError
 from mmrnet.pacs.defaults import SETTLE_S
 from mmrnet.pacs.eligibility import Eligibility
@@ -32,9 +33,7 @@ def address(text: str) -> tuple[str, int]:
 
 
 def arguments() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = StrictParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     date = datetime.date.fromisoformat
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--pull-from", metavar="AET@HOST:PORT|URL")

@@ -15,6 +15,7 @@ from dask_jobqueue import SLURMCluster
 from options import run_script
 
 import mmrnet
+from mmrnet.cli.repeats import StrictParser
 
 
 def train(options: argparse.Namespace, settings: dict[str, object]) -> Path:
@@ -38,9 +39,7 @@ def train(options: argparse.Namespace, settings: dict[str, object]) -> Path:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = StrictParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--jobs", type=int, default=3, help="one for each view and fold at most")
     parser.add_argument("--queue", help="the partition")
     parser.add_argument("--cores", type=int, default=12, help="of each job")

@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from mmrnet.cli import checkups, cohorts, modelling, pacs, reports, studies
+from mmrnet.cli.repeats import StrictCommand
 from mmrnet.cli.terminal import LogLines, complain
 from mmrnet.errors import MmrnetError
 from mmrnet.hardware import is_out_of_memory, tune_process
@@ -36,7 +37,7 @@ _COMMANDS = (
     checkups.doctor,
 )
 for command in _COMMANDS:
-    app.command()(command)
+    app.command(cls=StrictCommand)(command)
 
 
 def _show_version(asked: bool) -> None:
@@ -80,7 +81,7 @@ def main() -> None:
     # Other packages' commands are loaded only when they, or the list of commands, may be wanted.
     if not sys.argv[1:] or sys.argv[1] not in {command.__name__ for command in _COMMANDS}:
         for entry in entry_points(group="mmrnet.commands"):
-            app.command(entry.name)(entry.load())
+            app.command(entry.name, cls=StrictCommand)(entry.load())
     try:
         try:
             app()

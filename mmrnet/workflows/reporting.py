@@ -20,6 +20,7 @@ from mmrnet.tables import (
     optional_column,
     read_table,
 )
+from mmrnet.tables.columns import key
 from mmrnet.workflows.run_folder import PREDICTIONS, RECORD, SPLITS, Run, read_record
 
 __all__ = ["parse_subgroups", "report_run", "write_report"]
@@ -100,12 +101,18 @@ def parse_subgroups(subgroups: Iterable[str]) -> dict[str, tuple[float, ...]]:
     >>> parse_subgroups(["sex", "age=50,70", "stage (1=early)"])
     {'sex': (), 'age': (50.0, 70.0), 'stage (1=early)': ()}
     """
-    parsed = {}
+    parsed: dict[str, tuple[float, ...]] = {}
     for text in subgroups:
         column, _, cuts = text.rpartition("=")
         points = pd.to_numeric(pd.Series(cuts.split(",")), errors="coerce").astype(float)
         has_cuts = column and points.abs().lt(float("inf")).all()
-        parsed[column if has_cuts else text] = tuple(points.tolist()) if has_cuts else ()
+        column, own = (column, tuple(points.tolist())) if has_cuts else (text, ())
+        if any(key(other) == key(column) and {*parsed[other]} != {*own} for other in parsed):
+            raise RunError(
+                f"The subgroup {column!r} is given twice, with different cuts. Give --subgroup "
+                "once for each column, with all of its cuts, as in age=50,70."
+            )
+        parsed[column] = own
     return parsed
 
 

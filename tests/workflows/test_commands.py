@@ -21,6 +21,11 @@ from cohorts import CHEAP, command, write_cohort
         ("train absent.csv --out run", 1, "absent.csv"),
         ("train file --out file", 1, "Give a folder"),
         ("train file --out run --set epochs", 2, "KEY=VALUE"),
+        ("train file --out run --set seed=1 --set seed=2", 2, "both '1' and '2'"),
+        ("train file --out run --out=other", 2, "--out is given more than once"),
+        ("report file --out run --band 0 1 --band 0 2", 2, "--band is given more than once"),
+        ("train-tumour file --out a --mpp 1 --mpp 2", 2, "--mpp is given more than once"),
+        ("train absent.csv --out run --set seed=1 --set seed=1", 1, "absent.csv"),
         ("calibrate file --out file/new", 1, "cannot be written"),
         ("evaluate file --out run --runtime fast", 2, "--runtime"),
         ("report absent.csv --out report", 1, "absent.csv"),
@@ -35,6 +40,21 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(line, status, message, tmp
     assert (done.returncode, message in done.stderr) == (status, True), done.stderr
     assert "Traceback" not in done.stderr
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"file": "mine"}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("pacs_batch.py --root a --out b --send-to A@h:1 --send B@h:2", "--send-to is given more"),
+        ("cross_tissue.py a --out b --out c", "--out is given more"),
+        ("ct_paper.py roi a --out b --set seed=1 --set seed=2", "both '1' and '2'"),
+    ],
+)
+def test_a_script_drops_no_repeated_option(line, message, tmp_path):
+    script, *arguments = line.split()
+    whole = [sys.executable, Path(__file__).parents[2] / "pipelines" / script, *arguments]
+    done = subprocess.run(whole, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert (done.returncode, message in done.stderr) == (2, True), done.stderr
 
 
 def test_ctrl_c_stops_training_quietly(tmp_path):
