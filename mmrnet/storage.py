@@ -1,36 +1,40 @@
-"""Outputs that appear whole or not at all, and the place for caches."""
+"""Private outputs that appear whole or not at all, and the place for caches."""
 
 import hashlib
 import json
 import os
 import re
-import secrets
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import platformdirs
 
 __all__ = ["cache_folder", "checksum", "digest", "safe_name", "whole", "write_json"]
 
+# A model holds no patient's id, and a service account must be able to read it.
+_MODEL_FILES = ("model.json", "fused.json", "*.safetensors")
+
 
 @contextmanager
 def whole(target: Path) -> Iterator[Path]:
-    """Yield a temporary path beside `target`, and rename it to `target` if the block succeeds.
+    """Yield a temporary path near `target`, and rename it to `target` if the block succeeds.
 
     The block makes a file or a folder there. The name keeps its ending, for writers that choose
     a format by it. An existing file is replaced; an existing folder with content is an error.
+
+    Only its owner can read the file, unless it is part of a model. Until it is renamed, it lies in
+    a folder that nobody else can enter. A folder keeps the permissions that the block gave it.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".partial-{secrets.token_hex(4)}-{target.name}")
-    try:
+    with TemporaryDirectory(prefix=".partial-", dir=target.parent) as private:
+        draft = Path(private) / f".partial-{target.name}"
         yield draft
+        if draft.is_file() and not any(map(target.match, _MODEL_FILES)):
+            with suppress(OSError):  # Some drives, such as Windows shares, have no such modes.
+                draft.chmod(0o600)
         draft.replace(target)
-    finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
 
 
 def write_json(value: object, target: Path) -> None:

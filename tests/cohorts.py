@@ -1,7 +1,9 @@
 """Small cohorts of NIfTI files, and a model cheap enough to train on them in a second."""
 
+import os
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import nibabel
 import numpy as np
@@ -47,6 +49,16 @@ def write_cohort(folder, patients=40, signal_hu=80):
         save(volume(index, signal_hu * (index % 2)), folder / name)
     table.to_csv(folder / "cohort.csv", index=False)
     return table
+
+
+@contextmanager
+def usual_umask():
+    """Let new files be readable by everyone, as most systems do."""
+    before = os.umask(0o022)
+    try:
+        yield
+    finally:
+        os.umask(before)
 
 
 def command(*arguments, **options):
