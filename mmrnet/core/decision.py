@@ -85,14 +85,21 @@ def fit_decision(
 ) -> Decision:
     """Fit on scores (patients, views) from networks that were not trained on those patients."""
     fusion, cross_fitted = fit_fusion(scores, labels, recipe.fusion, seed=recipe.seed)
-    return decision_for(fusion, cross_fitted, labels, recipe.decision.targets, subtypes)
+    targets, out_of_fold = recipe.decision.targets, recipe.split.folds > 1
+    return decision_for(fusion, cross_fitted, labels, targets, subtypes, out_of_fold=out_of_fold)
 
 
 def decision_for(
-    fusion: Fusion, fused: np.ndarray, labels: np.ndarray, targets: Targets, subtypes: Sequence[str]
+    fusion: Fusion,
+    fused: np.ndarray,
+    labels: np.ndarray,
+    targets: Targets,
+    subtypes: Sequence[str],
+    *,
+    out_of_fold: bool = False,
 ) -> Decision:
     """Fit the calibration and the cut-offs on fused scores of patients new to the fusion."""
-    calibration = fit_calibration(fused, labels)
+    calibration = fit_calibration(fused, labels, out_of_fold=out_of_fold)
     probabilities = calibration(fused)
     return Decision(
         fusion=fusion,

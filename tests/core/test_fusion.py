@@ -2,12 +2,14 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 from scipy.special import expit
+from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
 from mmrnet.core.decision import fit_decision
 from mmrnet.core.fusion import fit_fusion
 from mmrnet.core.gaussian_process import fit_kernel, posterior
 from mmrnet.core.recipe import FusionConfig, Recipe
+from mmrnet.tables import Classes
 
 
 def simulate(rng, patients, strengths, prevalence=0.3):
@@ -86,3 +88,50 @@ def test_variance_is_larger_far_from_the_patients():
     fusion, _ = fit_fusion(scores, labels, FusionConfig(), seed=0)
     usual, odd = fusion.variance_at(np.array([[0.5, 0.5, 0.5], [0.02, 0.98, 0.02]]))
     assert 0 < usual < odd
+
+
+def share_that_call(cohorts, recipe):
+    """Fit on each cohort, and ask for a call on a patient with high scores."""
+    views, classes = dict.fromkeys("abc", 0.9), Classes(negative="pMMR", positive="dMMR")
+    results = (
+        fit_decision(*cohort, recipe).result(views, classes, recipe.decision, path="", model="")
+        for cohort in cohorts
+    )
+    return np.mean([result.call != "indeterminate" for result in results])
+
+
+# The mean of the views has noise of standard deviation sqrt(0.36 + 0.64 / 3).
+FOR_AUC_075 = norm.ppf(0.75) * np.sqrt(2 * (0.36 + 0.64 / 3))
+
+
+@pytest.mark.parametrize(
+    ("patients", "strength", "least", "most", "method", "repeats"),
+    [
+        (40, 0, 0, 0.08, "gp", 200),
+        (400, 0, 0, 0.08, "mean", 200),
+        (400, 0, 0, 0.25, "gp", 4),
+        (200, FOR_AUC_075, 0.98, 1, "mean", 200),
+        (200, FOR_AUC_075, 1, 1, "gp", 4),
+    ],
+)
+def test_noise_makes_no_call_and_signal_does(patients, strength, least, most, method, repeats):
+    """`benchmarks/noise.py` repeats the slow Gaussian process 200 times too."""
+    rngs = map(np.random.default_rng, range(repeats))
+    cohorts = (simulate(rng, patients, [strength] * 3) for rng in rngs)
+    assert least <= share_that_call(cohorts, Recipe(fusion={"method": method})) <= most
+
+
+def test_out_of_fold_scores_of_noise_make_no_call_either():
+    def cohort(rng):
+        features, labels = rng.normal(size=(3, 60, 50)), np.arange(60) % 2
+        folds, scores = np.arange(60) // 12, np.empty((60, 3))
+        for fold in range(5):
+            weights = (labels[folds != fold] - 0.5) @ features[:, folds != fold]
+            scores[folds == fold] = np.einsum("vpf,vf->pv", features[:, folds == fold], weights)
+        return expit(scores / 50), labels
+
+    cohorts = [cohort(np.random.default_rng(seed)) for seed in range(400)]
+    as_if_independent = share_that_call(cohorts, Recipe())
+    allowed_for = share_that_call(cohorts, Recipe(split={"folds": 5}))
+    print(as_if_independent, allowed_for)
+    assert allowed_for <= 0.06 < as_if_independent

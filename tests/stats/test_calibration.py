@@ -1,3 +1,5 @@
+from itertools import combinations
+
 import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
@@ -38,3 +40,11 @@ def test_no_signal_gives_the_prevalence_and_keeps_the_order(scores):
 def test_a_stored_calibration_cannot_invert():
     with pytest.raises(ValueError, match="slope"):
         Calibration.model_validate_json('{"slope": -1, "intercept": 0}')
+
+
+@pytest.mark.parametrize(("patients", "passing"), [(6, 1), (8, 2)])
+def test_of_all_ways_to_label_a_few_patients_at_most_a_twentieth_show_signal(patients, passing):
+    ranks = np.arange(patients)
+    labellings = [np.isin(ranks, chosen) for chosen in combinations(ranks, patients // 2)]
+    assert sum(fit_calibration(ranks, labels).informative for labels in labellings) == passing
+    assert passing / len(labellings) <= 0.05
