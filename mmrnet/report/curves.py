@@ -51,9 +51,11 @@ def discrimination(predictions: Predictions, metrics: Metrics) -> Figure | None:
     for name, cohort, labels, scores in cohorts:
         name = shortened(name)
         colour = _draw_roc(roc, labels, scores, f"{name}: AUC {leading_auc(cohort['auc'])}")
-        roc.plot(
-            1 - cohort["specificity"]["value"], cohort["sensitivity"]["value"], "o", color=colour
-        )
+        if cohort["thresholds"]:
+            specificity, sensitivity = (
+                cohort[one]["value"] for one in ("specificity", "sensitivity")
+            )
+            roc.plot(1 - specificity, sensitivity, "o", color=colour)
         _, tp, fp = roc_counts(labels, scores)
         x, y = (_thinned(one, MAX_CURVE_POINTS) for one in (tp / tp[-1], tp / (tp + fp)))
         average = Number(cohort["average_precision"]["value"])

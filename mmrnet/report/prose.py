@@ -47,13 +47,24 @@ CHECKLIST = Table(
 )
 
 
+def title(metrics: Metrics) -> str:
+    """Say what is predicted, as far as that is known."""
+    classes = metrics["classes"]
+    subject = [f"{classes['target']} status"] if classes["target"] else []
+    if classes["positive"] != "positive":
+        subject.append(f"{classes['positive']} against {classes['negative']}")
+    return f"Predicting {': '.join(subject)}" if subject else "Accuracy of the predictions"
+
+
 def summary(metrics: Metrics) -> list[str]:
     """Return a plain paragraph for each cohort."""
     return [" ".join(_cohort(name, one, metrics)) for name, one in metrics["cohorts"].items()]
 
 
 def _cohort(name: str, cohort: Metrics, metrics: Metrics) -> Iterator[str]:
-    positive = metrics["classes"]["positive"]
+    positive, target = (metrics["classes"][name] for name in ("positive", "target"))
+    if target.casefold() not in positive.casefold():
+        positive = f"{target} {positive}"
     who = "The table has" if name == "all" else f"The {name} cohort has"
     scored = f"{cohort['n']:,} scored patient" + "s" * (cohort["n"] != 1)
     yield f"{who} {scored}, {cohort['positives']:,} of them {positive}."
@@ -81,7 +92,7 @@ def _cohort(name: str, cohort: Metrics, metrics: Metrics) -> Iterator[str]:
         if cohort[figure]["value"] is not None
     ]
     if NO_SIGNAL_WARNING in metrics["warnings"]:
-        yield "The model makes no call, so ignore its cut-offs. More patients are the usual remedy."
+        yield "The model makes no call, so no cut-off is shown. More patients are the usual remedy."
         return
     if figures:
         which = "the cut-off of" if len(cohort["thresholds"]) == 1 else "cut-offs from"

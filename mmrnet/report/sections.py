@@ -32,7 +32,7 @@ def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dic
         "Accuracy": [
             Picture(
                 "roc",
-                "ROC and precision-recall curves. A dot marks the cut-off, a dotted line chance.",
+                "ROC and precision-recall curves. A dot marks any cut-off, a dotted line chance.",
                 curves.discrimination(predictions, metrics),
             ),
             tables.accuracy(metrics),
@@ -41,7 +41,7 @@ def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dic
             tables.calls(metrics),
             Picture(
                 "scores",
-                "Patients' scores by class. The dashed line is the cut-off, any grey stripe the "
+                "Patients' scores by class. Any dashed line is the cut-off, any grey stripe the "
                 f"uncertain band. A class of over {curves.MAX_DOTS} is shown by as many quantiles.",
                 curves.dots(predictions, metrics),
             ),

@@ -76,6 +76,8 @@ def accuracy(metrics: Metrics) -> Table:
     )
     note = (safe if any_safe else "The AUC has DeLong's interval. ") + (
         "A score at or above the cut-off is positive; every scored patient is counted here."
+        if any(one["thresholds"] for _, one in _cohorts(metrics))
+        else "There is no cut-off, so there are no figures that depend on one."
     )
     return _by_column("Accuracy", "Accuracy, with 95% intervals", columns, note)
 

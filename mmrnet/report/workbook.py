@@ -15,8 +15,8 @@ from mmrnet.storage import whole
 _FORMATS = {"fixed": "0.000", "percent": "0.0%", "p": "General", "general": "General"}
 
 
-def write_workbook(tables: Iterable[Table], warnings: Sequence[str], target: Path) -> None:
-    """Write a sheet for each table. An interval takes two columns of its own."""
+def write_workbook(tables: Iterable[Table], footer: Sequence[str], target: Path) -> None:
+    """Write a sheet for each table, with `footer` below it. An interval takes two columns."""
     book = Workbook()
     book.remove(book.worksheets[0])
     for table in tables:
@@ -28,7 +28,7 @@ def write_workbook(tables: Iterable[Table], warnings: Sequence[str], target: Pat
             for part, title in {"value": header, **ends}.items():
                 _write_column(sheet, column, [title, *cells], part)
                 column += 1
-        for row, text in enumerate([table.caption, table.note, *warnings], len(table.rows) + 3):
+        for row, text in enumerate([table.caption, table.note, *footer], len(table.rows) + 3):
             _write_text(sheet, row, 1, text)
         sheet.freeze_panes = "A2"
     with whole(target) as draft:

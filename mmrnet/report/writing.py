@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import jinja2
 
 from mmrnet.errors import RunError
+from mmrnet.notices import NO_SIGNAL_WARNING
 from mmrnet.report import prose, tables
 from mmrnet.report.canvas import files_of, house_style, save
 from mmrnet.report.cells import Number, Table
@@ -41,9 +43,13 @@ def render(
         "notes": [*facts.notes, *predictions.notes],
     }
     metrics["summary"] = prose.summary(metrics)
+    shown = metrics
+    if NO_SIGNAL_WARNING in facts.warnings and analysis.threshold is None and not analysis.band:
+        # A sensitivity on the page would be read as that of calls which the model never makes.
+        shown = metrics | summarise(predictions, replace(analysis, cut_offs=False))
     earlier = _earlier_files(folder)
     with house_style():
-        content = sections(predictions, metrics, facts)
+        content = sections(predictions, shown, facts)
         parts = [part for section in content.values() for part in section]
         figures = {one.name: one.figure for one in parts if isinstance(one, Picture) and one.figure}
         written = _report_files(folder, figures)
@@ -61,7 +67,10 @@ def render(
     for file in earlier - written:  # It would pass for one of this report's.
         file.unlink(missing_ok=True)
     sheets = [part for part in parts if isinstance(part, Table)]
-    write_workbook([*sheets, tables.flow(metrics)], facts.warnings, folder / "tables.xlsx")
+    title = prose.title(metrics)
+    write_workbook(
+        [*sheets, tables.flow(metrics)], [title, *facts.warnings], folder / "tables.xlsx"
+    )
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -71,7 +80,7 @@ def render(
         "figure": lambda cell: isinstance(cell, Number),
     }
     template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
-    page = template.render(metrics=metrics, sections=content, drawings=drawings)
+    page = template.render(title=title, metrics=metrics, sections=content, drawings=drawings)
     with whole(folder / "report.html") as draft:
         draft.write_text(page, encoding="utf-8")
     write_json(metrics, folder / "metrics.json")

@@ -41,13 +41,18 @@ def acquisition_audit(labels: pd.Series, facts: pd.DataFrame, scores: pd.Series)
         shapes = [True] if isinstance(values.dtype, pd.CategoricalDtype) else [True, False]
         fits = [_cross_validated(labels, {name: values}, any_shape=shape) for shape in shapes]
         area = max(auc(labels, fit).value for fit in fits)
-        within, p = _auc_within(labels, scores, values), tests[name]["p_holm"]
+        (within, strata), p = _auc_within(labels, scores, values), tests[name]["p_holm"]
         flagged = p is not None and p < SIGNIFICANT and area >= LEAST_AUC
         message = f"The {name} alone predicts the label with an AUC of {area:.2f}"
         message += ", so a model could use it as a shortcut." if flagged else "."
         if within is not None:
-            message += f" Among test patients alike in this, the model's AUC is {within:.2f}."
-        findings.append(_finding(name, flagged, message, auc=area, p=p, model_auc_within=within))
+            message += (
+                f" Among test patients alike in this, the model's AUC is {within:.2f} "
+                f"({strata['n']} patients, {strata['positives']} of them positive, in "
+                f"{strata['groups']} group{'s' * (strata['groups'] > 1)})."
+            )
+        figures = {"auc": area, "p": p, "model_auc_within": within, "within": strata}
+        findings.append(_finding(name, flagged, message, **figures))
     together = auc(labels, _cross_validated(labels, columns))
     # Three standard errors, since cross-validated scores vary more than DeLong's formula allows.
     flagged = together.value >= max(LEAST_AUC, 0.5 + 3 * np.sqrt(together.variance or 0))
@@ -151,10 +156,13 @@ def _cross_validated(
     return pd.Series(scores[:, 1], labels.index)
 
 
-def _auc_within(labels: pd.Series, scores: pd.Series, values: pd.Series) -> float | None:
+def _auc_within(
+    labels: pd.Series, scores: pd.Series, values: pd.Series
+) -> tuple[float | None, dict[str, int]]:
     """Return the AUC over the pairs of patients who share a level, or a bin of the numbers.
 
-    It is None unless those pairs take in five patients of each class.
+    It is None unless those pairs take in five patients of each class. With it comes the size
+    of what it rests on: the groups that have both classes, their patients and their positives.
     """
     if not isinstance(values.dtype, pd.CategoricalDtype):
         values = _binned(values)
@@ -165,4 +173,5 @@ def _auc_within(labels: pd.Series, scores: pd.Series, values: pd.Series) -> floa
             areas.append(auc(own, scores[own.index]).value)
             pairs.append(own.value_counts().prod())
             paired += np.bincount(own.to_numpy(int))
-    return float(np.average(areas, weights=pairs)) if paired.min() >= FOLDS else None
+    size = {"n": int(paired.sum()), "positives": int(paired[1]), "groups": len(areas)}
+    return (float(np.average(areas, weights=pairs)) if paired.min() >= FOLDS else None), size

@@ -33,12 +33,13 @@ class Analysis:
     """What to compute beyond the defaults. Column names are those of `Predictions.facts`.
 
     `subgroups` gives each column's cut points, if any. `threshold` and `band` override the
-    table's own cut-offs.
+    table's own cut-offs. Without `cut_offs`, nothing is judged at any cut-off.
     """
 
     subgroups: Mapping[str, Sequence[float]] = field(default_factory=dict)
     threshold: float | None = None
     band: Band | None = None
+    cut_offs: bool = True
     targets: Targets = field(default_factory=Targets)
     prevalences: Sequence[float] = (0.05, 0.15, 0.3)
 
@@ -58,6 +59,8 @@ def summarise(predictions: Predictions, analysis: Analysis | None = None) -> dic
     if by is not None:
         require_categories(by)
     patients, sources = _with_cut_offs(patients, by, analysis)
+    if not analysis.cut_offs:
+        patients[["threshold", "band_low", "band_high"]] = np.nan
     levels = {name: levels_of(facts[name], cuts) for name, cuts in analysis.subgroups.items()}
     numbers = {name: measurements(facts[name]) for name in facts}
     described = {n: levels_of(facts[n]) if v is None else v for n, v in numbers.items()}
@@ -83,7 +86,7 @@ def summarise(predictions: Predictions, analysis: Analysis | None = None) -> dic
         tests = {column: heterogeneity(figures) for column, figures in subgroups.items()}
         add_holm([*tests.values()])
         groups = () if by is None else own.groupby(levels_of(by)[own.index], observed=True)
-        counts = Confusion(**cohort["confusion"]) if has_auc else None
+        counts = Confusion(**cohort["confusion"]) if has_auc and cohort["confusion"] else None
         cohort |= {
             "apparent": name == TRAIN,
             "cut_off": _origin(sources["threshold"], str(name)),

@@ -140,7 +140,10 @@ def as_predictions(
         header = optional_column(table, name)
         return table[header] if header else pd.Series("", table.index, dtype=str)
 
-    mapped = map_labels(table[label], header=label, positive=positive)
+    # A run's table writes its labels as 0 and 1, and says beside them what they are the status of.
+    targets = set(text("target")) - {""} if key(label) == "label" else set()
+    target = targets.pop() if len(targets) == 1 else ""
+    mapped = map_labels(table[label], header=label, positive=positive, target=target)
     classes = classes or mapped.classes
     views = [header for header in table.columns if header.startswith(_VIEW) and not scores[1:]]
     has_own_score = key(chosen[0]) in map(key, _SCORES)

@@ -11,6 +11,7 @@ from PIL import Image
 
 import mmrnet
 from mmrnet.errors import RunError, TableError
+from mmrnet.notices import NO_SIGNAL_WARNING
 
 
 def report(folder, columns, **options):
@@ -130,3 +131,33 @@ def test_a_second_report_removes_only_the_first_ones_figures(tmp_path):
 def test_a_header_without_rows_is_refused(tmp_path):
     with pytest.raises(TableError, match="no labels"):
         report(tmp_path, {"label": [], "probability": [], "warnings": []})
+
+
+def test_a_subgroup_is_not_cut_in_two_ways(tmp_path):
+    columns = {"label": [0, 1], "score": [0.1, 0.9], "age": [40, 80]}
+    with pytest.raises(RunError, match="'Age' is given twice"):
+        report(tmp_path, columns, subgroups=["age=50", "Age=70"])
+
+
+def test_the_page_the_workbook_and_the_metrics_name_the_target(tmp_path):
+    columns = {"KRAS": ["wild-type", "mutant"], "score": [0.1, 0.9]}
+    metrics, page = report(tmp_path, columns, label="KRAS")
+    assert metrics["classes"]["target"] == "KRAS"
+    assert "1 of them KRAS mutant" in metrics["summary"][0]
+    title = "Predicting KRAS status: mutant against wild-type"
+    assert f"<h1>{title}</h1>" in page
+    for sheet in openpyxl.load_workbook(tmp_path / "out/tables.xlsx"):
+        assert title in [row[0] for row in sheet.values]
+    _, page = report(tmp_path, {"label": [0, 1], "probability": [0.1, 0.9], "target": "KRAS"})
+    assert "<h1>Predicting KRAS status" in page
+
+
+def test_a_model_that_makes_no_call_shows_no_figure_at_a_cut_off(tmp_path):
+    columns = {"label": [0, 1] * 10, "probability": np.linspace(0.499, 0.501, 20), "sex": "F"}
+    columns |= {"threshold": 0.5, "band_low": 0.4995, "band_high": 0.5005}
+    report(tmp_path, columns | {"call": "indeterminate", "warnings": NO_SIGNAL_WARNING})
+    book = openpyxl.load_workbook(tmp_path / "out/tables.xlsx")
+    figures = dict(row[:2] for row in book["Accuracy"].values)
+    assert figures["AUC"] == pytest.approx(0.55)
+    assert {figures[name] for name in ("Cut-off", "Sensitivity", "Specificity", "PPV")} == {None}
+    assert {"Double threshold", "Prevalence", "Worst errors"}.isdisjoint(book.sheetnames)

@@ -90,3 +90,20 @@ def test_no_auc_is_given_within_strata_that_pair_only_a_few_patients():
     sites = pd.DataFrame({"site": ["A"] * 10 + ["B"] * 4 + ["C"] * 10})
     finding = acquisition_audit(labels, sites, labels.astype(float))[1]
     assert (finding["flagged"], finding["model_auc_within"]) == (True, None)
+
+
+def test_the_auc_within_strata_comes_with_their_size():
+    labels = pd.Series([0, 1] * 10 + [1] * 4)
+    sites = pd.DataFrame({"site": ["A"] * 12 + ["B"] * 8 + ["C"] * 4})
+    finding = acquisition_audit(
+        labels, sites, labels.astype(float).drop([0, 1]).reindex(range(24))
+    )[1]
+    assert finding["within"] == {"n": 18, "positives": 9, "groups": 2}
+    assert "1.00 (18 patients, 9 of them positive, in 2 groups)" in finding["message"]
+
+
+def test_laboratory_limits_serve_the_clinical_baseline():
+    labels = pd.Series([0, 1] * 20)
+    cea = ["<0.5", ">100"] * 5 + [f"{1 + n / 10 + 50 * (n % 2):.1f}" for n in range(30)]
+    finding = clinical_audit(labels, pd.DataFrame({"CEA": cea}), pd.Series(np.linspace(0, 1, 40)))
+    assert finding["auc"]["clinical"] == 1
