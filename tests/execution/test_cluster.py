@@ -65,8 +65,8 @@ def test_a_cluster_gives_the_local_results_though_a_worker_is_killed(
     monkeypatch.setenv("MMRNET_CACHE", "local-cache")
     mmrnet.train("in/cohort.csv", "here", **options)
     here, there = (read_table(tmp_path / name / "predictions.csv") for name in ("here", "there"))
-    if os.environ.get("OMP_NUM_THREADS") == "1":  # Sums are then taken in the workers' order.
-        assert here.equals(there)
+    same = ["patient_id", "label", "split", "status"]
+    assert here[same].equals(there[same])
     expected = here.set_index("path")["probability"].astype(float)
     assert there["probability"].astype(float).tolist() == pytest.approx(list(expected), abs=1e-3)
 

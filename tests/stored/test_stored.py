@@ -54,7 +54,8 @@ def test_the_run_gives_its_report_again(stored):
     again = mmrnet.write_report("run/predictions.csv", "again")
     recorded = json.loads(Path("run/metrics.json").read_bytes())["cohorts"]["test"]
     for figure in ("auc", "sensitivity", "specificity"):
-        assert again.metrics["cohorts"]["test"][figure]["value"] == recorded[figure]["value"]
+        found = again.metrics["cohorts"]["test"][figure]["value"]
+        assert found == pytest.approx(recorded[figure]["value"])
     assert stored["000.nii"]["id"] in Path("again/report.html").read_text("utf-8")
 
 

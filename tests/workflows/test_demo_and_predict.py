@@ -11,7 +11,7 @@ import nibabel
 import numpy as np
 import pandas as pd
 import pytest
-from cohorts import command
+from cohorts import command, usual_umask
 
 import mmrnet
 from mmrnet.core.device import seeded
@@ -66,10 +66,19 @@ def test_the_demo_learns_the_phantoms(demo):
     )
 
 
+def roughly(value):
+    """Return nested JSON whose floats may differ in their last digits, as between processes."""
+    if isinstance(value, dict):
+        return {key: roughly(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return list(map(roughly, value))
+    return pytest.approx(value, rel=1e-6, abs=1e-9) if isinstance(value, float) else value
+
+
 def test_the_demos_predictions_report_with_no_options(demo, tmp_path, check_page):
     assert command("report", demo / "predictions.csv", "--out", tmp_path).returncode == 0
     again, first = (json.loads((one / "metrics.json").read_bytes()) for one in (tmp_path, demo))
-    assert again == first
+    assert again == roughly(first)
     subgroups = first["cohorts"]["test"]["subgroups"]
     assert list(subgroups) == ["site", "thickness", "sex", "T", "N", "diameter", "location"]
     text = check_page(demo / "report.html")
@@ -160,6 +169,29 @@ def test_the_model_folder_holds_no_pickle_and_no_identifier(demo):
     assert not re.search(r"PH\d|studies|démo", (demo / "model/model.json").read_text("utf-8"))
 
 
+def test_only_the_model_can_be_read_by_others(demo, model, tmp_path):
+    study = demo / "studies/PH001"
+    (tmp_path / "labels.csv").write_text("id,label\nPH001,dMMR\n")
+    with usual_umask():
+        model.predict(study, out=tmp_path / "out/predicted")
+        mmrnet.build_cohort(study, tmp_path / "labels.csv", tmp_path / "out/cohort.csv")
+        for line in (
+            ["convert", study, "--out", tmp_path / "out/converted"],
+            ["inspect", study, "--picture", tmp_path / "out/views.png"],
+        ):
+            done = command(*line)
+            assert done.returncode == 0, done.stderr
+        write_model(model.manifest, model.files.values(), tmp_path / "model")
+    phantoms, cache = demo / "studies", Path(os.environ["MMRNET_CACHE"])
+    files = [one for top in (demo, tmp_path / "out") for one in top.rglob("*") if one.is_file()]
+    files = [one for one in files if {phantoms, demo / "model"}.isdisjoint(one.parents)]
+    assert {".csv", ".json", ".png", ".gz", ".dcm", ".xlsx"} <= {one.suffix for one in files}
+    holding = [one for one in (*files, *cache.iterdir()) if one.stat().st_size]
+    assert [one for one in holding if one.stat().st_mode & 0o077] == []
+    modes = {one.stat().st_mode & 0o777 for one in (tmp_path / "model").iterdir()}
+    assert (modes, (tmp_path / "model").stat().st_mode & 0o777) == ({0o644}, 0o755)
+
+
 @pytest.mark.parametrize("name", ["crlm1004-abdomen", "hcc007-multiphase-study.tar.xz"])
 def test_a_real_study_and_its_nifti_get_the_same_probability(model, real_data, tmp_path, name):
     study = real_data / "ct" / name
@@ -171,7 +203,8 @@ def test_a_real_study_and_its_nifti_get_the_same_probability(model, real_data, t
     assert (dicom.status, dicom.call) == ("out-of-domain", "indeterminate")
     assert 0 < dicom.probability < 1
     assert "Probability" not in dicom.to_text("dMMR")
-    assert (nifti.probability, nifti.views) == (dicom.probability, dicom.views)
+    assert nifti.probability == pytest.approx(dicom.probability, abs=1e-6)
+    assert nifti.views == pytest.approx(dicom.views, abs=1e-6)
 
 
 def test_each_study_under_a_path_gets_a_result_and_a_refusal_stops_none(demo, tmp_path):

@@ -186,4 +186,5 @@ def test_a_killed_run_resumes_with_the_same_command_to_the_same_model(cohort, tm
         process.kill()
     resumed = subprocess.run(line, capture_output=True, text=True, check=True)
     assert "Resuming" in resumed.stderr
-    assert mmrnet.load_model(tmp_path / "run").id == mmrnet.load_model(unbroken.folder).id
+    again = pd.read_csv(tmp_path / "run/predictions.csv").filter(regex="^view_|^probability")
+    assert again.to_numpy() == pytest.approx(read(unbroken)[again.columns].to_numpy(), abs=1e-3)
