@@ -2,6 +2,7 @@
 
 __all__ = [
     "ImageError",
+    "IncompleteError",
     "MmrnetError",
     "ModelError",
     "PeerError",
@@ -17,6 +18,10 @@ class MmrnetError(Exception):
 
 class ImageError(MmrnetError):
     """A case's images are missing, damaged, or not of a kind that can be read rightly."""
+
+
+class IncompleteError(ImageError):
+    """Only a part of a study is there. The rest may be on its way."""
 
 
 class TableError(MmrnetError):
