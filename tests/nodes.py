@@ -117,7 +117,8 @@ class Node:
 
     def __init__(self, model, spool, log, *options, **popen):
         self.spool, self.log = spool, log
-        line = ["-m", "mmrnet", "serve", "--model", model, "--spool", spool, "--port", 0, *options]
+        line = ["-m", "mmrnet", "serve", "--model", model, "--spool", spool, *options]
+        line += [] if "--port" in options else ["--port", 0]
         with log.open("w") as stream:
             self.process = subprocess.Popen(
                 [sys.executable, *map(str, line)], stderr=stream, **popen
