@@ -57,7 +57,7 @@ MEASUREMENT = re.compile(
     r"|mm[23]?|cm[23]?|[mμud]?l)( .*)?"
 )
 FINDING = re.compile(
-    rf"{SITE.pattern}|(?!.* (by|{_NUMBER})$)(.* )?(stage|stadium|tnm|[cp]?[tnm]|grade|grading"
+    rf"{SITE.pattern}|y?[cp]?[tnm]|(?!.* (by|{_NUMBER})$)(.* )?(stage|stadium|tnm|grade|grading"
     r"|differentiation|histolog\w+|morphology|diagnos\w+|(sub)?type|lo[ck]a\w+tion|location|side"
     r"|site|tissue|organ|treatment|therap\w+|chemo\w*|regimen|(neo)?adjuvant|surgery|procedure"
     r"|response|status|mutation|variant|[kn]ras|braf|egfr|mlh1|pms2|msh[26]|method|smok\w+|race"

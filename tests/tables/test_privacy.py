@@ -8,6 +8,7 @@ from mmrnet.tables.clinical import clinical_columns
 
 PERSONAL = {
     "Name, Vorname": "Aaa, Bbb|Ccc, Ddd|Eee, Fff|Ggg, Hhh|Iii, Jjj",
+    "N. paziente": "Aaa Bbb|Ccc Ddd|Eee Fff|Ggg Hhh|Iii Jjj",
     "Sukunimi": "Aaa|Ccc|Eee|Aaa|Iii",
     "氏名": "甲乙|丙丁|戊己|庚辛|壬癸",
     "ФИО": "жжж|ддд|щщщ|ююю|яяя",
