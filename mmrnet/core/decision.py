@@ -40,6 +40,10 @@ class Decision(BaseModel, frozen=True, extra="forbid"):
         """Return the calibrated probability for each row of scores (patients, views)."""
         return self.calibration(self.fusion(scores))
 
+    def quantiles(self, scores: np.ndarray) -> tuple[float, ...]:
+        """Return the probabilities of these patients (patients, views) in steps of 5%."""
+        return tuple(np.quantile(self.probability(scores), np.linspace(0, 1, 21)).tolist())
+
     def result(
         self,
         views: Mapping[str, float],

@@ -101,7 +101,8 @@ class Prepared:
     modality's business. `source` names the series or slide used, and `facts` describe how it was
     acquired. `measures` are what the domain gate checks, and `identifiers` add to the case's.
     `origins` are hashes of the images read, where other options would give other pixels, and
-    `signature` knows the study again in its other images.
+    `signature` knows the study again in its other images. `image_names` say where a reader
+    finds each plane of `pixels` in the archive; the cache does not keep them.
     """
 
     pixels: np.ndarray
@@ -114,6 +115,7 @@ class Prepared:
     origins: tuple[str, ...] = ()
     signature: StudySignature = field(default_factory=StudySignature)
     phantom: bool = False
+    image_names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

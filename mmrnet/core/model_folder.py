@@ -71,6 +71,7 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
 
     `fingerprints` and `signatures` are hashes of the images and studies that the model was made
     from, so that an evaluation can leave those out. `acquisition` counts how they were acquired.
+    `held_out_quantiles` sum up the held-out patients' probabilities in steps of 5%, to show drift.
     """
 
     mmrnet_version: str
@@ -86,6 +87,7 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
     fingerprints: tuple[str, ...]
     signatures: tuple[StudySignature, ...] = ()
     acquisition: dict[str, dict[str, int]] = {}
+    held_out_quantiles: tuple[float, ...] = ()
     checksums: dict[_WeightsName, str]
 
     @property

@@ -10,7 +10,7 @@ from mmrnet.core.modality import Bag, Evidence, Prepared
 from mmrnet.ct.slices import AXES, placement, resized
 from mmrnet.dicom import Volume, write_nifti
 
-__all__ = ["heat_of", "heat_volume", "overlay", "strongest", "write_heat_nifti"]
+__all__ = ["heat_of", "heat_volume", "overlay", "write_heat_nifti"]
 
 OVERLAY_PX = 256
 
@@ -65,19 +65,10 @@ def write_heat_nifti(heat_zyx: np.ndarray, prepared: Prepared, target: Path) -> 
     write_nifti(Volume(hu=resampled.T, affine=source_to_mm, phantom=prepared.phantom), target)
 
 
-def overlay(image: np.ndarray, heat: np.ndarray) -> np.ndarray:
+def overlay(image: np.ndarray, heat: np.ndarray, side_px: int = OVERLAY_PX) -> np.ndarray:
     """Return a grey image (side, side, 1) as RGB, tinted from blue to red as the heat rises."""
-    size = (OVERLAY_PX, OVERLAY_PX)
+    size = (side_px, side_px)
     grey, level = (cv2.resize(one, size)[..., None] for one in (image, heat.clip(0, 1)))
     colour = cv2.applyColorMap((255 * level).astype(np.uint8), cv2.COLORMAP_TURBO)[..., ::-1]
     alpha = 0.6 * np.minimum(1, 2 * level)
     return ((1 - alpha) * grey + alpha * colour).astype(np.uint8)
-
-
-def strongest(evidence: Evidence, bags: Mapping[str, Bag]) -> np.ndarray:
-    """Return a strip of each view's highest-scoring image under its heat."""
-    panels = []
-    for view, bag in bags.items():
-        best = evidence.scores[view].argsort()[-1:]
-        panels.append(overlay(bag.images[best[0]], heat_of(evidence, view, bag, best)[0]))
-    return np.hstack(panels)

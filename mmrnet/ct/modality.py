@@ -12,6 +12,7 @@ from mmrnet.core.modality import Acquisition, Bag, Case, Evidence, Listing, Prep
 from mmrnet.core.result import Result
 from mmrnet.ct.anatomy_hash import anatomy_hash
 from mmrnet.ct.body import TOLERANCES
+from mmrnet.ct.image_names import image_names
 from mmrnet.ct.listing import list_studies
 from mmrnet.ct.mask_files import is_mask
 from mmrnet.ct.phases import phase_objection, trained_phases
@@ -96,9 +97,9 @@ class CtModality:
             )
 
     def picture(self, prepared: Prepared, evidence: Evidence) -> np.ndarray:
-        from mmrnet.ct.heatmap import strongest
+        from mmrnet.ct.key_images import key_images
 
-        return strongest(evidence, self.bags(prepared))
+        return key_images(prepared, self.bags(prepared), evidence)
 
     def find(self, path: Path, options: Mapping[str, str]) -> list[Case]:
         wanted = options.get("study")
@@ -164,6 +165,7 @@ class CtModality:
                 slabs={} if volume.phantom else anatomy_hash(upright),
             ),
             phantom=volume.phantom,
+            image_names=image_names(chosen, scan) if chosen and chosen.frames else (),
         )
 
     def objection(self, prepared: Prepared, trained_on: Acquisition) -> str | None:

@@ -8,14 +8,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from mmrnet.core.modality import Bag, Evidence
-from mmrnet.ct.slices import even_indices
+from mmrnet.ct.slices import SIDES, even_indices
 from mmrnet.storage import whole
 
 __all__ = ["save_heatmaps", "save_views"]
 
 COLUMNS = 6
-# The side of the patient at the left, right, top and bottom of each view.
-_SIDES = {"axial": "RLAP", "coronal": "RLHF", "sagittal": "APHF"}
 _SIDE_PLACES = ((0.03, 0.5), (0.97, 0.5), (0.5, 0.96), (0.5, 0.04))
 
 
@@ -59,7 +57,7 @@ def _save(rows: Mapping[str, Mapping[str, np.ndarray]], title: str, target: Path
         for axes, (name, image) in zip(row, images.items(), strict=False):
             axes.imshow(image, cmap="gray", vmin=0, vmax=255)
             axes.set_title(name, fontsize=10)
-            for side, place in zip(_SIDES[view], _SIDE_PLACES, strict=True):
+            for side, place in zip(SIDES[view], _SIDE_PLACES, strict=True):
                 axes.text(
                     *place, side, transform=axes.transAxes, color="gold", ha="center", va="center"
                 )

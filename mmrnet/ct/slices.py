@@ -14,6 +14,7 @@ from mmrnet.core.modality import Bag
 
 __all__ = [
     "AXES",
+    "SIDES",
     "even_indices",
     "placement",
     "resized",
@@ -23,6 +24,8 @@ __all__ = [
 ]
 
 AXES = {"axial": 0, "coronal": 1, "sagittal": 2}
+# The side of the patient at the left, right, top and bottom of each view.
+SIDES = {"axial": "RLAP", "coronal": "RLHF", "sagittal": "APHF"}
 
 
 def spacing_zyx_mm(affine: np.ndarray) -> np.ndarray:

@@ -1,9 +1,17 @@
 """Tell the results that we wrote from the files of a scanner."""
 
-from pydicom.uid import ComprehensiveSRStorage, SecondaryCaptureImageStorage
+from pydicom.uid import (
+    ComprehensiveSRStorage,
+    KeyObjectSelectionDocumentStorage,
+    SecondaryCaptureImageStorage,
+)
 
 PRODUCT = "mmrnet"
-RESULT_CLASSES = (ComprehensiveSRStorage, SecondaryCaptureImageStorage)
+RESULT_CLASSES = (
+    ComprehensiveSRStorage,
+    KeyObjectSelectionDocumentStorage,
+    SecondaryCaptureImageStorage,
+)
 
 
 def marks_own_result(sop_class: str, manufacturer: str) -> bool:

@@ -8,11 +8,14 @@ import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from mmrnet.dicom.issued import FIRST_SERIES, SERIES_STEP
 from mmrnet.dicom.statement import INDETERMINATE, RESEARCH_NOTICE, Statement
+
+__all__ = ["INNER_PX", "draw_capture", "font_of"]
 
 WIDTH_PX = 1024
 _MARGIN_PX = 40
-_INNER_PX = WIDTH_PX - 2 * _MARGIN_PX
+INNER_PX = WIDTH_PX - 2 * _MARGIN_PX
 _MAX_PICTURE_PX = 1024
 _MAX_CHARACTERS = 600
 # Light on black for a dark room, and apart in brightness for a grey-scale monitor.
@@ -24,6 +27,7 @@ def draw_capture(statement: Statement, picture: np.ndarray | None = None) -> np.
     made = f"Model {statement.model}  ·  {statement.time:%Y-%m-%d %H:%M %Z}"
     rows = [
         *_text(RESEARCH_NOTICE, 21, "black", bold=True, background=_AMBER),
+        *_replacement(statement),
         _blank(24),
         *_text(statement.title, 30, _GREY),
         *_text(statement.headline, 64 if statement.status == "ok" else 40, _WHITE, bold=True),
@@ -43,9 +47,15 @@ def draw_capture(statement: Statement, picture: np.ndarray | None = None) -> np.
     if statement.source:
         rows += _text(f"From {statement.source}", 20, _GREY)
     rows += _text(made, 20, _GREY)
-    if statement.replaces:
-        rows += _text(f"Replaces the result of {statement.replaces:%Y-%m-%d %H:%M:%S}", 20, _AMBER)
     return np.concatenate([np.asarray(row) for row in (*rows, _blank(28))])
+
+
+def _replacement(statement: Statement) -> Iterator[Image.Image]:
+    if earlier := statement.replaces:
+        verb = "withdraws" if statement.status == "withdrawn" else "replaces"
+        series = FIRST_SERIES + SERIES_STEP * (earlier.number - 1)
+        text = f"This {verb} series {series} and {series + 1}, of {earlier.time:%Y-%m-%d %H:%M}."
+        yield from _text(text, 24, "black", bold=True, background=_WHITE)
 
 
 def _digits(probability: float, cut_offs: tuple[float, ...]) -> int:
@@ -67,7 +77,7 @@ def _rule(statement: Statement, digits: int) -> str:
 def _scale(probability: float, cut_offs: tuple[float, ...]) -> Image.Image:
     row = _blank(84)
     pen = ImageDraw.Draw(row)
-    at, *marks = (_MARGIN_PX + value * _INNER_PX for value in (probability, *cut_offs))
+    at, *marks = (_MARGIN_PX + value * INNER_PX for value in (probability, *cut_offs))
     right = WIDTH_PX - _MARGIN_PX
     pen.rectangle((_MARGIN_PX, 34, right, 52), _DIM)
     if marks:
@@ -76,8 +86,8 @@ def _scale(probability: float, cut_offs: tuple[float, ...]) -> Image.Image:
     for mark in marks:
         pen.line((mark, 30, mark, 58), _WHITE, 3)
     pen.polygon([(at, 32), (at - 13, 10), (at + 13, 10)], _WHITE)
-    pen.text((_MARGIN_PX, 58), "0", _GREY, _font(18), anchor="la")
-    pen.text((right, 58), "1", _GREY, _font(18), anchor="ra")
+    pen.text((_MARGIN_PX, 58), "0", _GREY, font_of(18), anchor="la")
+    pen.text((right, 58), "1", _GREY, font_of(18), anchor="ra")
     return row
 
 
@@ -85,7 +95,7 @@ def _fitted(picture: np.ndarray) -> Image.Image:
     if picture.dtype != np.uint8 or picture.shape[2:] != (3,) or not picture.size:
         raise ValueError(f"picture must be RGB uint8, got {picture.dtype} {picture.shape}")
     height, width = picture.shape[:2]
-    zoom = min(_INNER_PX / width, _MAX_PICTURE_PX / height)
+    zoom = min(INNER_PX / width, _MAX_PICTURE_PX / height)
     image = Image.fromarray(picture).resize([max(1, round(n * zoom)) for n in (width, height)])
     row = _blank(image.height)
     row.paste(image, (_MARGIN_PX, 0))
@@ -95,11 +105,11 @@ def _fitted(picture: np.ndarray) -> Image.Image:
 def _text(
     text: str, size_px: int, colour: str, *, bold: bool = False, background: str = "black"
 ) -> Iterator[Image.Image]:
-    font = _font(size_px, bold)
+    font = font_of(size_px, bold)
     rest = text if len(text) <= _MAX_CHARACTERS else text[:_MAX_CHARACTERS] + "…"
     while rest:
         end = len(rest)
-        while end > 1 and font.getlength(rest[:end]) > _INNER_PX:
+        while end > 1 and font.getlength(rest[:end]) > INNER_PX:
             space = rest.rfind(" ", 0, end)
             end = space if space > 0 else end - 1
         row = _blank(round(size_px * (1.4 if background == "black" else 2.4)), background)
@@ -113,7 +123,7 @@ def _blank(height_px: int, colour: str = "black") -> Image.Image:
 
 
 @cache
-def _font(size_px: int, bold: bool = False) -> ImageFont.FreeTypeFont:
+def font_of(size_px: int, bold: bool = False) -> ImageFont.FreeTypeFont:
     """Return a font that comes with Matplotlib, since a server may have none."""
     name = "DejaVuSans-Bold.ttf" if bold else "DejaVuSans.ttf"
     return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", name), size_px)

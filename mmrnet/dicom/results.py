@@ -1,41 +1,58 @@
 """Write a result as a structured report and a secondary capture that join the source study."""
 
 import copy
-import logging
 import os
 import secrets
 import warnings
-from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-from highdicom import UID, sc, sr
-from pydicom import Dataset, config, dcmread
-from pydicom.errors import InvalidDicomError
+from highdicom import UID, ko, sc, sr
+from pydicom import Dataset, config
+from pydicom.sr.codedict import codes
 from pydicom.uid import (
     ComprehensiveSRStorage,
     ExplicitVRLittleEndian,
     SecondaryCaptureImageStorage,
 )
-from pydicom.valuerep import DT
 
 from mmrnet.dicom.authorship import PRODUCT, marks_own_result
 from mmrnet.dicom.capture import draw_capture
+from mmrnet.dicom.issued import (
+    FIRST_SERIES,
+    SERIES_STEP,
+    WITHDRAWN,
+    Issued,
+    is_rejection_note,
+    read_issued,
+)
 from mmrnet.dicom.origin import read_origin
 from mmrnet.dicom.series import Series
-from mmrnet.dicom.statement import RESEARCH_NOTICE, Answer, Statement, statement_of
+from mmrnet.dicom.statement import RESEARCH_NOTICE, Answer, Statement, statement_of, withdrawal_of
 from mmrnet.dicom.structured_report import coding_scheme, measurement_report
 from mmrnet.dicom.studies import Study
 from mmrnet.storage import safe_name, whole
 
-__all__ = ["is_own_result", "write_results"]
+__all__ = [
+    "Issued",
+    "is_own_result",
+    "is_rejection_note",
+    "read_issued",
+    "write_results",
+    "write_withdrawal",
+]
 
-logger = logging.getLogger(__name__)
+Grounds = Literal["retracted", "wrong-patient", "incomplete"]
 
-_REPORT_SERIES, _CAPTURE_SERIES = 9901, 9902
+_GROUNDS: dict[Grounds, str] = {
+    "retracted": "The administrator has withdrawn the earlier result. Disregard it.",
+    "wrong-patient": "The images were corrected to another patient. Disregard the earlier result.",
+    "incomplete": "The earlier result was made from a part of the study. Disregard it.",
+}
+_KINDS = ("report", "summary", "rejection")  # In the order of their series numbers.
 
 
 def is_own_result(dataset: Dataset) -> bool:
@@ -50,7 +67,7 @@ def write_results(
     *,
     positive: str,
     picture: np.ndarray | None = None,
-    replaces: Sequence[Path] | None = None,
+    replaces: Issued | None = None,
 ) -> list[Path]:
     """Write a TID 1500 report and a capture, readable by their owner alone, and return them.
 
@@ -65,8 +82,8 @@ def write_results(
     picture
         RGB uint8 (height, width, 3), to show in the capture.
     replaces
-        The files of the study's earlier result. The new report names the earlier one as its
-        predecessor, and the new capture says that it replaces one.
+        The study's earlier result. The new one says in its series descriptions and in its capture
+        that it is a replacement, and a third file is an IOCM rejection note for the earlier one.
 
     Raises
     ------
@@ -77,45 +94,64 @@ def write_results(
     origin = read_origin(study, series)
     if origin is None:
         return []
-    earlier = _earlier_reports(replaces or ())
-    written_at = [DT(report.ContentDate + report.ContentTime) for report in earlier]
-    statement = statement_of(
-        result, study, positive=positive, replaces=max(written_at, default=None)
-    )
+    statement = statement_of(result, study, positive=positive, replaces=replaces)
+    stem = folder / f"{safe_name(study.path.name)}-{secrets.token_hex(4)}"
+    return _write(statement, origin, stem, series=series, picture=picture)
+
+
+def write_withdrawal(issued: Issued, folder: Path, *, reason: Grounds) -> list[Path]:
+    """Write a rejection note for a result, and a report and a capture that say it is withdrawn.
+
+    They need no images, and give the patient by id alone. An archive that follows IOCM hides the
+    result; in any other, the clinician sees the notice beside it.
+    """
+    statement = withdrawal_of(issued, _GROUNDS[reason])
+    stem = folder / f"withdrawal-{secrets.token_hex(4)}"
+    return _write(statement, issued.origin(), stem, is_wrong_patient=reason == "wrong-patient")
+
+
+def _write(
+    statement: Statement,
+    origin: Dataset,
+    stem: Path,
+    *,
+    series: Series | None = None,
+    picture: np.ndarray | None = None,
+    is_wrong_patient: bool = False,
+) -> list[Path]:
     # The source's values are passed on as they are, and warnings would quote them.
     with config.disable_value_validation(), warnings.catch_warnings(action="ignore"):
         datasets = {
-            "report": _report(statement, origin, series, earlier),
-            "capture": _capture(statement, origin, picture),
+            "report": _joined(_report(statement, origin, series), origin),
+            "capture": _joined(_capture(statement, origin, picture), origin),
         }
-        stem = f"{safe_name(study.path.name)}-{secrets.token_hex(4)}"
-        files = {folder / f"{stem}-{kind}.dcm": dataset for kind, dataset in datasets.items()}
+        if earlier := statement.replaces:
+            note = _rejection_note(statement, earlier, is_wrong_patient)
+            is_same_patient = earlier.study["PatientID"] == origin.PatientID
+            datasets["rejection"] = _joined(note, origin) if is_same_patient else note
+        files = {Path(f"{stem}-{kind}.dcm"): dataset for kind, dataset in datasets.items()}
         with ExitStack() as drafts:
             for file, dataset in files.items():
-                _join_study(dataset, origin)
                 _save(dataset, drafts.enter_context(whole(file)))
     return list(files)
 
 
-def _earlier_reports(files: Sequence[Path]) -> list[Dataset]:
-    reports: list[Dataset] = []
-    for file in files:
-        try:
-            dataset = dcmread(file, stop_before_pixels=True)
-        except (OSError, InvalidDicomError):
-            logger.warning("A file of the earlier result is unreadable, so it cannot be cited.")
-            continue
-        if dataset.get("SOPClassUID") == ComprehensiveSRStorage:
-            reports.append(dataset)
-    return reports
+def _description(statement: Statement, kind: str) -> str:
+    """Return what a series list shows. The first words tell a later result from the first."""
+    if kind == "rejection":
+        return f"RESEARCH rejection note for result {statement.number - 1}"
+    if statement.status == "withdrawn":
+        return f"RESEARCH result {statement.number - 1} is {WITHDRAWN} ({kind})"
+    news = f"REPLACEMENT {statement.number - 1}: " if statement.replaces else ""
+    return f"RESEARCH {news}{statement.title}"[:54] + f" ({kind})"
 
 
-def _identity(statement: Statement, series_number: int, kind: str) -> dict[str, Any]:
+def _identity(statement: Statement, kind: str) -> dict[str, Any]:
     time = statement.time
     return {
         "series_instance_uid": UID(),
-        "series_number": series_number,
-        "series_description": f"RESEARCH {statement.title[:44]} ({kind})",
+        "series_number": FIRST_SERIES + SERIES_STEP * (statement.number - 1) + _KINDS.index(kind),
+        "series_description": _description(statement, kind),
         "series_date": time.date(),
         "series_time": time.time(),
         "content_date": time.date(),
@@ -131,13 +167,27 @@ def _identity(statement: Statement, series_number: int, kind: str) -> dict[str, 
     }
 
 
-def _report(
-    statement: Statement, origin: Dataset, series: Series | None, earlier: list[Dataset]
-) -> Dataset:
+def _rejection_note(statement: Statement, earlier: Issued, is_wrong_patient: bool) -> Dataset:
+    """Return the Key Object Selection document of IHE's Imaging Object Change Management."""
+    rejected = earlier.references()
+    for one in rejected:
+        if one.SOPClassUID == SecondaryCaptureImageStorage:
+            one.Rows = one.Columns = 0  # By these highdicom tells an image from a document.
+    title = codes.DCM.RejectedForPatientSafetyReasons
+    if is_wrong_patient:
+        title = codes.DCM.IncorrectModalityWorklistEntry
+    content = ko.KeyObjectSelection(title, rejected)
+    return ko.KeyObjectSelectionDocument(rejected, content, **_identity(statement, "rejection"))
+
+
+def _report(statement: Statement, origin: Dataset, series: Series | None) -> Dataset:
+    replaced = statement.replaces.references() if statement.replaces else []
+    earlier = [one for one in replaced if one.SOPClassUID == ComprehensiveSRStorage]
     used = _images_used(origin, series)
     # highdicom takes the patient from the first evidence, and logs a name that it finds odd.
     subject = copy.deepcopy(origin)
     subject.PatientName = None
+    subject.update({uid: subject.get(uid, "") for uid in ("SOPInstanceUID", "SeriesInstanceUID")})
     subject.SOPClassUID = used[0].SOPClassUID if used else SecondaryCaptureImageStorage
     report = sr.ComprehensiveSR(
         evidence=[subject, *used],
@@ -145,7 +195,7 @@ def _report(
         is_complete=True,
         previous_versions=earlier or None,
         coding_schemes=[coding_scheme()],
-        **_identity(statement, _REPORT_SERIES, "report"),
+        **_identity(statement, "report"),
     )
     if not used:
         del report.CurrentRequestedProcedureEvidenceSequence
@@ -173,7 +223,7 @@ def _capture(statement: Statement, origin: Dataset, picture: np.ndarray | None) 
         coordinate_system="PATIENT",
         patient_orientation=("L", "P"),
         study_instance_uid=origin.StudyInstanceUID,
-        **_identity(statement, _CAPTURE_SERIES, "summary"),
+        **_identity(statement, "summary"),
     )
     # A page of text has no sides, and a viewer must not label it with any.
     capture.PatientOrientation, capture.Laterality = [], ""
@@ -183,14 +233,15 @@ def _capture(statement: Statement, origin: Dataset, picture: np.ndarray | None) 
     return capture
 
 
-def _join_study(dataset: Dataset, origin: Dataset) -> None:
+def _joined(dataset: Dataset, origin: Dataset) -> Dataset:
+    """Give an object the patient and study attributes of its source."""
     for element in origin:
         if element.keyword not in ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID"):
             dataset.add(element)
+    return dataset
 
 
 def _save(dataset: Dataset, file: Path) -> None:
-    file.touch(mode=0o600)
     with file.open("wb") as stream:
         dataset.save_as(stream, enforce_file_format=True)
         stream.flush()

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from mmrnet.dicom.issued import Issued
 from mmrnet.dicom.studies import Study
 
 RESEARCH_NOTICE = "For research use only. Not for diagnosis. A prediction, not a tissue test."
@@ -14,6 +15,7 @@ INDETERMINATE = "indeterminate"
 _NO_RESULT = {
     "out-of-domain": "No result: outside the model's domain",
     "refused": "No result: could not be scored",
+    "withdrawn": "No result: the earlier one is withdrawn",
 }
 # Whatever follows, up to a space or the punctuation before one.
 _REST_OF_PATH = r"\S*?(?=[.,:;)'\"]*(?:\s|$))"
@@ -70,7 +72,11 @@ class Statement:
     source: str
     model: str
     time: datetime.datetime
-    replaces: datetime.datetime | None
+    replaces: Issued | None
+
+    @property
+    def number(self) -> int:
+        return self.replaces.number + 1 if self.replaces else 1
 
     @property
     def is_mmr(self) -> bool:
@@ -88,7 +94,7 @@ class Statement:
 
 
 def statement_of(
-    result: Answer, study: Study, *, positive: str, replaces: datetime.datetime | None
+    result: Answer, study: Study, *, positive: str, replaces: Issued | None
 ) -> Statement:
     scored = result.status == "ok"
     bounds = (result.band_low, result.band_high) if result.rule == "double" else (result.threshold,)
@@ -109,6 +115,23 @@ def statement_of(
         model=result.model,
         time=datetime.datetime.now().astimezone(),
         replaces=replaces,
+    )
+
+
+def withdrawal_of(earlier: Issued, reason: str) -> Statement:
+    return Statement(
+        status="withdrawn",
+        target="",
+        positive="",
+        call=INDETERMINATE,
+        probability=None,
+        cut_offs=(),
+        reason=reason,
+        warnings=(),
+        source="",
+        model=earlier.model,
+        time=datetime.datetime.now().astimezone(),
+        replaces=earlier,
     )
 
 

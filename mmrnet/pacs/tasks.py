@@ -136,7 +136,7 @@ class Score:
         if not (self.folder and is_news(result.status, content, self.last)):
             return Scored(result, content)
 
-        from mmrnet.dicom.results import write_results
+        from mmrnet.dicom.results import read_issued, write_results
 
         files = write_results(
             result,
@@ -144,7 +144,8 @@ class Score:
             self.folder,
             positive=model.manifest.classes.positive,
             picture=None if isinstance(prepared, str) else model.picture(prepared, scores),
-            replaces=list(self.folder.with_name(self.last.folder).glob("*")) if self.last else None,
+            replaces=self.last
+            and read_issued([*self.folder.with_name(self.last.folder).glob("*")]),
         )
         if not files:
             return Scored(result, content)

@@ -130,6 +130,7 @@ def calibrate(
             ),
             "recalibration": f"Calibration, cut-offs and domain gate were refitted on "
             f"{len(labels)} further patients. {guarantee}",
+            "held_out_quantiles": decision.quantiles(views),
             "signatures": (*old.signatures, *(case.signature for case in cases)),
             "phantom": old.phantom or any(case.about["phantom"] for case in cases),
             "fingerprints": tuple(

@@ -285,6 +285,7 @@ def _model(
     facts = [case.about["facts"] for case in cases]
     textual = {name for own in facts for name, value in own.items() if isinstance(value, str)}
     fingerprints = {mark for case in cases for mark in case.fingerprints} | modality.seen
+    held_out_scores = [list(fitted.scores[n].values()) for fold in fit.folds for n in fold.held_out]
     manifest = Manifest(
         mmrnet_version=version("mmrnet"),
         preprocessing_version=modality.preprocessing_version,
@@ -301,6 +302,7 @@ def _model(
             name: Counter(sorted(str(own.get(name, "")) for own in facts))
             for name in sorted(textual)
         },
+        held_out_quantiles=fitted.decision.quantiles(np.array(held_out_scores)),
         checksums={
             file.name: checksum(file)
             for file in [*fitted.weights, *(work / name for name in modality.assets)]

@@ -13,7 +13,7 @@ from pydicom import dcmread, uid
 from mmrnet.core.model import PHANTOM_WARNING
 from mmrnet.core.result import Result
 from mmrnet.dicom import choose_series, find_studies
-from mmrnet.dicom.results import is_own_result, write_results
+from mmrnet.dicom.results import is_own_result, read_issued, write_results, write_withdrawal
 
 SCORED = Result(
     path="study",
@@ -33,13 +33,14 @@ SCORED = Result(
 def write(tmp_path, program):
     """Write a study's results, have them validated, and return the report, capture and dump."""
 
-    def run(path, result=SCORED, positive="dMMR", study=None, **options):
-        study = study or only_study(path)
-        files = write_results(result, study, tmp_path / "out", positive=positive, **options)
+    def run(path, result=SCORED, positive="dMMR", study=None, files=None, **options):
+        if not files:
+            study = study or only_study(path)
+            files = write_results(result, study, tmp_path / "out", positive=positive, **options)
         for file in files:
             check = subprocess.run([program("dciodvfy"), file], capture_output=True, check=False)
             lines = check.stderr.decode(errors="replace").splitlines()
-            assert {"ComprehensiveSR", "SCImage"} & set(lines)
+            assert {"ComprehensiveSR", "SCImage", "KeyObjectSelectionDocument"} & set(lines)
             assert [line for line in lines if "Error" in line] == []
             assert file.stat().st_mode & 0o077 == 0
         dump = subprocess.run([program("dsrdump"), "+Pl", "+Pc", files[0]], capture_output=True)
@@ -122,10 +123,44 @@ def test_the_picture_is_embedded(study, write):
     assert (capture.pixel_array == (255, 0, 0)).all(axis=2).sum() == 944 * 236
 
 
-def test_a_new_report_names_the_one_it_replaces(study, write):
+def issued(datasets):
+    found = read_issued([dataset.filename for dataset in datasets])
+    return type(found).model_validate_json(found.model_dump_json())
+
+
+def rejected(note):
+    return {item.ReferencedSOPSequence[0].ReferencedSOPInstanceUID for item in note.ContentSequence}
+
+
+def test_a_replacement_says_so_in_the_series_list_and_rejects_the_earlier_objects(study, write):
     first = write(study)[:2]
-    report, _, _ = write(study, replaces=[dataset.filename for dataset in first])
+    report, capture, note, _ = write(study, replaces=issued(first))
     assert cited(report.PredecessorDocumentsSequence) == [first[0].SOPInstanceUID]
+    assert capture.SeriesDescription == "RESEARCH REPLACEMENT 1: CT-predicted MMR status (summary)"
+    assert [one.SeriesNumber for one in (*first, report, capture)] == [9901, 9902, 9911, 9912]
+    assert note.ConceptNameCodeSequence[0].CodeValue == "113037"
+    assert rejected(note) == {one.SOPInstanceUID for one in first}
+    assert (note.PatientName, is_own_result(note)) == (report.PatientName, True)
+    assert (
+        "REPLACEMENT 2"
+        in write(study, replaces=issued([report, capture, note]))[0].SeriesDescription
+    )
+
+
+@pytest.mark.parametrize(("reason", "code"), [("retracted", "113037"), ("wrong-patient", "113038")])
+def test_a_withdrawal_needs_neither_the_images_nor_the_name(study, write, tmp_path, reason, code):
+    first = write(study)[:2]
+    record = issued(first)
+    assert not any(text in record.model_dump_json() for text in ("Example", "1957"))
+    *written, dump = write(None, files=write_withdrawal(record, tmp_path / "later", reason=reason))
+    report, capture, note = written
+    for keyword in ("PatientID", "StudyInstanceUID", "AccessionNumber"):
+        assert {one[keyword].value for one in written} == {first[0][keyword].value}
+    assert capture.SeriesDescription == "RESEARCH result 1 is WITHDRAWN (summary)"
+    assert (numbers(report), "Disregard" in dump) == ({}, True)
+    assert note.ConceptNameCodeSequence[0].CodeValue == code
+    assert rejected(note) == {one.SOPInstanceUID for one in first}
+    assert (issued(written).kind, issued(written).number) == ("withdrawal", 2)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,90 @@
+"""What must be remembered of a result in the PACS, to replace or withdraw it after its files go."""
+
+import datetime
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel
+from pydicom import Dataset, dcmread
+from pydicom.errors import InvalidDicomError
+from pydicom.uid import KeyObjectSelectionDocumentStorage
+from pydicom.valuerep import DT
+
+__all__ = ["FIRST_SERIES", "SERIES_STEP", "Issued", "is_rejection_note", "read_issued"]
+
+FIRST_SERIES, SERIES_STEP = 9901, 10
+WITHDRAWN = "WITHDRAWN"
+
+# They place an object in its study. The patient's name and birth date are not among them.
+_STUDY_KEYWORDS = (
+    "PatientID",
+    "IssuerOfPatientID",
+    "StudyInstanceUID",
+    "StudyDate",
+    "StudyTime",
+    "StudyID",
+    "AccessionNumber",
+)
+_LEFT_EMPTY = ("PatientName", "PatientBirthDate", "PatientSex", "ReferringPhysicianName")
+
+
+class Instance(NamedTuple):
+    sop_class: str
+    series_uid: str
+    sop_uid: str
+
+
+class Issued(BaseModel, frozen=True):
+    """A report and its capture. `number` counts the study's results, from 1."""
+
+    kind: Literal["result", "withdrawal"]
+    number: int
+    time: datetime.datetime
+    model: str
+    study: dict[str, str]
+    instances: tuple[Instance, ...]
+
+    def origin(self) -> Dataset:
+        """Return the patient and study attributes for another object of the same study."""
+        origin = Dataset()
+        origin.update(dict.fromkeys(_LEFT_EMPTY, "") | self.study)
+        return origin
+
+    def references(self) -> list[Dataset]:
+        """Return each object as far as another needs it, in order to refer to it."""
+        references = []
+        for instance in self.instances:
+            references.append(one := self.origin())
+            one.SOPClassUID, one.SeriesInstanceUID, one.SOPInstanceUID = instance
+        return references
+
+
+def is_rejection_note(dataset: Dataset) -> bool:
+    """Tell the one kind of object among ours that an archive may not support."""
+    return dataset.get("SOPClassUID") == KeyObjectSelectionDocumentStorage
+
+
+def read_issued(files: Sequence[Path]) -> Issued | None:
+    """Return the record of one delivery's files, or None if none of them can be read."""
+    datasets = []
+    for file in sorted(files):
+        try:
+            dataset = dcmread(file, stop_before_pixels=True)
+        except (OSError, InvalidDicomError):
+            continue
+        if "SOPInstanceUID" in dataset and not is_rejection_note(dataset):
+            datasets.append(dataset)
+    if not datasets:
+        return None
+    first = datasets[0]
+    return Issued(
+        kind="withdrawal" if WITHDRAWN in first.SeriesDescription else "result",
+        number=1 + (int(first.SeriesNumber) - FIRST_SERIES) // SERIES_STEP,
+        time=DT(first.ContentDate + first.ContentTime).isoformat(),
+        model=first.SoftwareVersions[-1],
+        study={name: str(first.get(name)) for name in _STUDY_KEYWORDS if name in first},
+        instances=tuple(
+            Instance(one.SOPClassUID, one.SeriesInstanceUID, one.SOPInstanceUID) for one in datasets
+        ),
+    )
