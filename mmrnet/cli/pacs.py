@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import mmrnet
+from mmrnet.cli.configuration import Config
 from mmrnet.cli.options import ModelFolder, Out, RuntimeOption, Scheduler, out_folder
 from mmrnet.cli.terminal import complain, printable, progress_display
 from mmrnet.errors import PeerError
@@ -21,6 +22,7 @@ from mmrnet.pacs import defaults
 
 if TYPE_CHECKING:
     from mmrnet.pacs.overview import Status
+    from mmrnet.pacs.peers import Destination
 
 __all__ = ["batch", "serve", "status"]
 
@@ -37,6 +39,7 @@ Eligible = Annotated[
         "May be repeated. Without it, nothing is sent.",
     ),
 ]
+AeTitle = Annotated[str, typer.Option(envvar="MMRNET_AE_TITLE", help="Our own DICOM title.")]
 Resend = Annotated[
     bool, typer.Option("--resend", help="Also replace the results that another model sent.")
 ]
@@ -51,6 +54,7 @@ def batch(
     out: Out,
     model: ModelFolder = None,
     send_to: SendTo = None,
+    ae_title: AeTitle = defaults.AE_TITLE,
     eligible: Eligible = None,
     resend: Resend = False,
     retry: Retry = False,
@@ -61,10 +65,11 @@ def batch(
     time_limit: TimeLimit = defaults.TIME_LIMIT_S,
     runtime: RuntimeOption = "auto",
     scheduler: Scheduler = None,
+    config: Config = None,
 ) -> None:
     """Score the new and changed studies under a folder, and write results.csv."""
     with _stopping() as stop, progress_display() as progress:
-        _check_sending(send_to, eligible)
+        destination = _checked_destination(send_to, eligible, ae_title)
         loaded = mmrnet.load_model(model, runtime=runtime)
         by = loaded.recipe.decision.by
         if subtypes and not by:
@@ -75,7 +80,7 @@ def batch(
             root,
             loaded,
             out,
-            send_to=send_to,
+            send_to=destination,
             eligible=eligible,
             resend=resend,
             retry=retry,
@@ -103,7 +108,7 @@ def serve(
     model: ModelFolder = None,
     port: Annotated[int, typer.Option(min=0, max=65535)] = defaults.PORT,
     host: Annotated[str, typer.Option(help="Any but loopback needs --allow.")] = defaults.HOST,
-    ae_title: Annotated[str, typer.Option(envvar="MMRNET_AE_TITLE")] = defaults.AE_TITLE,
+    ae_title: AeTitle = defaults.AE_TITLE,
     allow: Annotated[
         list[str] | None,
         typer.Option(metavar="AET[@NETWORK]", help="Who may call. May be repeated."),
@@ -126,13 +131,14 @@ def serve(
     ] = defaults.KEEP_HOURS,
     time_limit: TimeLimit = defaults.TIME_LIMIT_S,
     runtime: RuntimeOption = "auto",
+    config: Config = None,
 ) -> None:
     """Be a DICOM node: receive CT studies, score them, and send the results back."""
     with _stopping() as stop:
         from mmrnet.pacs.peers import Tls
         from mmrnet.pacs.receiver import parse_callers
 
-        _check_sending(send_to, eligible)
+        destination = _checked_destination(send_to, eligible, ae_title)
         with _usage("--allow"):
             parse_callers(allow or (), host)
         tls = Tls(ca=tls_ca, certificate=tls_certificate, key=tls_key)
@@ -146,7 +152,7 @@ def serve(
             ae_title=ae_title,
             allow=allow or (),
             tls=None if tls == Tls() else tls,
-            send_to=send_to,
+            send_to=destination,
             eligible=eligible,
             resend=resend,
             retry=retry,
@@ -187,15 +193,16 @@ def _counts(found: "Status") -> str:
     return ", ".join(f"{getattr(found, name)} {name.replace('_', ' ')}" for name in names)
 
 
-def _check_sending(send_to: str | None, eligible: list[str] | None) -> None:
+def _checked_destination(
+    send_to: str | None, eligible: list[str] | None, ae_title: str
+) -> "Destination | None":
     from mmrnet.pacs.eligibility import Eligibility
     from mmrnet.pacs.peers import parse_destination
 
     with _usage("--eligible"):
         Eligibility(eligible or ())
-    if send_to is not None:
-        with _usage("--send-to"):
-            parse_destination(send_to)
+    with _usage("--send-to"):
+        return None if send_to is None else parse_destination(send_to, calling_ae=ae_title)
 
 
 @contextmanager

@@ -1,0 +1,98 @@
+import runpy
+from pathlib import Path
+
+import pytest
+import typer
+
+from mmrnet.cli import app
+from mmrnet.cli.configuration import parse_with_config
+
+PIPELINES = Path(__file__).parents[2] / "pipelines"
+SITE = """
+model: models/current
+spool: /var/lib/node
+out: results
+root: ../exports
+ae-title: 007
+quiet_time: 5
+retry: true
+allow: PACS@10.0.0.5
+eligible:
+  - accessions=eligible.txt
+  - description=colon/rectum
+days: 7
+"""
+
+
+def options_of(name, *line):
+    return typer.main.get_command(app).commands[name].make_context(name, [*map(str, line)]).params
+
+
+def script_parser():
+    return runpy.run_path(str(PIPELINES / "pacs_batch.py"))["arguments"]()
+
+
+def script_options(*line):
+    return parse_with_config(script_parser(), [*map(str, line)])
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "site.yaml").write_text(SITE.replace("/var/lib", str(tmp_path / "lib")))
+    return tmp_path / "site.yaml"
+
+
+def test_one_file_serves_all_three_with_paths_beside_it(file, tmp_path, monkeypatch):
+    monkeypatch.setenv("MMRNET_MODEL", "left-over")
+    node, batch = (options_of(name, "--config", file) for name in ("serve", "batch"))
+    script = vars(script_options("--config", file))
+    for found in (node, batch, script):
+        assert Path(found["model"]) == tmp_path / "models/current"
+        rules = [f"accessions={tmp_path}/eligible.txt", "description=colon/rectum"]
+        assert (list(found["eligible"]), found["retry"]) == (rules, True)
+    assert Path(node["spool"]) == tmp_path / "lib/node"
+    assert (node["ae_title"], node["quiet_time"], *node["allow"]) == ("007", 5, "PACS@10.0.0.5")
+    assert Path(batch["root"]) == script["root"] == tmp_path / "../exports"
+    assert Path(batch["out"]) == script["out"] == tmp_path / "results"
+    assert script["days"] == 7
+
+
+def test_the_command_line_replaces_the_files_values_and_lists(file):
+    line = ("--eligible", "code=1", "--config", file, "--model=other")
+    script = script_options(*line, "--pull-from", "PACS@127.0.0.1:1", "--accessions", "list")
+    for found in (options_of("serve", *line), options_of("batch", "here", *line), vars(script)):
+        assert (Path(found["model"]), list(found["eligible"])) == (Path("other"), ["code=1"])
+    assert (script.root, script.accessions) == (None, Path("list"))
+
+
+def test_every_option_of_the_pull_may_stand_in_the_nodes_file(tmp_path):
+    names = {one.option_strings[-1][2:] for one in script_parser()._actions}
+    node = {one.opts[0][2:] for one in typer.main.get_command(app).commands["serve"].params}
+    (tmp_path / "all.yaml").write_text("\n".join(f"{n}: x" for n in names - node - {"help"}))
+    assert options_of("serve", "--spool", tmp_path, "--config", tmp_path / "all.yaml")["port"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("out: a\nsendto: b", r"line 2: 'sendto' is not an option. Did you mean 'send-to'"),
+        ("eligible: all\neligible: code=1", "line 2: 'eligible' is given twice"),
+        ("send-to:", "needs a value"),
+        ("model: {a: b}", "needs a value"),
+        ("model: [a, b]", "takes one value"),
+        ("retry: perhaps", "true or false"),
+        ("config: other.yaml", "is not an option"),
+        ("port = 104", "gives no options"),
+        ("out: a\n\tmodel: b", "line 2, is not YAML"),
+        (None, "cannot be read"),
+    ],
+)
+def test_a_faulty_file_is_refused_with_the_place(tmp_path, capsys, text, message):
+    file = tmp_path / "site.yaml"
+    if text:
+        file.write_text(text)
+    with pytest.raises(typer.BadParameter, match=message):
+        options_of("batch", "--config", file)
+    with pytest.raises(SystemExit):
+        script_options("--config", file)
+    assert message in capsys.readouterr().err
