@@ -66,6 +66,7 @@ def prepare_once(modality: Modality, case: Case) -> CachedCase:
     with suppress(OSError, ValueError, EOFError):  # Absent or damaged: made again below.
         cached = CachedCase(file=pixels, **json.loads(record.read_bytes()))
         cached.open()
+        record.touch()  # The least recently used are pruned first.
         return cached
 
     prepared = modality.prepare(case)

@@ -60,6 +60,7 @@ class _Encode:
 def _is_whole(file: Path) -> bool:
     try:
         np.load(file, mmap_mode="r")
+        file.touch()  # The least recently used are pruned first.
     except (OSError, ValueError, EOFError):
         return False
     return True

@@ -16,7 +16,7 @@ from mmrnet.core.recipe import DecisionConfig
 from mmrnet.core.result import Result
 from mmrnet.errors import ImageError, ModelError, RunError
 from mmrnet.hardware import RuntimeName
-from mmrnet.notices import NO_SIGNAL_WARNING
+from mmrnet.notices import NO_SIGNAL_WARNING, PHANTOM_WARNING
 from mmrnet.storage import whole
 from mmrnet.tables.identifiers import id_key
 
@@ -42,6 +42,15 @@ class FusedModel:
         )
         self.id = model_id or seal_of(self.joint)
         self.classes = next(iter(members.values())).manifest.classes
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What every output of this model must say."""
+        applies = {
+            PHANTOM_WARNING: any(one.manifest.phantom for one in self.members.values()),
+            NO_SIGNAL_WARNING: not self.decision.calibration.informative,
+        }
+        return tuple(warning for warning in applies if applies[warning])
 
     def predict(self, *paths: str | os.PathLike[str], out: Path | None = None) -> Result:
         """Return the result of one patient, given a path to each kind of image that they have.
@@ -91,7 +100,7 @@ class FusedModel:
             self.classes,
             DecisionConfig(),
             path=" + ".join(result.path for result in usable),
-            warnings=tuple(dict.fromkeys(warnings)),
+            warnings=tuple(dict.fromkeys([*self.warnings, *warnings])),
             source=" + ".join(str(result.source) for result in usable),
             identifiers=usable[0].identifiers,
             target=self.classes.target,

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from mmrnet.core.cache_limit import cache_in_use
 from mmrnet.core.modality import Progress, silent
 from mmrnet.core.model import Model, load_model
 from mmrnet.core.model_folder import MANIFEST
@@ -57,7 +58,7 @@ def evaluate(
         log.info("%s", note)
     outputs = Outputs(folder, Path(cohort), table, subgroups, model.recipe.decision.by)
     baseline = [outputs.column(name) for name in clinical]
-    with locked(folder), pool_for(table.patients, folder, scheduler) as pool:
+    with locked(folder), cache_in_use(), pool_for(table.patients, folder, scheduler) as pool:
         intake = take_in(
             table.patients,
             model.modality,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mmrnet.core.cache_limit import cache_in_use
 from mmrnet.core.decision import fit_decision
 from mmrnet.core.fused import FusedModel
 from mmrnet.core.modality import Progress, silent
@@ -15,7 +16,6 @@ from mmrnet.core.recipe import Recipe
 from mmrnet.core.result import Result
 from mmrnet.errors import ModelError, TableError
 from mmrnet.execution import Pool
-from mmrnet.notices import PHANTOM_WARNING
 from mmrnet.report import RunFacts
 from mmrnet.storage import digest
 from mmrnet.tables import (
@@ -81,7 +81,7 @@ def fuse(
         for cohort, model in zip(cohorts, loaded, strict=True)
     ]
     outputs = Outputs(folder, Path(cohorts[0]), tables[0], subgroups, None)
-    with locked(folder), Pool() as pool:
+    with locked(folder), cache_in_use(), Pool() as pool:
         excluded: list[Exclusion] = []
         first, second = (
             _scored(*pair, excluded, pool, progress) for pair in zip(tables, loaded, strict=True)
@@ -127,7 +127,7 @@ def fuse(
         final = fitted([])
         facts = RunFacts(
             classes=final.classes,
-            warnings=(PHANTOM_WARNING,) * any(model.manifest.phantom for model in loaded),
+            warnings=final.warnings,
             cut_offs_from="the patients of the other folds",
             card={
                 "Model id": final.id,

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from mmrnet.core.cache_limit import cache_in_use
 from mmrnet.core.decision import decision_for
 from mmrnet.core.gate import fit_gate, gate_sample
 from mmrnet.core.modality import Progress, silent
@@ -42,6 +43,7 @@ class Recalibrated:
     guarantee: str
 
 
+@cache_in_use()
 def calibrate(
     cohort: str | os.PathLike[str],
     model: Model | str | os.PathLike[str] | None,
@@ -103,7 +105,9 @@ def calibrate(
     decision = decision_for(fusion, fusion(views), labels, config.targets, subtypes)
     # Calibration keeps the order of the scores, so fitting it on these patients spoils nothing.
     band = guaranteed_band(labels, decision.probability(views), config.targets, confidence)
-    if band:
+    if not decision.calibration.informative:
+        guarantee = "No guarantee: the model makes no call."
+    elif band:
         guarantee = (
             f"Below {band.low:.4g} it misses at most {100 * (1 - sensitivity):.3g}% of "
             f"{old.classes.positive}, and from {band.high:.4g} it calls at most "

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from mmrnet.core.cache_limit import cache_in_use
 from mmrnet.core.ensemble import Scores
 from mmrnet.core.modality import Modality, Progress, modality_named, modality_of, silent
 from mmrnet.core.model import Model
@@ -122,7 +123,7 @@ def train(
         log.warning(
             "There is no GPU, so this recipe may take days. 'ct-quick' and 'slide-msi' suit a CPU."
         )
-    with locked(folder), pool_for(table.patients, folder, scheduler) as pool:
+    with locked(folder), cache_in_use(), pool_for(table.patients, folder, scheduler) as pool:
         intake = take_in(
             table.patients, modality, pool=pool, progress=progress, time_limit_s=time_limit_s
         )
