@@ -12,7 +12,7 @@ from mmrnet.errors import ImageError
 __all__ = ["Mask", "Segment", "choose_segment"]
 
 MIN_VOXELS = 16
-MAX_LITRES = 10
+MAX_LITRES = 5
 _GAS_HU = -950  # Aerated lung and ground-glass nodules lie above it.
 _LISTED_SEGMENTS = 12
 

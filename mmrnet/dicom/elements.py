@@ -68,6 +68,13 @@ class Elements:
             text = "".join(letter if letter.isprintable() else " " for letter in text).strip()
         return sys.intern(text)
 
+    def private_text(self, creator: str, tag: int) -> str:
+        """Return a private element's text, if its block was reserved by `creator`."""
+        elements = (self._raw.get(one) for one in (private_creator(tag), tag))
+        owner, value = (getattr(one, "value", None) or b"" for one in elements)
+        owner, value = (v.decode("latin-1") if isinstance(v, bytes) else v for v in (owner, value))
+        return str(value).strip(" \0") if str(owner).strip(" \0") == creator else ""
+
     def numbers(self, keyword: str, count: int) -> tuple[float, ...] | None:
         """Return `count` finite numbers from a decimal string, or None."""
         parts = self.raw(keyword).strip(b" \0").replace(b",", b".").split(b"\\")
@@ -117,6 +124,11 @@ class Parsed:
     size: int = 0  # Of the inflated stream, if it is deflated.
     pixel_offset: int = 0
     pixel_length: int = 0
+
+
+def private_creator(tag: int) -> int:
+    """Return the tag that names the owner of a private element's block."""
+    return tag & 0xFFFF0000 | tag >> 8 & 0xFF
 
 
 def looks_like_dicom(start: bytes) -> bool:

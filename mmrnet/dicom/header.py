@@ -18,7 +18,15 @@ from pydicom.dataset import Dataset
 
 from mmrnet.dicom import limits
 from mmrnet.dicom.authorship import marks_own_result
-from mmrnet.dicom.elements import UNDEFINED_LENGTH, Elements, Parsed, looks_like_dicom, parse, skim
+from mmrnet.dicom.elements import (
+    UNDEFINED_LENGTH,
+    Elements,
+    Parsed,
+    looks_like_dicom,
+    parse,
+    private_creator,
+    skim,
+)
 from mmrnet.dicom.files import Skipped, Source, brief
 from mmrnet.dicom.image_kind import ImageKind, image_kind
 
@@ -36,7 +44,15 @@ _KEYWORDS = """
     FrameOfReferenceUID ImageComments MultienergyCTCharacteristicsSequence
     MonoenergeticEnergyEquivalent
 """
-_TAGS = frozenset(keyword_dict[keyword] for keyword in _KEYWORDS.split())
+# GE's Image Browser Annotation, such as "70keV", is often the only record of a GSI image's energy.
+_GE_ANNOTATION = 0x00531066
+_TAGS = frozenset(
+    [
+        *(keyword_dict[keyword] for keyword in _KEYWORDS.split()),
+        _GE_ANNOTATION,
+        private_creator(_GE_ANNOTATION),
+    ]
+)
 _FUNCTIONAL_GROUPS = (
     "PlanePositionSequence",
     "PlaneOrientationSequence",
@@ -327,6 +343,7 @@ def _frame(
     kind, kev = image_kind(
         *image_type[2:],
         *map(tags.text, ("SeriesDescription", "ImageComments", "FrameComments")),
+        tags.private_text("GEHC_CT_ADVAPP_001", _GE_ANNOTATION),
         kev=spectral.double("MonoenergeticEnergyEquivalent"),
     )
     moment = tags.text("FrameAcquisitionDateTime")[8:] or tags.text("AcquisitionTime")

@@ -16,10 +16,17 @@ ImageKind = Literal[
 
 ROUTINE_KEV = 70.0  # Iodine is about as bright as at 120 kV.
 _STAND_IN_KEV = (65, 80)
-_MONO = r"mono ?-?(e\b|e(?=\d)|energ\w*|chrom\w*|\+|plus)|\b(mono|vmi|vms|vme)(?![a-z])"
+_MONO = (
+    r"mono ?-?(e\b|e(?=\d)|energ\w*|chrom\w*|\+|plus)|\b(mono|vmi|vms|vme)(?![a-z])"
+    r"|\bme(?= ?([4-9]|1\d)\d\b(?! ?m[lm]))"
+)
 _KEV = rf"(?<![\d.])(\d{{2,3}}(?:\.\d+)?)[ -]?ke ?v|(?:{_MONO}|\bkev)[ :=(-]*(\d{{2,3}})\b(?! ?mm)"
-_IODINE = (
-    r"(?<!with )(?<!mit )(?<!avec )\b(iodine|iode?|jod)\b(?![ :-]*(\d{3}|\d+ ?ml|[ck]ontr|iv\b))"
+_IODINE = r"\b(iodine|iode?|jod)\b"
+# Words about the injection or the protocol, which say nothing of the kind of image.
+_DECOYS = (
+    r"(\b(with|mit|avec|post|pre|after|apres|nach|iv|sans)|allerg\w*( to| a l.| gegen)?)"
+    rf"[ :-]*{_IODINE}"
+    rf"|{_IODINE}[ :-]*(\d{{3}}|\d+ ?ml|[ck]ontr|iv\b|km\b|allerg|inj)|\bmono[ -]?(phas|bolus)"
 )
 # The first that matches holds: an image without iodine may also name iodine, and its energy.
 _WORDS: dict[ImageKind, str] = {
@@ -28,8 +35,8 @@ _WORDS: dict[ImageKind, str] = {
         r"|(max|min)\w* intensity"
     ),
     "virtual_unenhanced": (
-        r"(?<![a-z])(vnc|vni|vue)(?![a-z]| axiale)"
-        r"|\bvirt\w*\.? ?-?(non|un ?-?enh|nativ|plain|sans|sin)"
+        r"(?<![a-z])((de)?vnc|vni|vue)(?![a-z]| axiale)"
+        r"|\bvirt\w*\.? ?-?(non|un ?-?enh|nativ|plain|sans|sin)|(contrast\w*|nati\w+) virtu"
         r"|\bmat removed|iodine (remov|suppress)|suppressed iodine|\bwater ?[(/-] ?iod"
         r"|虚拟平扫|仮想単純"
     ),
@@ -40,6 +47,7 @@ _WORDS: dict[ImageKind, str] = {
         r"|\bz ?-?eff|\beff(ective)?[ -]?(z\b|atomic)|\belectron dens|\brho ?/? ?z\b|\buric acid"
         r"|\b(calcium|ca) ?-?supp|\bvn ?ca\b|\b(water|calcium|fat|hap) ?\((water|calcium|fat|hap)\)"
         r"|contrast-enh\w*\.? struct|\bsbi\b|\bpbv\b|\bsubtra[ck]t|\bbone remov|\bce ?-?boost"
+        r"|\bpure ?(lumen|calcium)"
     ),
     "monoenergetic": rf"{_MONO}|(?<![a-z])ke ?v\b",
     # One tube of a Siemens dual-source scan, or the high-energy half of a GE scan.
@@ -61,7 +69,7 @@ def image_kind(*texts: str, kev: float | None = None) -> tuple[ImageKind, float 
     >>> image_kind("Abdomen", "MonoE 50keV[HU]"), image_kind("Water(Iodine)")
     (('monoenergetic', 50.0), ('virtual_unenhanced', None))
     """
-    words = plain_words(" | ".join(texts))
+    words = re.sub(_DECOYS, " ", plain_words(" | ".join(texts)))
     kind = next((kind for kind, pattern in _WORDS.items() if re.search(pattern, words)), None)
     if kind != "monoenergetic" and (kind in _NAMES or not kev):
         return kind or "conventional", None

@@ -13,10 +13,9 @@ from mmrnet.dicom.phase_choice import measure_series, sampled_slices
 from mmrnet.dicom.region import regions_of
 from mmrnet.dicom.series import Series, with_stack
 
-_OVERLAP_MM = 30  # Or a quarter of the shorter stack, if that is more.
 _FIELD_CHANGE = 0.25  # Each bed position may have its own field of view.
 _PAUSE_S = 25  # The next phase comes later than this.
-_PAUSE_IN_NAMED_PHASE_S = 90
+_LONG_PAUSE_S = 90  # For a second breath-hold, where the names say that it is one scan.
 _SEAM_HU = 9  # Neighbouring slices of one scan differ by about half of this at most.
 
 
@@ -50,17 +49,19 @@ def _continues(first: Series, second: Series) -> bool:
     if not geometry.can_stack(first.frames[0], second.frames[0], tolerance=_FIELD_CHANGE):
         return False
     overlap = _depths(first, first)[-1] - _depths(second, first)[0]
-    shorter = min(first.coverage_mm, second.coverage_mm)
-    most = min(shorter / 2, max(_OVERLAP_MM, shorter / 4))
+    most = min(first.coverage_mm, second.coverage_mm) / 2
     if not -2.1 * (first.step_mm or 0) <= overlap < most or not _may_be_one_phase(first, second):
         return False
-    is_named_alike = first.description and first.description == second.description
     if (
-        not is_named_alike
+        not _are_named_alike(first, second)
         and len({"abdomen" in (regions_of(one) or {"abdomen"}) for one in (first, second)}) > 1
     ):
         return False
     return _match_at_seam(first, second)
+
+
+def _are_named_alike(first: Series, second: Series) -> bool:
+    return bool(first.description) and first.description == second.description
 
 
 def _may_be_one_phase(first: Series, second: Series) -> bool:
@@ -70,7 +71,7 @@ def _may_be_one_phase(first: Series, second: Series) -> bool:
     times = [[f.time for f in one.frames if f.time is not None] for one in (first, second)]
     pause_s = max(map(min, times)) - min(map(max, times)) if all(times) else 0
     is_named = first.phase == second.phase and first.phase in (*TIMED_PHASES, "unenhanced")
-    return pause_s <= (_PAUSE_IN_NAMED_PHASE_S if is_named else _PAUSE_S)
+    return pause_s <= (_LONG_PAUSE_S if is_named or _are_named_alike(first, second) else _PAUSE_S)
 
 
 def _match_at_seam(first: Series, second: Series) -> bool:

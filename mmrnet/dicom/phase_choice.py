@@ -65,6 +65,16 @@ def choose_phase(candidates: Sequence[Series], wanted: Phase) -> PhaseChoice:
         return PhaseChoice(list(series.values()), {one.id for one in kept})
 
     measured = [one for one in kept if one.id in comparable and organs(one)]
+    # Processing changes the organs' level, and an anonymiser may have removed the words for it.
+    altered = {
+        one.id
+        for one in measured
+        for source in measured
+        if levels[source.id].venous and _may_derive_from(one, source)
+        if abs(organs(one) - organs(source)) > _CLEAR_HU
+    }
+    kept = [one for one in kept if one.id not in altered]
+    measured = [one for one in measured if one.id not in altered]
     if measured and wanted in ("portal venous", "unenhanced"):
         sign = 1 if wanted == "portal venous" else -1
         routine = [organs(one) for one in measured if _is_routine(one)]
@@ -83,6 +93,13 @@ def choose_phase(candidates: Sequence[Series], wanted: Phase) -> PhaseChoice:
     if wanted != "unenhanced":
         kept = [one for one in kept if one.phase == "enhanced"] or kept
     return PhaseChoice(list(series.values()), {one.id for one in kept}, undecided=True)
+
+
+def _may_derive_from(series: Series, source: Series) -> bool:
+    """Tell whether a series is derived, and no stated time parts it from a conventional one."""
+    terms = series.frames[0].image_type[0], source.frames[0].image_type[0]
+    apart_s = abs(series.time_s - source.time_s) if series.time_s and source.time_s else 0
+    return terms == ("DERIVED", "ORIGINAL") and _is_routine(source) and apart_s <= _SAME_START_S
 
 
 def _stands_out(series: Series, difference_hu: float) -> bool:

@@ -14,7 +14,7 @@ from mmrnet.dicom.passes import grouped, split_passes
 from mmrnet.dicom.phase import Phase, ap_is_arterial, phase_from_tags
 
 _NOT_SLICES = re.compile(r"LOCALI[SZ]ER|SCOUT|SURVIEW|TOPOGRAM|SCREEN ?SAVE")
-_PROJECTIONS = re.compile(r"(^|[ _])(MIP|MINIP|MAX_IP|MIN_IP|VRT?|PJN|PROJECTION IMAGE)$")
+_PROJECTIONS = re.compile(r"(^|[ _])(MIP|MINIP|M(AX|IN)(_IP|IMUM)|VRT?|PJN|PROJECTION IMAGE)$")
 _MIN_STACK = 3  # Fewer frames beside a real stack are strays.
 _THICKEST_SLICE_MM = 10
 _OVERLAPPING_SLAB_MM = 8

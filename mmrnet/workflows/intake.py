@@ -8,6 +8,8 @@ from datetime import date
 from functools import partial
 from pathlib import Path
 
+from scipy.cluster.hierarchy import DisjointSet
+
 from mmrnet.core.cache import CachedCase, prepare_once
 from mmrnet.core.duplicates import same_study
 from mmrnet.core.modality import Modality, Progress
@@ -130,7 +132,10 @@ def exclusion_of(patient: Patient, reason: str, kind: str) -> Exclusion:
 def _overlaps(
     images: Sequence[Sequence[CachedCase]], model: Manifest | None
 ) -> tuple[list[set[int]], set[int]]:
-    """Return the patients who share a study with each, and those who share one with the model."""
+    """Return the patients who share a study with each, and those who share one with the model.
+
+    Two series that do not overlap are of one study all the same if each matches a third.
+    """
     cases = [(patient, case) for patient, own in enumerate(images) for case in own]
     owners = defaultdict(set)
     for patient, case in cases:
@@ -144,7 +149,12 @@ def _overlaps(
     sharing = [{other for other in alike.get(n, ()) if other >= 0} for n in range(len(images))]
     for patient, case in cases:
         sharing[patient].update(*(owners[fingerprint] for fingerprint in case.fingerprints))
-    return sharing, seen
+    groups = DisjointSet(range(len(images)))
+    for patient, others in enumerate(sharing):
+        for other in others:
+            groups.merge(patient, other)
+    sharing = [groups.subset(patient) for patient in range(len(images))]
+    return sharing, seen.union(*(sharing[patient] for patient in seen))
 
 
 def _read(modality: Modality, row: CohortRow) -> CachedCase | str:

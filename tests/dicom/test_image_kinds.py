@@ -41,6 +41,9 @@ def described(text):
         (described("ABD_VUE_2.5"), "virtual non-contrast"),
         (described("Water(Iodine)"), "virtual non-contrast"),
         ({"ImageComments": "Virtual Unenhanced"}, "virtual non-contrast"),
+        (described("Sans contraste virtuel"), "virtual non-contrast"),
+        (described("Abdomen Qr40 ME 50"), "at 50 keV"),
+        (described("PureLumen"), "material"),
         (typed("VMI") | energy(50), "at 50 keV"),
         (typed("VMI") | energy(140) | {"syntax": uid.ExplicitVRBigEndian}, "at 140 keV"),
         (typed("GSI MONO"), "unstated energy"),
@@ -74,6 +77,10 @@ def test_an_unusable_kind_is_refused_alone_and_loses_to_routine_slices(tmp_path,
         "Abdomen with iodine contrast",
         "Iodine 350 100ml",
         "Abdomen monophasic",
+        "Abdomen mono phase",
+        "Abdomen post iodine",
+        "Iodine allergy, premedicated",
+        "Allergie à l'iode",
         "DE_Abdomen 1.5 Q30f M_0.5",
         "Conventional, iDose (3)",
         "GSI Abdomen 120kV",
@@ -95,6 +102,16 @@ def test_the_energy_of_a_multiframe_file_is_read_and_comments_are_not_kept(tmp_p
     assert "Erin" not in repr(series.frames)
 
 
+@pytest.mark.parametrize("syntax", [uid.ImplicitVRLittleEndian, uid.ExplicitVRBigEndian])
+@pytest.mark.parametrize(("creator", "kev"), [("GEHC_CT_ADVAPP_001", 45), ("OTHER", None)])
+def test_the_energy_is_read_from_ges_private_annotation(tmp_path, syntax, creator, kev):
+    slices = make_slices(*abdomen())
+    for one in slices:
+        one.private_block(0x53, creator, create=True).add_new(0x66, "LO", "45keV")
+    save(slices, tmp_path, syntax=syntax)
+    assert find_studies(tmp_path)[0].series[0].kev == kev
+
+
 def test_70_kev_stands_in_only_where_its_phase_has_no_conventional_series(tmp_path):
     add(tmp_path, 2, "unenhanced")
     for number, kev in {3: 50, 4: 77, 5: 70}.items():
@@ -104,6 +121,15 @@ def test_70_kev_stands_in_only_where_its_phase_has_no_conventional_series(tmp_pa
     assert "stands in" in volume.warnings[0]
     add(tmp_path, 6, brighter=-8)
     assert chosen(tmp_path) == "6"
+
+
+@pytest.mark.parametrize("terms", [DERIVED, ["DERIVED", "PRIMARY", "AXIAL"]])
+@pytest.mark.parametrize("time", ["100100", ""])
+def test_an_unnamed_brighter_result_of_the_same_acquisition_loses(tmp_path, terms, time):
+    tags = {"SeriesDescription": "", "AcquisitionTime": time}
+    add(tmp_path, 2, **tags)
+    add(tmp_path, 3, brighter=45, ImageType=terms, SliceThickness=1.5, **tags)
+    assert chosen(tmp_path) == "2"
 
 
 def test_a_recipe_may_ask_for_an_energy(tmp_path):

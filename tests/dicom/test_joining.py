@@ -26,6 +26,12 @@ def test_parts_of_one_scan_are_read_as_the_whole(tmp_path, overlap, one_series):
     assert_same(read_ct(tmp_path), HU, AFFINE)
 
 
+def test_a_second_breath_hold_with_a_long_overlap_is_joined(tmp_path):
+    add(tmp_path, 2, 0, 16, SeriesDescription="Abdomen", AcquisitionTime="100100")
+    add(tmp_path, 3, 8, 24, SeriesDescription="Abdomen", AcquisitionTime="100140")
+    assert_same(read_ct(tmp_path), HU, AFFINE)
+
+
 def test_three_parts_are_joined_and_each_can_be_asked_for(tmp_path):
     for number, name in enumerate(["Pelvis", "Abdomen venous", "Liver"]):
         add(tmp_path, number, 8 * number, 8 * number + 8, SeriesDescription=name)

@@ -12,7 +12,10 @@ from scipy import ndimage
 
 import mmrnet
 from mmrnet.core.duplicates import MAX_IDS, StudySignature, same_study
+from mmrnet.core.modality import silent
 from mmrnet.ct.modality import CtModality
+from mmrnet.tables import read_cohort
+from mmrnet.workflows.intake import pool_for, take_in
 
 
 def anatomy(seed):
@@ -74,6 +77,20 @@ def test_a_uid_that_very_many_share_joins_nobody(caplog):
     constant = [(n, StudySignature(uids=("constant", f"own{n // 2}"))) for n in range(MAX_IDS + 1)]
     assert same_study(constant)[0] == {1}
     assert "share a UID" in caplog.text
+
+
+def test_two_parts_of_a_study_are_one_patient_through_the_whole(tmp_path):
+    image = anatomy(0)
+    parts = {"a": image.slicer[:, :, :50], "b": image.slicer[:, :, 22:], "c": image}
+    for name, part in parts.items():
+        saved(part, tmp_path / f"{name}.nii", enhancement=2)
+    rows = "".join(f"{name},{name}.nii,pMMR\n" for name in parts)
+    (tmp_path / "cohort.csv").write_text(f"patient_id,path,label\n{rows}d,absent.nii,dMMR\n")
+    patients = read_cohort(tmp_path / "cohort.csv").patients
+    modality = CtModality(mmrnet.load_recipe("mmrnet", {"ct.selection.phase": "any"}))
+    with pool_for(patients, tmp_path, None) as pool:
+        intake = take_in(patients, modality, pool=pool, progress=silent)
+    assert len(intake.patients) == 1
 
 
 def test_train_keeps_one_id_of_a_study_and_evaluate_knows_its_other_series(tmp_path):
