@@ -53,4 +53,4 @@ def _caption(prepared: Prepared, view: str, position: int, heat: np.ndarray) -> 
     if not (names and by_row.any()):
         return f"{view.capitalize()} reformat"
     from_top = int((by_row.argmax() + 0.5) * len(names) / len(by_row))
-    return f"{view.capitalize()} reformat, with its peak at\n{names[-1 - from_top]}"
+    return f"{view.capitalize()}, with its peak at\n{names[-1 - from_top]}"
