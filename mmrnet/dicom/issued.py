@@ -9,7 +9,6 @@ from pydantic import BaseModel
 from pydicom import Dataset, dcmread
 from pydicom.errors import InvalidDicomError
 from pydicom.uid import KeyObjectSelectionDocumentStorage
-from pydicom.valuerep import DT
 
 __all__ = ["FIRST_SERIES", "SERIES_STEP", "Issued", "is_rejection_note", "read_issued"]
 
@@ -48,7 +47,8 @@ class Issued(BaseModel, frozen=True):
     def origin(self) -> Dataset:
         """Return the patient and study attributes for another object of the same study."""
         origin = Dataset()
-        origin.update(dict.fromkeys(_LEFT_EMPTY, "") | self.study)
+        for keyword, value in (dict.fromkeys(_LEFT_EMPTY, "") | self.study).items():
+            setattr(origin, keyword, value)
         return origin
 
     def references(self) -> list[Dataset]:
@@ -81,7 +81,7 @@ def read_issued(files: Sequence[Path]) -> Issued | None:
     return Issued(
         kind="withdrawal" if WITHDRAWN in first.SeriesDescription else "result",
         number=1 + (int(first.SeriesNumber) - FIRST_SERIES) // SERIES_STEP,
-        time=DT(first.ContentDate + first.ContentTime).isoformat(),
+        time=datetime.datetime.fromisoformat(f"{first.ContentDate}T{first.ContentTime}"),
         model=first.SoftwareVersions[-1],
         study={name: str(first.get(name)) for name in _STUDY_KEYWORDS if name in first},
         instances=tuple(

@@ -187,7 +187,8 @@ def _report(statement: Statement, origin: Dataset, series: Series | None) -> Dat
     # highdicom takes the patient from the first evidence, and logs a name that it finds odd.
     subject = copy.deepcopy(origin)
     subject.PatientName = None
-    subject.update({uid: subject.get(uid, "") for uid in ("SOPInstanceUID", "SeriesInstanceUID")})
+    for keyword in ("SOPInstanceUID", "SeriesInstanceUID"):
+        setattr(subject, keyword, subject.get(keyword, ""))
     subject.SOPClassUID = used[0].SOPClassUID if used else SecondaryCaptureImageStorage
     report = sr.ComprehensiveSR(
         evidence=[subject, *used],
