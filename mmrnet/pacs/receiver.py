@@ -7,20 +7,23 @@ import socket
 import socketserver
 import ssl
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 from pydicom import uid
 from pynetdicom import AE, AllStoragePresentationContexts, build_context, evt
 from pynetdicom.events import Event
+from pynetdicom.pdu import A_ASSOCIATE_AC
 from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 from pynetdicom.transport import ThreadedAssociationServer
 
 from mmrnet.errors import PeerError, RunError
+from mmrnet.pacs.messages import Conversation
 from mmrnet.pacs.peers import Tls, keep_identifiers_out_of_logs
 from mmrnet.pacs.spool import Spool
+from mmrnet.pacs.transfers import Ending, Transfer
 
 TRANSFER_SYNTAXES = (
     uid.ImplicitVRLittleEndian,
@@ -41,7 +44,7 @@ IDLE_LIMIT_S = 60
 
 _SOP_CLASSES = {Verification, *(one.abstract_syntax for one in AllStoragePresentationContexts)}
 _MAX_PDU_BYTES = 2**20
-_SUCCESS, _OUT_OF_RESOURCES, _CANNOT_UNDERSTAND = 0x0000, 0xA700, 0xC000
+_GRACE_S = 8  # Orthanc keeps an idle association open for 5 s.
 _CALLER_NOT_RECOGNISED = (1, 1, 3)
 _log = logging.getLogger(__name__)
 
@@ -100,11 +103,12 @@ def receiving(
         raise PeerError(f"Our AE title {ae_title!r} is not 1 to 16 plain characters.") from None
     entity.maximum_associations, entity.maximum_pdu_size = MAX_ASSOCIATIONS, _MAX_PDU_BYTES
     entity.network_timeout = IDLE_LIMIT_S
+    cut = threading.Event()
     handlers: list[Any] = [
-        (evt.EVT_CONN_OPEN, _read_in_bulk),
         (evt.EVT_CONN_CLOSE, _stop_waiting),
         (evt.EVT_REQUESTED, _negotiate, [callers]),
-        (evt.EVT_C_STORE, _store, [spool]),
+        (evt.EVT_PDU_SENT, _converse, [spool, cut]),
+        (evt.EVT_ESTABLISHED, _stand_by),
     ]
     try:
         server = entity.make_server(
@@ -123,6 +127,17 @@ def receiving(
         yield server.server_address[1]
     finally:
         server.shutdown()
+        # A study whose association we cut would be held, though all its images may have come.
+        _wait_for_transfers(spool, _GRACE_S)
+        cut.set()
+        server.cut_associations()
+        _wait_for_transfers(spool, _GRACE_S)
+
+
+def _wait_for_transfers(spool: Spool, limit_s: float) -> None:
+    deadline = time.monotonic() + limit_s
+    while spool.transfers.is_any_open() and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def _server_context(tls: Tls) -> ssl.SSLContext:
@@ -150,10 +165,6 @@ class _Server(ThreadedAssociationServer):
         super().__init__(*arguments, **options)
         self._tls = tls
         self._is_closed = False
-        # Its own handlers describe every message for a log that is not ours.
-        for event in (evt.EVT_DIMSE_RECV, evt.EVT_DIMSE_SENT, evt.EVT_PDU_RECV, evt.EVT_PDU_SENT):
-            for handler, _ in list(self.get_handlers(event)):  # type: ignore[misc]
-                self.unbind(event, handler)
 
     def process_request_thread(self, request: Any, client_address: Any) -> None:
         try:
@@ -174,6 +185,8 @@ class _Server(ThreadedAssociationServer):
         self._is_closed = True
         socketserver.BaseServer.shutdown(self)
         self.server_close()
+
+    def cut_associations(self) -> None:
         # An abort would wait for a peer that stalls in the middle of a message.
         for association in self.active_associations:
             with suppress(OSError, AttributeError):  # It has just ended.
@@ -184,23 +197,6 @@ def _is_readable(connection: socket.socket) -> bool:
     waiting = select.poll()
     waiting.register(connection, select.POLLIN)
     return bool(waiting.poll(1000 * IDLE_LIMIT_S))
-
-
-def _read_in_bulk(event: Event) -> None:
-    """Replace pynetdicom's reads of 4 KiB, which are slow."""
-    transport: Any = event.assoc.dul.socket
-    transport.recv = partial(_read, transport.socket)
-
-
-def _read(connection: socket.socket, count: int) -> bytearray:
-    data = bytearray()
-    while len(data) < count:
-        if hasattr(socket, "TCP_QUICKACK"):  # Or a sender that waits for ours loses 40 ms an image.
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
-        if not (more := connection.recv(min(count - len(data), _MAX_PDU_BYTES))):
-            break
-        data += more
-    return data
 
 
 def _stop_waiting(event: Event) -> None:
@@ -230,14 +226,26 @@ def _negotiate(event: Event, callers: list[Caller]) -> None:
     ]
 
 
-def _store(event: Event, spool: Spool) -> int:
-    caller = event.assoc.requestor.ae_title
+def _converse(event: Event, spool: Spool, cut: threading.Event) -> None:
+    """Take over the connection once it is accepted, on the thread that would otherwise read it."""
+    if not isinstance(event.pdu, A_ASSOCIATE_AC):
+        return
+    association: Any = event.assoc
+    transfer = Transfer(title=association.requestor.ae_title, address=association.requestor.address)
+    syntaxes = {one.context_id: one.transfer_syntax[0] for one in association.accepted_contexts}
+    conversation = Conversation(association.dul.socket.socket, syntaxes, spool, transfer)
+    ending: Ending = "broken"
     try:
-        spool.store(event.encoded_dataset())
-    except ValueError as error:
-        _log.warning("Refused an object from %r: %s.", caller, error)
-        return _CANNOT_UNDERSTAND
-    except OSError as error:
-        _log.warning("Refused an object from %r: %s.", caller, error.strerror)
-        return _OUT_OF_RESOURCES
-    return _SUCCESS
+        ending = conversation.answer_all()
+    finally:
+        if cut.is_set() and ending != "released":
+            ending = "interrupted"
+        try:
+            spool.transfers.end(transfer, ending)
+        finally:
+            conversation.close(ending)
+
+
+def _stand_by(event: Event) -> None:
+    """Keep the association's other thread from polling until the connection has closed."""
+    event.assoc.dul.join()
