@@ -49,15 +49,17 @@ SCAN_DATE = re.compile(r"((ct|scan|study|exam|imaging) )?date( of (ct|scan))?")
 NUMBERED = re.compile(rf".+ {_NUMBER}|.*(nummer|号)|(no|nr|n[uú]m[eé]ro) (?!of ).+")
 EVENT = re.compile(
     rf"{SCAN_DATE.pattern}|(.* )?(surgery|op|operation|resection|biopsy|diagnos\w+|dx|ct|scan|exam"
-    r"|treatment|therapy|death|follow ?up|recurrence|relapse|progression|contact)( .*)?"
+    r"|treatment|therapy|death|follow ?up|recurrence|relapse|progression|contact"
+    r"|op[eé]ra\w+|chirurg\w+|cirug\w+|手[术術]\w*)( .*)?"
 )
 MEASUREMENT = re.compile(
     rf"(?!.* {_NUMBER}$)(.* )?(age|days|size|diameter|volumen?|vol|area|count|pressure|bp|nodes"
     r"|platelets?|plt|thrombo\w+|wbc|leu[ck]o\w+|\w+cytes|\w+phils|cea|afp|ca ?\d+|cost"
-    r"|mm[23]?|cm[23]?|[mμud]?l)( .*)?"
+    r"|mm[23]?|cm[23]?|[mμud]?l|[gcp]tv|voxels?|firstorder|gl(cm|rlm|szm|dm))( .*)?"
 )
 FINDING = re.compile(
-    rf"{SITE.pattern}|y?[cp]?[tnm]|(?!.* (by|{_NUMBER})$)(.* )?(stage|stadium|tnm|grade|grading"
+    rf"{SITE.pattern}|y?[cp]?[tnm]|(?!.* (by|notes?|comments?|remarks?|{_NUMBER})$)(.* )?"
+    r"(stage|stadium|tnm|grade|grading"
     r"|differentiation|histolog\w+|morphology|diagnos\w+|(sub)?type|lo[ck]a\w+tion|location|side"
     r"|site|tissue|organ|treatment|therap\w+|chemo\w*|regimen|(neo)?adjuvant|surgery|procedure"
     r"|response|status|mutation|variant|[kn]ras|braf|egfr|mlh1|pms2|msh[26]|method|smok\w+|race"
@@ -68,7 +70,7 @@ LABELS = (
     re.compile(r"label"),
     re.compile(
         r"(?!.*\b(test(ed|ing)|done|performed|available|date|score|method|prob\w*|pred\w*)\b)"
-        r"(.* )?([dp]? ?mmrd?|msi ?h?|mismatch|microsatellite|ms status)(status)?( .*)?"
+        r"(.* )?([dp]? ?mmrd?|msi ?h?|mismatch|microsatellite|ms status)(status|状态)?( .*)?"
     ),
     re.compile(r"egfr( mutation)?( status)?|target|ground truth|(class|true) label"),
 )

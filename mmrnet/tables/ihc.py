@@ -13,8 +13,11 @@ from mmrnet.tables.messages import listed, source_of
 PROTEINS = ("MLH1", "PMS2", "MSH2", "MSH6")
 
 _OTHER_TEST = re.compile("methyl|promot|muta|germline|variant|date|clone")
-_LOSS_HEADER = re.compile("loss|lost|deficien|verlust|ausfall")
 _DETAIL = "(ihc|nuclear|protein|expression|staining|of)*"
+# The whole header must ask this: under "MLH1 (0=loss, 1=intact)" or "No loss", 1 is no loss.
+_LOSS_HEADER = re.compile(
+    rf"{_DETAIL}(loss|lost|deficien(t|cy)|verlust|ausfall){_DETAIL}(yn|yesno|janein|1yes(0no)?)?"
+)
 _LOST = re.compile(
     rf"{_DETAIL}((complete|total)?(los[st]|absen(t|ce))|deficient|notexpressed|no(?=.)|verlust"
     rf"|ausfall|ausgefallen|perte|perdue?|缺失){_DETAIL}"
@@ -70,7 +73,9 @@ def mmr_status(stains: pd.DataFrame, loss: str | None) -> tuple[pd.Series, tuple
 
     def is_lost(text: str, header: str) -> bool | None:
         word, answer = value_key(text), yes_or_no(text)
-        asks_for_loss = bool(_LOSS_HEADER.search(key(header)))
+        asks_for_loss = bool(
+            _LOSS_HEADER.fullmatch(re.sub(r"h?(mlh1|pms2|msh[26])", "", key(header)))
+        )
         if text in named:
             return True
         if asks_for_loss and word in ("present", "absent"):

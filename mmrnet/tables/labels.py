@@ -95,12 +95,14 @@ _VOCABULARIES = (_MMR, _MSI, _MUTATION, _STAIN, _PLAIN)
 _TWO_WAY_HEADER = re.compile("mmr|mismatch|mlh1|msh2|msh6|pms2|ihc|microsatellite|^ms(status)?$")
 
 _NO_RESULT = re.compile(
-    r"(not?|never|un|non|nicht)(yet|been)?(test|done|perform|assess|evalu|determin|examin|analy"
-    r"|report|record|request|availab|applicab|known|interpret|classif|specif|stain|sequenc|result"
-    r"|data|info|tissue|sample|material|call|getestet|bestimm|untersuch|durchgef|beurteil"
-    r"|auswert|fait|réalis|évalu)\w*"
+    r"(not?|never|un|non|nicht|niet|n[aã]o)(yet|been)?(test|done|perform|assess|evalu|determin"
+    r"|examin|analy|report|record|request|availab|applicab|known|interpret|classif|specif|stain"
+    r"|sequenc|result|data|info|tissue|sample|material|call|getest|bestimm|untersuch|durchgef"
+    r"|beurteil|auswert|fait|r[ée]ali[sz]|évalu|effe[ct]tu|eseguit|valut|disponi"
+    r"|verricht|bepaald)\w*"
     r"|n[dtek]|(qc|test|assay|technical)fail\w*|fail|notumou?r\w*"
-    r"|unk|tb[dc]|qns|missing|ka|inconnue?|unbekannt|ausstehend|desconocido|未(检测|查|做|知)"
+    r"|unk|tb[dc]|qns|missing|ka|inconnue?|unbekannt|ausstehend|desconocido|desconhecido"
+    r"|sconosciuto|onbekend|未(检测?|测|查|做|知|検査?|施行)|不明|미시행"
     r"|\w*(pending|await|failed|insufficient|inadequate|invalid|unknown|not(tested|done|performed))\w*"
 )
 _UNDECIDED = re.compile(
@@ -144,8 +146,8 @@ def map_labels(
     Examples
     --------
     >>> mapped = map_labels(["MSS", "msi_h", "NA"], header="status")
-    >>> mapped.labels.tolist(), mapped.classes
-    ([0, 1, None], Classes(negative='MSS', positive='MSI-H', target='MSI'))
+    >>> mapped.labels.tolist(), mapped.classes, mapped.classes.target
+    ([0, 1, None], Classes(negative='MSS', positive='MSI-H'), 'MSI')
     """
     column = text_column(values).rename(header)
     against_rest = (positive or "").endswith(_AGAINST_REST)

@@ -11,10 +11,11 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from mmrnet.errors import TableError
 from mmrnet.tables import headers
-from mmrnet.tables.columns import default_subgroups, key, plain_header, words
+from mmrnet.tables.columns import default_subgroups, key, plain_header
 from mmrnet.tables.identifiers import MAX_STUDIES_OF_A_PATIENT, id_key, read_ids, whole_numbers
 from mmrnet.tables.labels import is_open, yes_or_no
 from mmrnet.tables.messages import listed, source_of
+from mmrnet.tables.privacy import BLOOD_PRESSURE, identifying_columns
 
 _NUMBER = (
     "(id|ids|identifier|identifiant|identificador|no|nr|n|num|number|nummer|numero|número|numéro"
@@ -42,7 +43,9 @@ _STAGE = re.compile(
 )
 _MEASURE = re.compile(
     r"[<>-]?\d+[.,]\d+|\d{1,4}([-./])\d\d?\1\d{2,4}( .*)?|(19|20)\d\d(0\d|1[0-2])[0-3]\d"
+    rf"|\d{{4}}[年년].*|\d\d?/\d\d?|{BLOOD_PRESSURE}|[\d.,x×* ]+(mm|cm|ml|kg)"
 )
+_MAX_YEARS_BETWEEN_IMAGES = 10
 _MIN_PATIENTS = 6
 """Fewer different values than this, if they do not look like ids, are a category."""
 
@@ -78,6 +81,8 @@ def patient_columns(table: pd.DataFrame) -> list[str]:
         for header, size in sizes.items()
         if size and size.total() <= MAX_STUDIES_OF_A_PATIENT * len(size)
         if any(yes_or_no(text) is None for text in size) or size.total() <= 2
+        # A few words that keep recurring, such as "living" and "deceased", are a category.
+        if len(size) >= min(_MIN_PATIENTS, size.total() / 2) or re.search(r"\d", "".join(size))
     ]
 
 
@@ -106,11 +111,16 @@ def find_patients(
     """
     own = read_ids(table[id_column])
     titled = [one for one in patient_columns(table) if one not in skip]
+    if not names_images(id_column):
+        titled = [
+            one for one in titled if not _joins_strangers(table[one], own, table, sites, labels)
+        ]
     is_trusted = id_column in titled[:1] or names_patients(id_column)
     main = patient_column or (id_column if is_trusted else next(iter(titled), id_column))
     cells = own
     if main != id_column:
         cells = read_ids(_ids_only(table[main]))
+        cells = cells.where(cells != "", _barcodes(own))
     links = {id_column: own, main: cells}
     for header in [] if patient_column else titled:
         # An id that a spreadsheet has rounded says nothing, and is not needed here.
@@ -119,7 +129,7 @@ def find_patients(
             is_plain = names_patients(header) and other[other != ""].nunique() > 1
             if header not in links and (is_plain or _may_group(other, cells, labels, is_code=True)):
                 links[header] = other
-    barcodes = cells.map(lambda text: found[0] if (found := _TCGA_PATIENT.match(text)) else "")
+    barcodes = _barcodes(cells)
     is_of_images = main != id_column and (bool(patient_column) or names_images(id_column))
     # Slides numbered 1 and 2 for each patient do not make one patient of all who have a slide 1.
     joining = [column for header, column in links.items() if header == main or not is_of_images]
@@ -127,7 +137,7 @@ def find_patients(
         table.index,
         (
             (row, (position, site, id_key(text) or text))
-            for position, column in enumerate([*joining, barcodes])
+            for position, column in enumerate([*joining, barcodes, _barcodes(own)])
             for (row, text), site in zip(column.items(), sites, strict=True)
             if text
         ),
@@ -181,19 +191,24 @@ def refuse_unclear_patients(
     facts = default_subgroups(table.columns)
     for meaning in (headers.AGE, headers.MEASUREMENT):
         facts += headers.saying(table.columns, meaning)
-    suspects = {}
+    suspects, personal = {}, identifying_columns(table)
     for header in table.columns:
-        if header in (*skip, *facts, *patients.columns) or _EQUIPMENT.search(_key(header)):
+        if header in (*skip, *facts, *patients.columns):
             continue
         cells = whole_numbers(_ids_only(table[header]))
         values = set(cells) - {""}
         is_measure = 2 * sum(bool(_MEASURE.fullmatch(text)) for text in values) > len(values)
         if is_measure or all(map(_STAGE.fullmatch, values)):
             continue
+        # "Hospital" has a few values, and "Hospital ref" has one for every patient.
+        is_few = len(values) < max(_MIN_PATIENTS, 0.4 * len(table))
+        if (is_few and _EQUIPMENT.search(_key(header))) or _repeats_by_chance(table, cells):
+            continue
         is_code = headers.says(header, headers.ID) or all(map(_CODE.fullmatch, values))
         numbers = [int(text) for text in values if text.isdecimal()]
         # Unlike ages and weights, the numbers that patients are given leave few gaps.
         is_likely = max(numbers) - min(numbers) < 1.2 * len(numbers) if numbers else is_of_images
+        is_likely |= header in personal and _holds_names(header, cells)
         if shared := _may_group(cells, ids, labels, is_code=is_code, is_likely=is_likely):
             suspects[len(values), is_code or is_likely, header] = shared
     if suspects:
@@ -220,6 +235,40 @@ def refuse_unclear_patients(
             )
 
 
+def _joins_strangers(
+    column: pd.Series, ids: pd.Series, table: pd.DataFrame, sites: pd.Series, labels: pd.Series
+) -> bool:
+    """Tell whether different people at one site share a column's values, as they share initials.
+
+    Long numbers are never shared by chance. Labels that disagree do not overrule the only column
+    that numbers the patients.
+    """
+    texts = _ids_only(column)
+    cells = (sites + " " + texts).where(texts != "", "")
+    groups = _groups(cells, ids, labels)
+    if texts.str.contains(r"\d{4}").any() or all(len(group) == 1 for group in groups):
+        return False
+    is_numbering = len(groups) >= _MIN_PATIENTS and texts.str.contains(r"\d").any()
+    conflicts, by_chance = _conflicts(groups, labels)
+    may_overrule = names_patients(str(ids.name)) or not is_numbering
+    is_random = may_overrule and conflicts >= max(3, 0.7 * by_chance)
+    return is_random or _repeats_by_chance(table, cells)
+
+
+def _repeats_by_chance(table: pd.DataFrame, cells: pd.Series) -> bool:
+    """Tell whether most of the cells that repeat do so among people of another sex or age."""
+    shared = cells[(cells != "") & cells.duplicated(keep=False)]
+    differs = pd.Series(False, shared.unique())
+    for header in headers.saying(table.columns, headers.SEX):
+        initials = table[header].str[:1].str.lower()
+        differs |= initials.where(initials != "").groupby(shared).nunique() > 1
+    for header in headers.saying(table.columns, headers.AGE):
+        ages = pd.to_numeric(table[header], errors="coerce").loc[lambda age: age < 120]
+        spans = ages.groupby(shared).max() - ages.groupby(shared).min()
+        differs |= spans > _MAX_YEARS_BETWEEN_IMAGES
+    return 2 * differs.sum() > len(differs)
+
+
 def _may_group(
     cells: pd.Series, ids: pd.Series, labels: pd.Series, *, is_code: bool, is_likely: bool = False
 ) -> list[str]:
@@ -228,19 +277,12 @@ def _may_group(
     A patient has few images and one label. Ages and blood counts repeat too, but among people whose
     labels agree only by chance. The less the cells look like ids, the more evidence it takes.
     """
-    groups: dict[str, dict[str, object]] = defaultdict(dict)
-    for cell, id_, label in zip(cells, ids, labels, strict=True):
-        if cell and id_:
-            groups[cell][id_] = groups[cell].get(id_) if label is None else label
-    sizes = [len(group) for group in groups.values()]
-    shared = [group for group in groups.values() if len(group) > 1]
+    groups = _groups(cells, ids, labels)
+    sizes = list(map(len, groups))
+    shared = [group for group in groups if len(group) > 1]
     if not shared or len(groups) < 2 or max(sizes) > MAX_STUDIES_OF_A_PATIENT:
         return []
-    known = [[one for one in group.values() if one is not None] for group in shared]
-    counts = Counter(labels.dropna())
-    shares = [count / counts.total() for count in counts.values()]
-    by_chance = sum(1 - sum(share ** len(one) for share in shares) for one in known if one)
-    conflicts = sum(len(set(one)) > 1 for one in known)
+    conflicts, by_chance = _conflicts(shared, labels)
     if is_code:
         is_nearly_unique = len(groups) >= max(_MIN_PATIENTS, sum(sizes) / 2)
         could = is_nearly_unique or conflicts <= by_chance / 2 + 1e-9
@@ -248,6 +290,28 @@ def _may_group(
         is_telling = is_likely or by_chance >= 3
         could = is_telling and len(groups) >= _MIN_PATIENTS and conflicts <= by_chance / 5 + 1e-9
     return list(shared[0]) if could and sum(sizes) <= 10 * len(groups) else []
+
+
+def _groups(cells: pd.Series, ids: pd.Series, labels: pd.Series) -> list[dict[str, object]]:
+    """Return, for each different cell, the ids that have it and their labels."""
+    groups: dict[str, dict[str, object]] = defaultdict(dict)
+    for cell, id_, label in zip(cells, ids, labels, strict=True):
+        if cell and id_:
+            groups[cell][id_] = groups[cell].get(id_) if label is None else label
+    return list(groups.values())
+
+
+def _conflicts(groups: Iterable[Mapping[str, object]], labels: pd.Series) -> tuple[int, float]:
+    """Return how many groups hold both labels, and how many would if they were strangers."""
+    known = [[one for one in group.values() if one is not None] for group in groups]
+    counts = Counter(labels.dropna())
+    shares = [count / counts.total() for count in counts.values()]
+    by_chance = sum(1 - sum(share ** len(one) for share in shares) for one in known if one)
+    return sum(len(set(one)) > 1 for one in known), by_chance
+
+
+def _barcodes(ids: pd.Series) -> pd.Series:
+    return ids.map(lambda text: found[0] if (found := _TCGA_PATIENT.match(text)) else "")
 
 
 def _key(header: str) -> str:
@@ -264,5 +328,5 @@ def _ids_only(column: pd.Series) -> pd.Series:
 
 
 def _holds_names(header: str, cells: pd.Series) -> bool:
-    named = [len(words(text)) > 1 and not re.search(r"\d", text) for text in cells if text]
+    named = [not re.search(r"\d|^[A-Za-z]{1,2}$", text) for text in cells if text]
     return headers.says(header, headers.PERSON) or 2 * sum(named) > len(named)

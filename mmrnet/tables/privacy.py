@@ -29,19 +29,20 @@ BIRTH_YEARS_BEFORE_EVENTS = 12
 FIRST_YEAR_OF_CT = 1975
 _DATES_SAMPLED = 50
 
+BLOOD_PRESSURE = r"(1\d|2[0-4]|[89])\d/([4-9]|1[0-3])\d"
 _UNIT = r"mm|cm|ml|cc|kg|g|gy|y|yrs?|years?|months?|days?|[a-zμµ]{1,4}/[a-zμµ]{1,3}"
 _AMOUNT = rf"{NUMBER_LIKE} ?({_UNIT})?"
 _CLINICAL_CELL = re.compile(
-    rf"{_AMOUNT}( ?[x×*] ?{_AMOUNT})*|\d\d? ?[/–-] ?\d\d?|[a-z]|\d?[+-]+"
+    rf"{_AMOUNT}( ?[x×*] ?{_AMOUNT})*|\d\d? ?[/–-] ?\d\d?|{BLOOD_PRESSURE}|[a-z]|\d?[+-]+"
     r"|(stage |stadium |grade |g)?([0-4]|i{1,3}|iv) ?([a-c]\d?)?"
-    r"|(y?[cp]?[tnm]([0-4x]|is)[a-d]?(-[0-4])?[ ,]*)+"
+    r"|([yr]?[cp]?(pn|[tnmglvr]) ?([0-4x]|is)[a-d]?(-[0-4])?( ?\(\d\d?/\d\d?\))?[ ,;]*)+"
     r"|[cd]\d\d\.\d|[89]\d{3}/[0-3]|[a-z]\d{2,3}[a-z*]|p\.[a-z]{1,3}\d+[a-z*_]\S*"
     r"|yes|no|true|false|none|other|unknown|n\.?d\.?|not \w+|pos(itive)?|neg(ative)?|equivocal"
     r"|lost|loss|intact|retained|[dp]mmr|ms[is](.?[hl])?|wt|wild.?type|mut(ant|ated)?"
     r"|low|high|moderate|poor|well|present|absent|normal|never|former|current|alive|dead",
     re.IGNORECASE,
 )
-_INTEGER = re.compile(r"(\d+)(\.0)?|(\d[.,]\d{4,})E\+\d\d")
+_INTEGER = re.compile(r"(\d+)(\.0)?|\d[.,]\d{4,}E\+\d\d|\d{1,3}(\.\d{3}){2,}")
 
 
 class Identifier(StrEnum):
@@ -117,8 +118,10 @@ def _are_births(header: str, year: int, latest: int) -> bool:
 
 
 def _are_serial_numbers(header: str, cells: Sequence[str]) -> bool:
-    numbers = [found[1] or found[3] for found in map(_INTEGER.fullmatch, cells) if found]
-    if not numbers or headers.says(header, headers.MEASUREMENT):
+    numbers = [found[1] or found[0] for found in map(_INTEGER.fullmatch, cells) if found]
+    # Counts of cells are given in round hundreds, and numbers that are issued in turn are not.
+    is_round = len(numbers) > 2 and all(one.endswith("00") for one in numbers)
+    if not numbers or is_round or headers.says(header, headers.MEASUREMENT):
         return False
     least = 3 if headers.says(header, headers.NUMBERED) else LONG_NUMBER_DIGITS
     long = [one for one in numbers if len(one) >= least or (len(one) > 2 and one[0] == "0")]

@@ -86,6 +86,8 @@ def test_tables_that_need_a_guess_are_refused(tmp_path, lines, message):
         ("", "lost", "intact", None),
         (" IHC", "Loss of expression", "no loss", None),
         (" loss", "yes", "no", None),
+        (" (present/loss)", "loss", "present", None),
+        (" (0=loss 1=intact)", "0", "1", "0"),
         (" loss", "present", "absent", None),
         ("", "absent", "present", None),
         ("", "neg", "pos", "negative"),
@@ -130,3 +132,11 @@ def test_real_cohort(real_data):
     assert (len(found.patients), sum(one.label for one in found.patients)) == (230, 41)
     assert found.classes == Classes("MSS", "MSI-H")
     assert all(one.rows[0].path.is_dir() for one in found.patients)
+
+
+@pytest.mark.parametrize("suffix", ["(0=loss 1=intact)", "no loss", "loss (0=yes 1=no)"])
+def test_a_header_that_only_mentions_loss_does_not_make_1_a_loss(tmp_path, suffix):
+    stains = ",".join(f"{protein} {suffix}" for protein in ("MLH1", "PMS2", "MSH2", "MSH6"))
+    (tmp_path / "cohort.csv").write_text(f"patient_id,path,{stains}\nA,a,0,0,1,1\nB,b,1,1,1,1")
+    with pytest.raises(TableError, match="means a loss with --positive"):
+        read_cohort(tmp_path / "cohort.csv")

@@ -156,3 +156,11 @@ def test_labels_of_another_target_are_refused_whatever_is_called_positive(header
     for positive in (None, values[0]):
         with pytest.raises(TableError, match="but the model predicts"):
             map_labels(values, header=header, positive=positive, classes=classes)
+
+
+@pytest.mark.parametrize(
+    "text", ["no realizado", "non eseguito", "niet verricht", "未检", "미시행"]
+)
+def test_a_test_that_was_not_done_never_joins_the_rest_in_other_languages(text):
+    mapped = map_labels(["MSI", "CIN", "GS", text], header="subtype", positive="MSI vs rest")
+    assert mapped.labels.tolist() == [1, 0, 0, None]

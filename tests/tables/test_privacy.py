@@ -23,6 +23,8 @@ PERSONAL = {
     "Eingangsnummer": "4400|4401|4410|5312|5377",
     "BSN": "123456782|234567893|345678904|456789015|567890126",
     "AHV": "756.1234.5678.97|756.2234.5678.97|756.3234.5678.97||",
+    "DNI": "12.345.678|23.456.789|34.567.891|45.678.912|56.789.123",
+    "Status note": "seen Aaa|seen Bbb|seen Ccc|seen Ddd|seen Eee",
     "Remark": "||rang her son on Monday||",
 }
 CLINICAL = {
@@ -36,6 +38,11 @@ CLINICAL = {
     "Histological type": "adenocarcinoma|mucinous|signet ring|medullary|serrated",
     "treatment": "none|NAT|FOLFOX|CAPOX|radiotherapy",
     "Platelets": "251000|310000|198000|402000|275000",
+    "Plaquetas": "251000|310000|198000|402000|275000",
+    "GTV": "25113|31027|198456|40291|27534",
+    "Befund": "pT3 pN1 (2/15) M0|pT2 N0 L0 V0 R0|pT4a pN2b (9/21) G3|pT1 N0 (0/12)|pT3 Pn1",
+    "RR": "120/80|135/85|160/100|110/70|145/90",
+    "Data operacji": "01.02.2005|13.02.2005|14.03.2006|15.04.2006|16.05.2007",
     "OS": "1203|88|2210|940|365",
     "feature": "0.123456|12345.678|-3.2|1.5e-07|88.1",
     "OP-Datum": "01.02.2021|13.02.2021|14.03.2021|15.04.2022|16.05.2022",

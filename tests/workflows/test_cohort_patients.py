@@ -254,3 +254,68 @@ def test_the_flow_counts_a_mistyped_id_once(tmp_path, ct, build, header):
     cohort = read_cohort(built.path)
     counts = Outputs(tmp_path, built.path, cohort, (), None).exclusions([], cohort.patients)
     assert counts == {"possibly mistyped id": 1, "no images": 1, "no row": 1}
+
+
+@pytest.mark.parametrize(
+    ("header", "value"),
+    [
+        ("Patient", lambda n: f"{'ABCDEFGHIJKLMNO'[n // 2]}.K."),
+        ("Hospital No", lambda n: f"H{n % 5}"),
+        ("Case No", lambda n: n % 17 + 1),
+        ("donor", lambda n: ["living", "deceased"][n // 15]),
+    ],
+)
+@pytest.mark.parametrize("id_header", ["patient_id", "Study ID"])
+def test_values_that_strangers_share_join_no_patients(ct, build, id_header, header, value):
+    volumes(ct, *(f"S{n}" for n in range(30)))
+    rows = [f"S{n},{value(n)},{n % 2},{'FM'[n % 2]},S{n}.nii" for n in range(30)]
+    assert build(f"{id_header},{header},label,sex,path", *rows).patients == 30
+    (ct / "cohort.csv").write_text("\n".join([f"patient_id,{header},label,sex,path", *rows]))
+    assert len(read_cohort(ct / "cohort.csv").patients) == 30
+
+
+@pytest.mark.parametrize(
+    ("header", "value"),
+    [("Nimi", lambda n: f"{chr(65 + n)}aa Bbb"), ("Hospital ref", lambda n: 70100 + 7 * n)],
+)
+def test_one_repeated_name_or_reference_raises_the_question(ct, build, header, value):
+    volumes(ct, *(f"S{n}" for n in range(15)))
+    rows = (f"S{n},{value(n % 14)},{n % 2}" for n in range(15))
+    with pytest.raises(TableError, match=f"--patient '{header}'"):
+        build(f"Näyte,{header},label", *rows)
+
+
+@pytest.mark.parametrize(
+    ("header", "value"),
+    [("Tamaño", "{} mm"), ("Ganglios", "0/{}"), ("RR", "1{}/80"), ("Leucocitos", "70{}")],
+)
+def test_a_measurement_that_two_people_share_raises_no_question(ct, build, header, value):
+    volumes(ct, *(f"S{n}" for n in range(15)))
+    ages = [40 + 3 * n if header == "Leucocitos" else "" for n in range(15)]
+    rows = (f"S{n},{value.format(20 + 3 * (n % 14))},{n % 2},{ages[n]}" for n in range(15))
+    assert build(f"ID,{header},label,Edad", *rows).patients == 15
+
+
+def test_a_name_of_one_word_does_not_become_the_patients_id(ct, build):
+    volumes(ct, "S11", "S12", "S13")
+    built = build("影像号,患者,MMR状态", "S11,甲乙,dMMR", "S12,甲乙,dMMR", "S13,丙丁,pMMR")
+    assert images(built) == {"S11": ["S11", "S12"], "S13": ["S13"]}
+
+
+def test_a_tcga_barcode_stands_in_for_a_blank_patient_cell(ct, build):
+    ids = ["TCGA-AA-3516", "TCGA-AA-3517"]
+    volumes(ct, *ids)
+    rows = (f"{ids[0]},{ids[0]},1", f"{ids[1]},,0")
+    assert list(images(build("submitter_id,bcr_patient_barcode,label", *rows))) == ids
+
+
+def test_discordant_labels_do_not_overrule_the_only_patient_column(ct, build):
+    volumes(ct, *(f"S{n}" for n in range(24)))
+    rows = (f"S{n},P{n // 3},{n % 2 if n < 18 else n // 3 % 2}" for n in range(24))
+    assert list(images(build("ID,Patient ID,label", *rows))) == ["P6", "P7"]
+
+
+def test_patients_numbered_afresh_at_each_site_are_still_grouped(ct, build):
+    volumes(ct, *(f"S{n}" for n in range(24)))
+    rows = (f"S{n},{n // 2 % 6 + 1},{'AB'[n // 12]},{'FM'[n // 12]},{n // 12}" for n in range(24))
+    assert build("ID,Patient No,site,sex,label", *rows).patients == 12
