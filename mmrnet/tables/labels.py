@@ -306,6 +306,10 @@ def _group(column: pd.Series, *, explained: bool) -> _Groups:
 
 def _header_vocabulary(header: str) -> _Vocabulary | None:
     """Say what a yes means under this header, or None where it could mean either class."""
+    # A legend such as "(0=mutant)" or "(1=negative)" turns the usual reading round.
+    for digit, word in re.findall(r"\b([01]) ?[=:] ?([^\W\d_]+)", header):
+        if _meaning(word).side == (digit == "0"):
+            return None
     parts = words(header)
     pairs = [first + second for first, second in pairwise(parts)]
     named = [

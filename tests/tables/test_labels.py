@@ -164,3 +164,11 @@ def test_labels_of_another_target_are_refused_whatever_is_called_positive(header
 def test_a_test_that_was_not_done_never_joins_the_rest_in_other_languages(text):
     mapped = map_labels(["MSI", "CIN", "GS", text], header="subtype", positive="MSI vs rest")
     assert mapped.labels.tolist() == [1, 0, 0, None]
+
+
+@pytest.mark.parametrize("header", ["KRAS (0=mutant)", "MSI (0=positive, 1=negative)"])
+def test_a_legend_that_turns_the_classes_round_is_not_ignored(header):
+    with pytest.raises(TableError, match="could mean either class"):
+        map_labels(["0", "1"], header=header)
+    assert map_labels(["0", "1"], header=header, positive="0").labels.tolist() == [1, 0]
+    assert map_labels(["0", "1"], header="KRAS (1=mutant)").labels.tolist() == [0, 1]
