@@ -8,6 +8,7 @@ import ssl
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -24,6 +25,7 @@ from mmrnet.pacs.defaults import AE_TITLE
 __all__ = [
     "Destination",
     "DimsePeer",
+    "RefusedError",
     "Tls",
     "WebPeer",
     "keep_identifiers_out_of_logs",
@@ -34,6 +36,16 @@ DEFAULT_TIMEOUT_S = 60.0
 
 _TITLE = r"(?! *(?:@|$))[ -\[\]-~]{1,16}"
 _ADDRESS = re.compile(rf"({_TITLE})@(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{{1,5}})")
+_REJECTED_PERMANENTLY = 1
+# A token can be renewed, and a busy service recovers.
+_PASSING = (HTTPStatus.UNAUTHORIZED, HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+_CREDENTIALS = (
+    "MMRNET_PACS_TOKEN_FILE, MMRNET_PACS_TOKEN, or MMRNET_PACS_USER and MMRNET_PACS_PASSWORD"
+)
+
+
+class RefusedError(PeerError):
+    """The peer was reached, and does not serve such a request. Asking again will not help."""
 
 
 def keep_identifiers_out_of_logs() -> None:
@@ -116,13 +128,14 @@ class DimsePeer:
         except OSError as error:
             raise PeerError(f"Cannot reach {self} ({error.strerror}). Check the host.") from None
         if association.is_rejected:
-            raise PeerError(
+            answer: Any = association.acceptor.primitive
+            raise (RefusedError if answer.result == _REJECTED_PERMANENTLY else PeerError)(
                 f"{self} rejected the association. Check its AE title, and that it knows ours, "
                 f"{self.calling_ae}."
             )
         if not association.is_established:
             if association.rejected_contexts:
-                raise PeerError(f"{self} offers none of the services that we asked for.")
+                raise RefusedError(f"{self} offers none of the services that we asked for.")
             raise PeerError(f"Cannot reach {self}. Check that it is up, its port, and TLS.")
         try:
             yield association
@@ -142,8 +155,9 @@ class DimsePeer:
 class WebPeer:
     """A DICOMweb service.
 
-    Credentials are read from the environment at each connection, and are never stored:
-    `MMRNET_PACS_TOKEN`, or `MMRNET_PACS_USER` and `MMRNET_PACS_PASSWORD`.
+    Credentials are read at each connection, and are never stored: a bearer token from the file
+    `MMRNET_PACS_TOKEN_FILE` or from `MMRNET_PACS_TOKEN`, or else `MMRNET_PACS_USER` and
+    `MMRNET_PACS_PASSWORD`.
     """
 
     url: str
@@ -163,6 +177,9 @@ class WebPeer:
             kind = reply.headers.get("Content-Type", "")
             if kind.startswith("application/"):
                 reply.headers["Content-Type"] = kind.partition(";")[0].strip()
+            # It would also drop the receipt that says why no file was stored.
+            if reply.request.method == "POST" and reply.status_code == HTTPStatus.CONFLICT:
+                reply.status_code = HTTPStatus.ACCEPTED
             if replies is not None:
                 replies[:] = [reply]
 
@@ -178,10 +195,16 @@ class WebPeer:
             raise PeerError(f"{self} redirects us elsewhere. Give the final address.") from None
         except requests.HTTPError as error:
             status = error.response.status_code if error.response is not None else 0
-            remedy = " Check MMRNET_PACS_TOKEN, or _USER and _PASSWORD." * (status in (401, 403))
-            raise PeerError(f"{self} answered with HTTP status {status}.{remedy}") from None
+            remedy = f" Check {_CREDENTIALS}." * (status in (401, 403))
+            lasts = status == HTTPStatus.NOT_IMPLEMENTED or (
+                status < 500 and status not in _PASSING
+            )
+            kind = RefusedError if lasts else PeerError
+            raise kind(f"{self} answered with HTTP status {status}.{remedy}") from None
         except (ValueError, KeyError, ParseError):
-            raise PeerError(f"{self} sent a reply that is not DICOMweb. Check the URL.") from None
+            raise RefusedError(
+                f"{self} sent a reply that is not DICOMweb. Check the URL."
+            ) from None
         except requests.RequestException as error:
             raise PeerError(
                 f"Cannot reach {self} ({type(error).__name__}). Check that it is up, and TLS."
@@ -192,7 +215,7 @@ class WebPeer:
         session.trust_env = False  # No proxy, and no .netrc.
         session.max_redirects = 0
         session.headers["Accept"] = "application/dicom+json"
-        if token := os.environ.get("MMRNET_PACS_TOKEN", "").strip():
+        if token := _token():
             session.headers["Authorization"] = f"Bearer {token}"
         elif user := os.environ.get("MMRNET_PACS_USER"):
             password = os.environ.get("MMRNET_PACS_PASSWORD", "")
@@ -202,6 +225,19 @@ class WebPeer:
         if self.tls and self.tls.certificate:
             session.cert = (str(self.tls.certificate), str(self.tls.key or self.tls.certificate))
         return session
+
+
+def _token() -> str:
+    """Read the file anew each time, since a token that expires is renewed there."""
+    if not (file := os.environ.get("MMRNET_PACS_TOKEN_FILE")):
+        return os.environ.get("MMRNET_PACS_TOKEN", "").strip()
+    try:
+        token = Path(file).read_text("utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise PeerError(f"Cannot read the token file {file} ({error.strerror}).") from None
+    if not re.fullmatch(r"[!-~]+", token):
+        raise PeerError(f"The token file {file} must hold the token alone, on one line.")
+    return token
 
 
 Destination = DimsePeer | WebPeer
@@ -263,8 +299,7 @@ def _checked_url(text: str, tls: Tls | None) -> str:
         raise PeerError("A DICOMweb address has the form https://HOST[:PORT]/PATH.")
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise PeerError(
-            "A DICOMweb address must hold no credentials or query. Set MMRNET_PACS_TOKEN, or "
-            "MMRNET_PACS_USER and MMRNET_PACS_PASSWORD."
+            f"A DICOMweb address must hold no credentials or query. Set {_CREDENTIALS}."
         )
     if tls and parts.scheme == "http":
         raise PeerError("TLS files are given, but the DICOMweb address is http://. Use https://.")

@@ -3,9 +3,9 @@
 import datetime
 import io
 import logging
-import re
 import shutil
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,18 +14,14 @@ from pydicom import dcmread
 
 from mmrnet.errors import PeerError, RunError
 from mmrnet.pacs.folders import claimed, sync
-from mmrnet.pacs.peers import Destination, WebPeer
-from mmrnet.pacs.remote import Archive, DimseArchive, Row, WebArchive
-from mmrnet.pacs.search import studies_between, studies_of
+from mmrnet.pacs.peers import Destination, RefusedError, WebPeer
+from mmrnet.pacs.remote import Archive, Row, archive_at
+from mmrnet.pacs.search import as_count, ct_series, studies_between, studies_of
 from mmrnet.storage import digest, whole
 
 __all__ = ["Pulled", "discard_pulled", "pull", "pull_again", "pulled_root"]
 
 _STUDIES, _RECEIPTS, _DRAFTS = "studies", "receipts", "drafts"
-_SERIES_KEYS = dict.fromkeys(
-    ("SeriesInstanceUID", "Modality", "NumberOfSeriesRelatedInstances"), ""
-)
-_UID = re.compile(r"[0-9][0-9.]{0,63}")
 _log = logging.getLogger(__name__)
 
 
@@ -59,8 +55,8 @@ def pull(
 ) -> Pulled:
     """Fetch the CT series of some studies into `pulled_root(folder)`, readable by its owner alone.
 
-    A study is fetched once, and again only if the PACS's list of its CT series or their counts
-    have changed. That holds after `discard_pulled` too.
+    A study is fetched once, and again only if the PACS's list of its CT series, their counts, its
+    patient id or its accession number have changed. That holds after `discard_pulled` too.
 
     Parameters
     ----------
@@ -83,7 +79,7 @@ def pull(
         raise ValueError(f"the first date, {dates[0]}, is after the last, {dates[1]}")
     if move_to and (isinstance(source, WebPeer) or source.tls):
         raise ValueError("C-MOVE needs a DICOM node without TLS; use C-GET or DICOMweb")
-    archive = WebArchive(source) if isinstance(source, WebPeer) else DimseArchive(source, move_to)
+    archive = archive_at(source, move_to)
     with claimed(folder, wait_s=0):
         shutil.rmtree(folder / _DRAFTS, ignore_errors=True)
         for name in (_STUDIES, _RECEIPTS, _DRAFTS):
@@ -93,9 +89,14 @@ def pull(
         else:
             studies, missing = studies_of(archive, accessions or ())
         pulled = Pulled(missing=missing)
-        for study in studies.values():
+        listings = defaultdict(list)
+        for (study_uid, _), study in studies.items():
+            # Our results may be all that is left under a patient id that was corrected.
+            if "CT" in (study["ModalitiesInStudy"] or "CT"):
+                listings[study_uid].append(study)
+        for listing in listings.values():
             try:
-                _pull_study(archive, study, folder, pulled)
+                _pull_study(archive, listing, folder, pulled)
             except OSError as error:
                 raise RunError(f"Cannot write images to {folder} ({error.strerror}).") from None
     counts = map(len, (pulled.fetched, pulled.skipped, pulled.failed, missing))
@@ -126,59 +127,71 @@ def pull_again(folder: Path, studies: Iterable[Path]) -> None:
             (folder / _RECEIPTS / name).unlink(missing_ok=True)
 
 
-def _pull_study(archive: Archive, study: Row, folder: Path, pulled: Pulled) -> None:
+def _pull_study(archive: Archive, listing: list[Row], folder: Path, pulled: Pulled) -> None:
+    study = listing[0]
     study_uid = study["StudyInstanceUID"]
     name = digest(study_uid)[:32]
     target, receipt, draft = (folder / part / name for part in (_STUDIES, _RECEIPTS, _DRAFTS))
-    # An empty UID would match every study. A PACS that has gone down ends the pull here.
-    keys = _SERIES_KEYS | {"StudyInstanceUID": study_uid}
-    reply = archive.find("SERIES", keys) if _UID.fullmatch(study_uid) else None
+    old_state, _, old_patient = (receipt.read_text() if receipt.is_file() else "").partition(" ")
+    patient = digest([study_uid, study["PatientID"]])
     try:
-        if reply is None:
-            raise PeerError(f"{archive.peer} gives it no valid UID.")
-        if reply.cut_short or len(reply.rows) < _count(study["NumberOfStudyRelatedSeries"]):
-            raise PeerError(f"{archive.peer} cuts the list of its series short. Raise its limit.")
-        series = {
-            row["SeriesInstanceUID"]: _count(row["NumberOfSeriesRelatedInstances"])
-            for row in reply.rows
-            if row["Modality"] in ("CT", "")
-        }
-        if not series:
-            return
-        if receipt.is_file() and receipt.read_text() == digest(series):
+        at_least = max(as_count(study["NumberOfStudyRelatedSeries"]), 1)
+        series = ct_series(archive, study_uid, at_least=at_least)
+        total = "" if all(series.values()) else study["NumberOfStudyRelatedInstances"]
+        state = digest(
+            [series, total, study["AccessionNumber"], [one["PatientID"] for one in listing]]
+        )
+        if state == old_state:
             pulled.skipped.append(target)
             return
-        draft.mkdir(mode=0o700)
-        for series_uid, count in series.items():
-            _pull_series(archive, study_uid, series_uid, count, draft)
-        sync(*draft.iterdir(), draft)
+        # What came before is now known to be a part, or another patient's, whatever happens next.
+        if old_state:
+            _write_receipt(receipt, "", old_patient)
         if target.exists():
             _remove(target, folder)
+        if not series:
+            return
+        if len(listing) > 1:
+            raise PeerError(
+                f"{archive.peer} holds its images under {len(listing)} patient ids. Delete the "
+                "wrong copy there."
+            )
+        draft.mkdir(mode=0o700)
+        patients = set()
+        for series_uid, count in series.items():
+            patients |= _pull_series(archive, study_uid, series_uid, count, draft)
+        if old_patient != patient and old_patient in patients:
+            raise PeerError(
+                f"{archive.peer} lists it under a new patient id, but sends images with the old "
+                "one. Correct the images too, or withdraw its result with `mmrnet retract`."
+            )
+        if ct_series(archive, study_uid) != series:
+            raise PeerError(f"{archive.peer} is still receiving it. The next pull tries again.")
+        sync(*draft.iterdir(), draft)
         draft.replace(target)
         sync(target.parent)
-        with whole(receipt) as note:
-            note.touch(mode=0o600)
-            note.write_text(digest(series))
+        _write_receipt(receipt, state, patient)
         pulled.fetched.append(target)
     except PeerError as error:
         _log.warning("Study %s was not pulled: %s", name, error)
         pulled.failed[study_uid] = str(error)
+        if not isinstance(error, RefusedError):  # A PACS that has gone down ends the pull here.
+            archive.find("STUDY", {"StudyInstanceUID": study_uid})
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
 def _pull_series(
     archive: Archive, study_uid: str, series_uid: str, count: int, draft: Path
-) -> None:
-    if not _UID.fullmatch(series_uid):
-        raise PeerError(f"{archive.peer} gives one of its series no valid UID.")
-    files = set()
+) -> set[str]:
+    """Return a digest of each patient id in its images."""
+    files, patients = set(), set()
 
     def keep(content: bytes) -> None:
-        keywords = ["StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID"]
+        keywords = ["StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "PatientID"]
         try:
             header = dcmread(io.BytesIO(content), stop_before_pixels=True, specific_tags=keywords)
-            *place, instance = (header.get(keyword) for keyword in keywords)
+            *place, instance, patient_id = (str(header.get(one, "")).strip() for one in keywords)
         except Exception:  # pydicom raises errors of many types on damage.
             raise ValueError("its header cannot be read") from None
         if place != [study_uid, series_uid]:
@@ -187,17 +200,20 @@ def _pull_series(
         file.touch(mode=0o600)
         file.write_bytes(content)
         files.add(file)
+        patients.add(digest([study_uid, patient_id]))
 
     archive.fetch(study_uid, series_uid, keep)
     if len(files) < max(count, 1):
         raise PeerError(f"{archive.peer} sent {len(files)} of the {count} images of a series.")
+    return patients
+
+
+def _write_receipt(receipt: Path, state: str, patient: str) -> None:
+    with whole(receipt) as note:
+        note.touch(mode=0o600)
+        note.write_text(f"{state} {patient}")
 
 
 def _remove(study: Path, folder: Path) -> None:
     """Move it away first, so that an interruption leaves no part of a study to be scored."""
     shutil.rmtree(study.replace(folder / _DRAFTS / f"old-{study.name}"))
-
-
-def _count(text: str) -> int:
-    """A PACS need not give counts."""
-    return int(text) if text.isdecimal() else 0

@@ -1,21 +1,24 @@
 """Ask a PACS what it holds, and fetch a series, by DIMSE or by DICOMweb."""
 
 import io
+import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from http import HTTPStatus
 from itertools import islice, product, starmap
 from typing import Any, NamedTuple
 
 import requests
 from pydicom import Dataset, uid
 from pydicom.datadict import tag_for_keyword
+from pydicom.multival import MultiValue
 from pynetdicom import AE, AllStoragePresentationContexts, build_context, build_role, evt
 from pynetdicom.presentation import PresentationContext
 from pynetdicom.status import STATUS_PENDING, STATUS_WARNING, code_to_category
 
 from mmrnet.errors import PeerError
-from mmrnet.pacs.peers import DimsePeer, WebPeer
+from mmrnet.pacs.peers import Destination, DimsePeer, RefusedError, WebPeer
 from mmrnet.pacs.receiver import TRANSFER_SYNTAXES
 
 Row = dict[str, str]
@@ -46,10 +49,19 @@ _COMPANION_CLASSES = (
 
 
 class Reply(NamedTuple):
-    """The matches of a query, and whether the peer said that there are more."""
+    """The matches of a query.
+
+    Attributes
+    ----------
+    cut_short
+        How the peer showed that there may be more, such as "status 0xA700"; empty if it did not.
+    is_paged
+        Whether the peer gave page after page, up to an empty one.
+    """
 
     rows: list[Row]
-    cut_short: bool
+    cut_short: str = ""
+    is_paged: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,10 +72,11 @@ class DimseArchive:
     move_to: tuple[str, int] | None = None
 
     def find(self, level: str, keys: Mapping[str, str]) -> Reply:
-        """Query at the level STUDY or SERIES. A key without a value is only returned."""
+        """Query at the level STUDY, SERIES or IMAGE. A key without a value is only returned."""
         rows: list[Row] = []
         code = None
         with self.peer.connect([build_context(_FIND)]) as association:
+            deadline = time.monotonic() + self.peer.timeout_s
             for status, match in association.send_c_find(_identifier(level, keys), _FIND):
                 code = status.get("Status")
                 if (
@@ -73,15 +86,20 @@ class DimseArchive:
                 ):
                     rows.append({key: _text(match.get(key)) for key in keys})
                     _check_size(rows, self.peer)
+            # Orthanc, for one, hangs up on a caller that may store but may not query.
+            has_hung_up = code is None and not rows and time.monotonic() < deadline
         if code == _SUCCESS:
-            return Reply(rows, cut_short=False)
-        if code is not None and (
+            return Reply(rows)
+        if code is None:
+            raise (RefusedError if has_hung_up else PeerError)(self._failure("C-FIND", code))
+        if (
             rows
-            or code in (_CANCELLED, _OUT_OF_RESOURCES)
+            or code == _CANCELLED
+            or code & 0xFF00 == _OUT_OF_RESOURCES
             or code_to_category(code) == STATUS_WARNING
         ):
-            return Reply(rows, cut_short=True)
-        raise self._failure("C-FIND", code)
+            return Reply(rows, f"status 0x{code:04X}")
+        raise RefusedError(self._failure("C-FIND", code))
 
     def fetch(self, study_uid: str, series_uid: str, keep: Keep) -> None:
         """Pass each file of a series to `keep`."""
@@ -121,12 +139,12 @@ class DimseArchive:
         code = final.get("Status")
         warned = code is not None and code_to_category(code) == STATUS_WARNING
         if code != _SUCCESS and not (warned and final.get("NumberOfFailedSuboperations") == 0):
-            raise self._failure("C-MOVE" if self.move_to else "C-GET", code)
+            raise PeerError(self._failure("C-MOVE" if self.move_to else "C-GET", code))
 
     def _listen(self, address: tuple[str, int], handlers: list[Any]) -> AE:
+        """Let any title call: many archives store from another one, and from another host."""
         entity = AE(self.peer.calling_ae)
         entity.require_called_aet = True
-        entity.require_calling_aet = [self.peer.ae_title]
         entity.network_timeout = self.peer.timeout_s
         for context in AllStoragePresentationContexts:
             entity.add_supported_context(str(context.abstract_syntax), list(TRANSFER_SYNTAXES))
@@ -139,13 +157,13 @@ class DimseArchive:
             ) from None
         return entity
 
-    def _failure(self, service: str, code: int | None) -> PeerError:
+    def _failure(self, service: str, code: int | None) -> str:
         if code is None:
-            return PeerError(f"{self.peer} broke off the {service} or did not answer in time.")
+            return f"{self.peer} broke off the {service} or did not answer in time."
         remedy = f" Check that it knows the address of {self.peer.calling_ae}." * (
             service == "C-MOVE"
         )
-        return PeerError(f"{self.peer} ended the {service} with status 0x{code:04X}.{remedy}")
+        return f"{self.peer} ended the {service} with status 0x{code:04X}.{remedy}"
 
 
 @dataclass(frozen=True)
@@ -158,39 +176,52 @@ class WebArchive:
         """Read page after page until one brings nothing new, since any may be cut short."""
         filters = {key: value for key, value in keys.items() if value}
         fields = [key for key in keys if key not in filters]
-        study_uid = filters.pop("StudyInstanceUID", None)
+        study_uid, series_uid = map(filters.get, ("StudyInstanceUID", "SeriesInstanceUID"))
         rows: dict[tuple[str, ...], Row] = {}
         replies: list[requests.Response] = []
-        offset, promised_more = 0, False
+        offset, cut_short = 0, ""
         with self.peer.connect(replies) as client:
             while True:
                 query: dict[str, Any] = {"limit": _PAGE, "offset": offset, "fields": fields}
                 if level == "STUDY":
                     page = client.search_for_studies(search_filters=filters, **query)
-                else:
+                elif level == "SERIES":
                     page = client.search_for_series(study_uid, **query)
+                else:
+                    page = client.search_for_instances(study_uid, series_uid, **query)
                 known = len(rows)
                 for match in page:
                     row = {key: _json_text(match, key) for key in keys}
                     rows[tuple(row.values())] = row
-                if len(rows) == known:
-                    return Reply(list(rows.values()), cut_short=promised_more)
-                _check_size(rows, self.peer)
                 warning = replies[0].headers.get("Warning", "").lower()
-                promised_more = "additional results" in warning or "exceeded" in warning
+                has_more = "additional results" in warning or "exceeded" in warning
+                if len(rows) == known:
+                    if len(page) == _PAGE:
+                        cut_short = "it repeats a full page"
+                    return Reply(list(rows.values()), cut_short, is_paged=not page)
+                _check_size(rows, self.peer)
+                cut_short = "it warns of further results" * has_more
                 offset += len(page)
 
     def fetch(self, study_uid: str, series_uid: str, keep: Keep) -> None:
         """Pass each file of a series to `keep`, in the syntax in which the PACS has it."""
-        with self.peer.connect() as client:
+        replies: list[requests.Response] = []
+        with self.peer.connect(replies) as client:
             as_stored = (("application/dicom", "*"),)
             for dataset in client.iter_series(study_uid, series_uid, media_types=as_stored):
                 content = io.BytesIO()
                 dataset.save_as(content)
                 keep(content.getvalue())
+        if replies[0].status_code == HTTPStatus.PARTIAL_CONTENT:
+            raise PeerError(f"{self.peer} says that it sent only part of a series.")
 
 
 Archive = DimseArchive | WebArchive
+
+
+def archive_at(peer: Destination, move_to: tuple[str, int] | None = None) -> Archive:
+    """Return the archive that speaks this peer's protocol."""
+    return WebArchive(peer) if isinstance(peer, WebPeer) else DimseArchive(peer, move_to)
 
 
 def _get_contexts() -> list[PresentationContext]:
@@ -214,12 +245,13 @@ def _identifier(level: str, keys: Mapping[str, str]) -> Dataset:
 
 
 def _text(value: object) -> str:
+    if isinstance(value, list | MultiValue):
+        return "\\".join(map(_text, value))
     return "" if value is None else str(value).strip()
 
 
 def _json_text(match: Mapping[str, Any], keyword: str) -> str:
-    values = match.get(f"{tag_for_keyword(keyword):08X}", {}).get("Value") or [None]
-    return _text(values[0])
+    return _text(match.get(f"{tag_for_keyword(keyword):08X}", {}).get("Value"))
 
 
 def _check_size(rows: list[Row] | Mapping[Any, Row], peer: DimsePeer | WebPeer) -> None:

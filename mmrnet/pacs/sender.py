@@ -1,5 +1,6 @@
 """Send DICOM files to a PACS, and make sure that it took every one."""
 
+import logging
 from collections.abc import Sequence
 from http import HTTPStatus
 from pathlib import Path
@@ -7,15 +8,20 @@ from pathlib import Path
 import requests
 from pydicom import Dataset, dcmread
 from pydicom.errors import InvalidDicomError
-from pydicom.uid import ImplicitVRLittleEndian
+from pydicom.uid import ImplicitVRLittleEndian, KeyObjectSelectionDocumentStorage
 from pynetdicom import build_context
 from pynetdicom.status import STATUS_SUCCESS, STATUS_WARNING, code_to_category
 
 from mmrnet.dicom.files import brief
 from mmrnet.errors import PeerError
-from mmrnet.pacs.peers import Destination, DimsePeer, WebPeer
+from mmrnet.pacs.peers import Destination, DimsePeer, RefusedError, WebPeer
 
 __all__ = ["send"]
+
+# Duplicate SOP Instance, and the Azure DICOM service's code for it. Its 45071 is "being stored".
+_ALREADY_STORED = (0x0111, 45070)
+_CLASS_NOT_SUPPORTED, _NOT_AUTHORISED = 0x0122, 0x0124
+_log = logging.getLogger(__name__)
 
 
 def send(files: Sequence[Path], destination: Destination) -> None:
@@ -24,15 +30,45 @@ def send(files: Sequence[Path], destination: Destination) -> None:
     Raises
     ------
     PeerError
-        Unless the peer accepted every file. A warning, such as of a coerced value, is acceptance.
+        Unless the peer accepted every file. A warning, such as of a coerced value, is acceptance,
+        and so is "already stored". A peer that takes no rejection notes is only warned of.
     """
     datasets = [_read(file) for file in files]
     if not datasets:
         return
     if isinstance(destination, DimsePeer):
         _c_store(datasets, destination)
-    else:
-        _stow(datasets, destination)
+        return
+    # Apart, since a service may turn down a whole request for one object that it does not know.
+    notes = [one for one in datasets if _is_note(one)]
+    if others := [one for one in datasets if not _is_note(one)]:
+        _stow(others, destination)
+    for note in notes:
+        try:
+            _stow([note], destination)
+        except RefusedError:
+            _warn_of_note(destination)
+
+
+def _is_note(dataset: Dataset) -> bool:
+    return dataset.SOPClassUID == KeyObjectSelectionDocumentStorage
+
+
+def _is_lasting(status: int) -> bool:
+    """Tell whether a failure is about the kind of object: see PS3.4 B.2.3 and PS3.7 Annex C."""
+    return (
+        status in (_CLASS_NOT_SUPPORTED, _NOT_AUTHORISED)
+        or 0xA800 <= status <= 0xAAFF
+        or status >> 12 == 0xC
+    )
+
+
+def _warn_of_note(peer: Destination) -> None:
+    _log.warning(
+        "%s does not take rejection notes (Key Object Selection documents), so it goes on showing "
+        "the withdrawn result. Delete that there by hand.",
+        peer,
+    )
 
 
 def _read(file: Path) -> Dataset:
@@ -56,14 +92,24 @@ def _c_store(datasets: list[Dataset], peer: DimsePeer) -> None:
             try:
                 status = association.send_c_store(dataset).get("Status")
             except ValueError:
-                problems.append(f"it does not accept {kind}")
+                if _is_note(dataset):
+                    _warn_of_note(peer)
+                else:
+                    problems.append(f"it does not accept {kind}")
                 continue
             except RuntimeError:  # The association has ended.
                 status = None
             if status is None:
                 problems.append("it broke off or did not answer in time")
                 break
-            if code_to_category(status) not in (STATUS_SUCCESS, STATUS_WARNING):
+            if status in _ALREADY_STORED or code_to_category(status) in (
+                STATUS_SUCCESS,
+                STATUS_WARNING,
+            ):
+                continue
+            if _is_note(dataset) and _is_lasting(status):
+                _warn_of_note(peer)
+            else:
                 problems.append(f"it answered {kind} with status 0x{status:04X}")
     if problems:
         raise PeerError(f"{peer} did not store every file: {'; '.join(dict.fromkeys(problems))}.")
@@ -73,13 +119,18 @@ def _stow(datasets: list[Dataset], peer: WebPeer) -> None:
     replies: list[requests.Response] = []
     with peer.connect(replies) as client:
         receipt = client.store_instances(datasets)
-    if failed := receipt.get("FailedSOPSequence") or receipt.get("OtherFailuresSequence"):
-        reasons = ", ".join(sorted({f"0x{item.get('FailureReason') or 0:04X}" for item in failed}))
-        raise PeerError(f"{peer} refused {len(failed)} of {len(datasets)} files: reason {reasons}.")
-    stored = {
-        one.get("ReferencedSOPInstanceUID") for one in receipt.get("ReferencedSOPSequence", [])
-    }
+    failures = [*receipt.get("FailedSOPSequence", []), *receipt.get("OtherFailuresSequence", [])]
+    reasons = [item.get("FailureReason") or 0 for item in failures]
+    if refused := [reason for reason in reasons if reason not in _ALREADY_STORED]:
+        codes = ", ".join(sorted({f"0x{reason:04X}" for reason in refused}))
+        kind = RefusedError if all(map(_is_lasting, refused)) else PeerError
+        raise kind(f"{peer} refused {len(refused)} of {len(datasets)} files: reason {codes}.")
+    items = [*receipt.get("ReferencedSOPSequence", []), *failures]
+    stored = {one.get("ReferencedSOPInstanceUID") for one in items}
     # A bare 200 says that all were stored. One with other content may be a login page.
     is_bare_success = replies[0].status_code == HTTPStatus.OK and not replies[0].content
     if not is_bare_success and any(one.SOPInstanceUID not in stored for one in datasets):
-        raise PeerError(f"{peer} did not confirm every file. Check the URL, and its own log.")
+        raise PeerError(
+            f'{peer} answered "{replies[0].reason}", and did not confirm every file. Check the '
+            "URL, and its own log."
+        )
