@@ -189,8 +189,10 @@ class _Server(ThreadedAssociationServer):
     def cut_associations(self) -> None:
         # An abort would wait for a peer that stalls in the middle of a message.
         for association in self.active_associations:
-            with suppress(OSError, AttributeError):  # It has just ended.
-                association.dul.socket.socket.shutdown(socket.SHUT_RDWR)  # type: ignore[union-attr]
+            transport: Any = association.dul.socket
+            with suppress(OSError, TypeError):  # It has just ended.
+                # After TLS's own method, bytes that are waiting would be read without decryption.
+                socket.socket.shutdown(transport.socket, socket.SHUT_RDWR)
 
 
 def _is_readable(connection: socket.socket) -> bool:

@@ -90,12 +90,11 @@ class _Study(BaseModel):
 
 
 class _Sender(BaseModel):
-    """How a sender first ended an association, and whether it has always done so since."""
+    """How a sender has ended every association since a time. One release settles it for good."""
 
     ending: Ending
     since: float
     folders: list[str] = []
-    has_released: bool = False
 
 
 _SENDER_TABLE = TypeAdapter(dict[str, _Sender])
@@ -237,12 +236,11 @@ class Transfers:
         if ending in ("broken", "interrupted"):
             return
         key = f"{mark.title}@{mark.address}"
-        sender = self._senders.setdefault(key, _Sender(ending=ending, since=time.time()))
-        before = sender.model_dump()
-        sender.has_released |= ending == "released"
-        if ending == sender.ending and folder not in sender.folders:
-            sender.folders = [*sender.folders, folder][:_HABIT_STUDIES]
-        if sender.model_dump() != before:
+        sender = self._senders.get(key)
+        if not sender or sender.ending not in (ending, "released"):
+            sender = self._senders[key] = _Sender(ending=ending, since=time.time())
+        if folder not in sender.folders and len(sender.folders) < _HABIT_STUDIES:
+            sender.folders.append(folder)
             with suppress(OSError):  # It is learned again.
                 self._write(_SENDERS, _SENDER_TABLE.dump_json(self._senders))
 
@@ -251,7 +249,6 @@ class Transfers:
         sender = self._senders.get(f"{mark.title}@{mark.address}")
         return (
             sender is not None
-            and not sender.has_released
             and sender.ending == mark.ending
             and len(sender.folders) == _HABIT_STUDIES
             and time.time() - sender.since > _HABIT_S
