@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 __all__ = ["convert", "inspect"]
 
 Source = Annotated[Path, typer.Argument(help="A folder, zip, DICOMDIR or image file.")]
-SeriesId = Annotated[str | None, typer.Option(help="Use this series, by number or UID.")]
+SeriesId = Annotated[
+    str | None,
+    typer.Option(help="Use this series, by number or UID. Add :cropped if it was cut on purpose."),
+]
 RecipeName = Annotated[str | None, typer.Option(help="Follow this recipe's rules.")]
 ModelFolder = Annotated[Path | None, typer.Option(help="Follow this model's rules.")]
 

@@ -10,7 +10,9 @@ from pathlib import Path
 from mmrnet.core.modality import Listing, Progress
 from mmrnet.ct.mask_files import is_mask
 from mmrnet.dicom import SelectionRules, Series, Study, choose_series, iter_studies
+from mmrnet.dicom.completeness import shortfall
 from mmrnet.dicom.region import SMALL_FIELD_MM
+from mmrnet.dicom.selection import SHORT_STRETCH_MM
 from mmrnet.errors import ImageError
 
 __all__ = ["list_studies"]
@@ -73,10 +75,18 @@ def _series_to_read(study: Study, rules: SelectionRules) -> Series:
     stacks = [one for one in study.series if one.frames and (one.damaged or not one.problem)]
     axial = [one for one in stacks if one.plane == "axial"] or stacks
     may_be_refused = any(one.damaged or one.field_mm < SMALL_FIELD_MM for one in axial)
-    if not may_be_refused and all(_acquisition(one) == _acquisition(axial[0]) for one in axial):
+    are_alike = all(_acquisition(one) == _acquisition(axial[0]) for one in axial)
+    if are_alike and not may_be_refused and not _may_be_partial(axial, study, rules):
         # Telling phases and regions apart can take pixels.
         rules = rules.model_copy(update={"phase": "any", "region": "any"})
     return choose_series(study, rules).series
+
+
+def _may_be_partial(stacks: list[Series], study: Study, rules: SelectionRules) -> bool:
+    return any(
+        one.coverage_mm < SHORT_STRETCH_MM or shortfall(one, study.series, rules.region)
+        for one in stacks
+    )
 
 
 def _shared_start(paths: set[str]) -> str:

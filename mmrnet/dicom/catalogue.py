@@ -11,11 +11,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, cast
 
+from mmrnet.dicom.dicomdir import listed_images
 from mmrnet.dicom.files import Skipped, Source, list_files, stamp_of
 from mmrnet.dicom.header import Header
 from mmrnet.dicom.index import Index, Progress, read_records
 from mmrnet.dicom.joining import with_joined
 from mmrnet.dicom.passes import grouped
+from mmrnet.dicom.series import Series
 from mmrnet.dicom.studies import Study, build_study
 from mmrnet.dicom.unreadable import Suspects, identifiers
 from mmrnet.dicom.volume_files import describe_volume_file
@@ -59,6 +61,11 @@ class Catalogue:
         studies = _reunited([study for group in alike for study in _by_folder(group)])
         self.entries = [_entry(study, root) for study in studies]
         self._beside = _skipped_beside(self.entries, skipped)
+        self._dicomdirs = {
+            Path(file.source.folder): file.source
+            for file in skipped
+            if file.source.name.upper() == "DICOMDIR"
+        }
         for file in volume_files:
             key = digest(os.path.relpath(str(file), root))[:8]
             self.entries.append(Entry(Path(file.path), "", key, volume_file=file))
@@ -126,11 +133,22 @@ class Catalogue:
             )
         study = build_study(self._headers(entry), key=entry.key, path=entry.path)
         count, warnings = self._beside[entry.path]
+        checked = [self._as_listed(self._suspects.checked(one, entry.uid)) for one in study.series]
         return replace(
             study,
-            series=with_joined([self._suspects.checked(one, entry.uid) for one in study.series]),
+            series=with_joined(checked),
             skipped_files=study.skipped_files + count,
             warnings=warnings,
+        )
+
+    def _as_listed(self, series: Series) -> Series:
+        """Add the count of the nearest DICOMDIR above the series."""
+        above = Path(str(series.frames[0].source)).parents if series.frames else ()
+        dicomdir = next(filter(None, map(self._dicomdirs.get, above)), None)
+        return (
+            replace(series, images_listed=listed_images(dicomdir)[series.uid])
+            if dicomdir
+            else series
         )
 
     def is_current(self, key_or_uid: str) -> bool:

@@ -42,15 +42,18 @@ _KEYWORDS = """
     RescaleIntercept RescaleSlope RescaleType LossyImageCompression ModalityLUTSequence
     SharedFunctionalGroupsSequence PerFrameFunctionalGroupsSequence SpecificCharacterSet
     FrameOfReferenceUID ImageComments MultienergyCTCharacteristicsSequence
-    MonoenergeticEnergyEquivalent
+    MonoenergeticEnergyEquivalent ImagesInAcquisition NumberOfSeriesRelatedInstances
 """
 # GE's Image Browser Annotation, such as "70keV", is often the only record of a GSI image's energy.
 _GE_ANNOTATION = 0x00531066
+_PHILIPS_SCAN_LENGTH = 0x01F11008
 _TAGS = frozenset(
     [
         *(keyword_dict[keyword] for keyword in _KEYWORDS.split()),
         _GE_ANNOTATION,
         private_creator(_GE_ANNOTATION),
+        _PHILIPS_SCAN_LENGTH,
+        private_creator(_PHILIPS_SCAN_LENGTH),
     ]
 )
 _FUNCTIONAL_GROUPS = (
@@ -144,6 +147,9 @@ class Frame(NamedTuple):
     units_in_doubt: bool  # Only the values can show whether they are HU.
     not_hu: str  # What the values are instead, if they are not HU.
     damage: str
+    images_in_scan: int | None
+    images_in_series: int | None
+    scan_length_mm: float | None
 
 
 class Header(NamedTuple):
@@ -372,7 +378,15 @@ def _frame(
         units_in_doubt=tags.text("RescaleType").upper() == "US" and image_type[0] != "ORIGINAL",
         not_hu=_other_units(tags),
         damage=damage,
+        images_in_scan=tags.integer("ImagesInAcquisition"),
+        images_in_series=tags.integer("NumberOfSeriesRelatedInstances"),
+        scan_length_mm=_scan_length(tags),
     )
+
+
+def _scan_length(tags: Elements) -> float | None:
+    text = tags.private_text("ELSCINT1", _PHILIPS_SCAN_LENGTH)
+    return float(text) if re.fullmatch(r"\d{1,4}(\.\d*)?", text) else None
 
 
 def _other_units(tags: Elements) -> str:

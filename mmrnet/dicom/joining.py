@@ -123,6 +123,7 @@ def _joined(run: list[Series], stacks: Sequence[Series]) -> Series:
         parts=tuple(parts),
         problem=None,
         damaged=False,
+        incomplete=False,
         notes=(f"Series {' and '.join(names)} are parts of one scan, and were joined.",),
     )
     # Passes that share a description are not trusted to be its phase, until they prove to be one.

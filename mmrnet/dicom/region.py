@@ -54,13 +54,21 @@ def elsewhere(candidates: Sequence[Series], wanted: Region) -> set[str]:
 
 def regions_of(series: Series) -> set[str]:
     """Return what the description names. Failing that, the images can show a chest."""
-    words = plain_words(series.description)
-    named = {region for region, pattern in _WORDS.items() if re.search(pattern, words)}
+    named = named_regions(series)
     if len(named) == 1:
         return named
-    pixel_cm2 = np.prod(series.frames[0].spacing or 0) / 100
-    lungs = [_lung_pixels(hu) * pixel_cm2 >= _MIN_LUNG_CM2 for hu in sampled_slices(series)]
+    lungs = [shows_lung(hu, series) for hu in sampled_slices(series)]
     return {"chest"} if lungs and np.mean(lungs) >= _MIN_LUNG_SLICES else named
+
+
+def named_regions(series: Series) -> set[str]:
+    words = plain_words(series.description)
+    return {region for region, pattern in _WORDS.items() if re.search(pattern, words)}
+
+
+def shows_lung(hu: np.ndarray, series: Series) -> bool:
+    """Tell whether a slice of the series passes through the lungs."""
+    return bool(_lung_pixels(hu) * np.prod(series.frames[0].spacing or 0) / 100 >= _MIN_LUNG_CM2)
 
 
 def cuts_off_trunk(series: Series) -> bool:

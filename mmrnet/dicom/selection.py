@@ -9,20 +9,23 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, PositiveFloat, field_validator
 
+from mmrnet.dicom.completeness import shortfall
 from mmrnet.dicom.hounsfield import is_plainly_hu
 from mmrnet.dicom.image_kind import ROUTINE_KEV, image_kind, unsuitable
 from mmrnet.dicom.phase_choice import by_order, choose_phase, same_acquisition, sampled_slices
 from mmrnet.dicom.pixels import EXPORT_AGAIN
-from mmrnet.dicom.region import SMALL_FIELD_MM, Region, cuts_off_trunk, elsewhere
+from mmrnet.dicom.region import SMALL_FIELD_MM, Region, cuts_off_trunk, elsewhere, named_regions
 from mmrnet.dicom.series import Series
 from mmrnet.dicom.studies import Study
-from mmrnet.errors import ImageError
+from mmrnet.errors import ImageError, IncompleteError
 
 # GE and generic names; Siemens; Canon; Philips; United Imaging.
 _SHARP_KERNEL = re.compile(
     r"lung|bone|edge|sharp|^[BHUI][a-z]?[5-9]\d|^FC(3[01]|5\d|8\d)|^(Y[A-F]|[DEL])$", re.IGNORECASE
 )
+CROPPED = "cropped"
 _WHOLE_TRUNK_MM = 320
+SHORT_STRETCH_MM = 80
 _NOT_ASKED_FOR = "another series was asked for"
 
 
@@ -106,13 +109,19 @@ def choose_series(
     ----------
     series
         The id or UID of a series to take instead. One that names several passes leaves the
-        rules to choose among them.
+        rules to choose among them. "cropped", or "4:cropped", says that the series was cut
+        short on purpose.
 
     Raises
     ------
     ImageError
         If the study holds no readable CT, or if the best series is damaged.
+    IncompleteError
+        If only a part of the best series is there.
     """
+    name, _, mark = str(series).rpartition(":")
+    is_cropped = mark.strip().lower() == CROPPED
+    series = (name.strip() or None) if is_cropped else series
     contest = _Contest(study)
     if series is not None:
         _keep_named(contest, study, str(series))
@@ -126,12 +135,30 @@ def choose_series(
     contest.require(_other_units)
     if not contest.left:
         raise ImageError(_nothing_usable(study, contest.passed_over))
+    partial = {
+        one.id: why for one in contest.left if (why := shortfall(one, study.series, rules.region))
+    }
+    if not is_cropped:
+        contest.left = [
+            one.with_damage(partial[one.id], incomplete=True) if one.id in partial else one
+            for one in contest.left
+        ]
+    candidates = contest.left
     _rank(contest, rules)
     best = contest.left[0]
+    if series is None and (stub := _stub_of_wanted_phase(best, candidates, contest, rules)):
+        best = stub
+    if best.id in partial and not is_cropped:
+        raise IncompleteError(
+            f"Series {best.id} of {study} is incomplete: {best.problem}. Export or send the whole "
+            f"study again. If it was cropped on purpose, say so with --series {best.id}:{CROPPED}."
+        )
+    if best.id in partial:
+        contest.warnings.append(f"Series {best.id} is cropped on purpose: {partial[best.id]}.")
     if best.problem:
         intact = [one.id for one in study.series if not one.problem and one.slices > 2]
         other = f", or choose another with --series ({', '.join(intact[:8])})" if intact else ""
-        raise ImageError(
+        raise (IncompleteError if best.incomplete else ImageError)(
             f"Series {best.id} of {study} is refused: {best.problem}. {EXPORT_AGAIN}{other}."
         )
     if series is None and rules.region == "abdomen" and cuts_off_trunk(best):
@@ -160,6 +187,31 @@ def choose_series(
         passed_over=contest.passed_over,
         assessed=tuple(contest.assessed.values()),
     )
+
+
+def _stub_of_wanted_phase(
+    best: Series, candidates: list[Series], contest: _Contest, rules: SelectionRules
+) -> Series | None:
+    """Return the beginnings of a series in the wanted phase, if another phase won over it."""
+    if rules.phase == "any" or best.phase == rules.phase:
+        return None
+    is_stand_in = best.phase not in ("enhanced", "unknown")
+    for one in candidates:
+        phase = contest.assessed[one.id].phase
+        if one.plane != "axial" or one.id == best.id:
+            continue
+        if rules.region not in (named_regions(one) or {rules.region}) | {"any"}:
+            continue
+        may_be_wanted = phase == rules.phase or (
+            phase in ("enhanced", "unknown") and one.slices > 2
+        )
+        if one.incomplete and is_stand_in and may_be_wanted:
+            return one
+        is_stub = one.coverage_mm < min(best.coverage_mm / 4, SHORT_STRETCH_MM)
+        if is_stub and is_stand_in and phase == rules.phase:
+            problem = f"it is {phase}, and covers only {one.coverage_mm:.0f} mm"
+            return one.with_damage(problem, incomplete=True)
+    return None
 
 
 def _keep_named(contest: _Contest, study: Study, name: str) -> None:
@@ -231,7 +283,7 @@ def _rank(contest: _Contest, rules: SelectionRules) -> None:
     contest.prefer(lambda s: s.plane == "axial", "it is axial", "it is {.plane}")
     longest = max(one.coverage_mm for one in contest.left)
     contest.prefer(
-        lambda s: s.damaged or s.coverage_mm >= min(longest / 4, 80),
+        lambda s: s.damaged or s.coverage_mm >= min(longest / 4, SHORT_STRETCH_MM),
         "it is more than a short stretch",
         "it covers only {.coverage_mm:.0f} mm",
     )

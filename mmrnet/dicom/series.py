@@ -13,7 +13,8 @@ from mmrnet.dicom.image_kind import ImageKind
 from mmrnet.dicom.passes import grouped, split_passes
 from mmrnet.dicom.phase import Phase, ap_is_arterial, phase_from_tags
 
-_NOT_SLICES = re.compile(r"LOCALI[SZ]ER|SCOUT|SURVIEW|TOPOGRAM|SCREEN ?SAVE")
+_SCOUT = re.compile(r"LOCALI[SZ]ER|SCOUT|SURVIEW|TOPOGRAM")
+_NOT_SLICES = re.compile(rf"{_SCOUT.pattern}|SCREEN ?SAVE")
 _PROJECTIONS = re.compile(r"(^|[ _])(MIP|MINIP|M(AX|IN)(_IP|IMUM)|VRT?|PJN|PROJECTION IMAGE)$")
 _MIN_STACK = 3  # Fewer frames beside a real stack are strays.
 _THICKEST_SLICE_MM = 10
@@ -46,6 +47,12 @@ class Series:
         Why the series cannot be read, or None.
     damaged
         True if it has a problem but is a real scan, which must not be passed over in silence.
+    incomplete
+        True if its problem is that images are missing.
+    images, images_listed
+        How many images share its series UID, and how many a DICOMDIR lists, or 0.
+    scout_heights_mm
+        For a scout, the lowest and the highest position that it shows.
     notes
         What was dropped from it, and what is done to it on reading.
     parts
@@ -77,6 +84,10 @@ class Series:
     phantom: bool = False
     problem: str | None = None
     damaged: bool = False
+    incomplete: bool = False
+    images: int = 0
+    images_listed: int = 0
+    scout_heights_mm: tuple[float, ...] = ()
     notes: tuple[str, ...] = ()
     frames: tuple[Frame, ...] = field(default=(), repr=False)
     parts: tuple["Series", ...] = field(default=(), repr=False)
@@ -97,8 +108,10 @@ class Series:
         depths = geometry.depths_of([frame, *self.frames], geometry.axes_of([first])[2])
         return bool(0.8 < np.abs(depths[1:] - depths[0]).min() / (self.step_mm or 1) < 1.2)
 
-    def with_damage(self, problem: str) -> "Series":
-        return self if self.problem else replace(self, problem=problem, damaged=True)
+    def with_damage(self, problem: str, *, incomplete: bool = False) -> "Series":
+        if self.problem:
+            return self
+        return replace(self, problem=problem, damaged=True, incomplete=incomplete)
 
 
 def build_series(headers: Sequence[Header]) -> tuple[Series, ...]:
@@ -145,6 +158,7 @@ def _series_of(headers: list[Header], name: str) -> Iterator[Series]:
     if not kept:
         blank = _described(name, headers[0].series)
         problem = _why_no_stack(blank.modality, frames, slices)
+        blank = replace(blank, scout_heights_mm=_scout_heights(frames))
         yield replace(blank, slices=len(frames) or len(headers), problem=problem)
         return
 
@@ -167,7 +181,7 @@ def _series_of(headers: list[Header], name: str) -> Iterator[Series]:
     for stack, suffix in zip(kept, suffixes, strict=True):
         own = tags[stack[len(stack) // 2].source]
         series = _described(f"{name}.{suffix}" if len(kept) > 1 else name, own)
-        series = with_stack(replace(series, notes=tuple(notes)), stack)
+        series = with_stack(replace(series, notes=tuple(notes), images=len(frames) - copies), stack)
         known = series.time_s is not None and own.bolus_time is not None
         phase, evidence, is_named = phase_from_tags(
             description=own.description,
@@ -186,6 +200,19 @@ def _series_of(headers: list[Header], name: str) -> Iterator[Series]:
 
 def _is_picture(frame: Frame) -> bool:
     return any(_NOT_SLICES.search(part) for part in frame.image_type)
+
+
+def _scout_heights(frames: list[Frame]) -> tuple[float, ...]:
+    corners = [
+        frame.position[2]
+        + column * frame.spacing[1] * frame.orientation[2]
+        + row * frame.spacing[0] * frame.orientation[5]
+        for frame in frames
+        if frame.position and frame.spacing and frame.orientation and geometry.has_geometry(frame)
+        if _SCOUT.search(" ".join(frame.image_type))
+        for row, column in ((0, 0), (frame.layout.rows - 1, frame.layout.columns - 1))
+    ]
+    return (min(corners), max(corners)) if corners else ()
 
 
 def _parallel_sets(frames: list[Frame]) -> list[list[Frame]]:
@@ -265,6 +292,10 @@ def with_stack(series: Series, frames: list[Frame]) -> Series:
         return replace(series, problem="it is one image of unknown thickness")
     if damage := _damage(frames, depths):
         return series.with_damage(damage)
+    if gap := geometry.find_gap(frames, depths):
+        return series.with_damage(gap, incomplete=True)
+    if misplaced := geometry.find_misplaced(frames):
+        return series.with_damage(misplaced)
     grid = geometry.plan_grid(frames)
     notes = [*series.notes, *grid.notes]
     if any(frame.layout.lossy for frame in frames):
@@ -287,7 +318,7 @@ def _damage(frames: list[Frame], depths: np.ndarray) -> str | None:
             f"{frames[at].source} and {frames[at + 1].source.name} are different images at "
             f"position {depths[at]:.1f} mm, and nothing tells which pass each belongs to"
         )
-    return geometry.find_gap(frames, depths) or geometry.find_misplaced(frames)
+    return None
 
 
 def _is_misfit(stray: Frame, series: Series) -> bool:

@@ -67,6 +67,8 @@ def read_ct(
     ------
     ImageError
         If the path holds no study or several, or the series cannot be read rightly.
+    IncompleteError
+        If only a part of the series is there. `series="cropped"` accepts one that stops short.
     """
     study = source if isinstance(source, Study) else _only_study(source)
     choice = choose_series(study, rules, series=series)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmrnet.dicom import Choice, SelectionRules, Series, Study, choose_series, iter_studies
+from mmrnet.dicom.selection import CROPPED
 from mmrnet.errors import ImageError
 
 __all__ = ["Inspection", "inspect"]
@@ -56,7 +57,8 @@ class Inspection:
         if not self.choice:
             raise ImageError(self.reason)
         modality = CtModality(recipe)
-        prepared = modality.prepare(modality.case(self.study, {"series": self.choice.series.id}))
+        accepted = f"{self.choice.series.id}:{CROPPED}"
+        prepared = modality.prepare(modality.case(self.study, {"series": accepted}))
         low, high = recipe.ct.window_hu
         title = f"Study {self.study.key}, {self.choice.series}; window {low:g} to {high:g} HU"
         save_views(modality.bags(prepared), title, target)
