@@ -4,7 +4,7 @@
         --send-to PACS@HOST:104 --eligible accessions=FILE
 
 With --root in place of --pull-from, it scores a folder that something else fills, and deletes
-nothing. It exits with 1 if anything is left for the next run to try again.
+nothing. It exits with 1 if anything is left for the next run to try again. See docs/pulling.md.
 """
 
 import argparse
@@ -15,9 +15,10 @@ import sys
 from pathlib import Path
 
 import mmrnet
+from mmrnet.cli.configuration import parse_with_config
 from mmrnet.cli.repeats import StrictParser
 from mmrnet.errors import MmrnetError
-from mmrnet.pacs.defaults import SETTLE_S
+from mmrnet.pacs import defaults
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.peers import parse_destination
 from mmrnet.pacs.query import discard_pulled, pull, pull_again, pulled_root
@@ -52,20 +53,33 @@ def arguments() -> argparse.ArgumentParser:
     parser.add_argument("--model", type=Path, help="default $MMRNET_MODEL")
     parser.add_argument("--out", type=Path, required=True, help="for results and pulled images")
     parser.add_argument("--send-to", metavar="AET@HOST:PORT|URL")
-    parser.add_argument("--eligible", action="append", metavar="RULE", help="as for mmrnet batch")
-    parser.add_argument("--retry", action="store_true", help="as for mmrnet batch")
+    shared = parser.add_argument_group("as for mmrnet batch")
+    shared.add_argument("--ae-title", help="default $MMRNET_AE_TITLE or MMRNET")
+    shared.add_argument("--eligible", action="append", metavar="RULE")
+    shared.add_argument("--resend", action="store_true")
+    shared.add_argument("--retry", action="store_true")
+    shared.add_argument(
+        "--time-limit", type=float, default=defaults.TIME_LIMIT_S, metavar="SECONDS"
+    )
     return parser
 
 
 def fetch(options: argparse.Namespace, folder: Path) -> bool:
     """Tell whether everything came. If not, what is here is still worth scoring and sending."""
-    source = parse_destination(options.pull_from)
+    source = parse_destination(options.pull_from, calling_ae=options.ae_title)
     last = options.last or datetime.date.today()
     dates, accessions = (options.first or last - datetime.timedelta(options.days - 1), last), None
     if options.accessions:
         dates, accessions = None, options.accessions.read_text("utf-8-sig").splitlines()
     try:
-        pulled = pull(source, folder, dates=dates, accessions=accessions, move_to=options.move_to)
+        pulled = pull(
+            source,
+            folder,
+            dates=dates,
+            accessions=accessions,
+            move_to=options.move_to,
+            audit_folder=options.out,
+        )
     except MmrnetError as error:
         log.error("%s", error)
         return False
@@ -75,7 +89,9 @@ def fetch(options: argparse.Namespace, folder: Path) -> bool:
 def run(options: argparse.Namespace) -> bool:
     # Whatever would stop the scoring comes first, so that no image is pulled in vain.
     model = mmrnet.load_model(options.model)
-    send_to = parse_destination(options.send_to) if options.send_to else None
+    send_to = (
+        parse_destination(options.send_to, calling_ae=options.ae_title) if options.send_to else None
+    )
     Eligibility(options.eligible or ())
     folder = options.out / "pulled"
     for _ in range(2):
@@ -86,8 +102,10 @@ def run(options: argparse.Namespace) -> bool:
             options.out,
             send_to=send_to,
             eligible=options.eligible,
+            resend=options.resend,
             retry=options.retry,
-            settle_s=SETTLE_S if options.root else 0,  # A pulled study appears whole.
+            time_limit_s=options.time_limit,
+            settle_s=defaults.SETTLE_S if options.root else 0,  # A pulled study appears whole.
         )
         if not (options.pull_from and done.wanting):
             break
@@ -104,7 +122,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     parser = arguments()
     try:
-        sys.exit(0 if run(parser.parse_args()) else 1)
+        sys.exit(0 if run(parse_with_config(parser)) else 1)
     except ValueError as error:
         parser.error(str(error))
     except (MmrnetError, OSError) as error:

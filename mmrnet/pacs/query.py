@@ -3,20 +3,21 @@
 import datetime
 import io
 import logging
+import os
 import shutil
 import time
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydicom import dcmread
 
 from mmrnet.errors import PeerError, RunError
+from mmrnet.pacs.audit import record
 from mmrnet.pacs.folders import claimed, sync
-from mmrnet.pacs.peers import Destination, RefusedError, WebPeer
+from mmrnet.pacs.peers import Destination, WebPeer
 from mmrnet.pacs.remote import Archive, Row, archive_at
-from mmrnet.pacs.search import as_count, ct_series, studies_between, studies_of
+from mmrnet.pacs.search import as_count, copies_of, ct_series, studies_between, studies_of
 from mmrnet.storage import digest, whole
 
 __all__ = ["Pulled", "discard_pulled", "pull", "pull_again", "pulled_root"]
@@ -52,6 +53,7 @@ def pull(
     dates: tuple[datetime.date, datetime.date] | None = None,
     accessions: Iterable[str] | None = None,
     move_to: tuple[str, int] | None = None,
+    audit_folder: Path | None = None,
 ) -> Pulled:
     """Fetch the CT series of some studies into `pulled_root(folder)`, readable by its owner alone.
 
@@ -65,6 +67,8 @@ def pull(
     move_to
         The host and port of ours to which the PACS sends for our AE title. With it, a DICOM
         node is asked for C-MOVE; without it, for C-GET.
+    audit_folder
+        The folder of the audit log, if that is not `folder`.
 
     Raises
     ------
@@ -89,14 +93,10 @@ def pull(
         else:
             studies, missing = studies_of(archive, accessions or ())
         pulled = Pulled(missing=missing)
-        listings = defaultdict(list)
-        for (study_uid, _), study in studies.items():
-            # Our results may be all that is left under a patient id that was corrected.
-            if "CT" in (study["ModalitiesInStudy"] or "CT"):
-                listings[study_uid].append(study)
-        for listing in listings.values():
+        for study in {study_uid: row for (study_uid, _), row in studies.items()}.values():
+            copies = copies_of(archive, study)  # A PACS that has gone down ends the pull here.
             try:
-                _pull_study(archive, listing, folder, pulled)
+                _pull_study(archive, copies, folder, pulled, audit_folder or folder)
             except OSError as error:
                 raise RunError(f"Cannot write images to {folder} ({error.strerror}).") from None
     counts = map(len, (pulled.fetched, pulled.skipped, pulled.failed, missing))
@@ -109,11 +109,19 @@ def pulled_root(folder: Path) -> Path:
     return folder / _STUDIES
 
 
-def discard_pulled(folder: Path, *, keep_days: float) -> int:
-    """Delete the images of studies that were pulled over `keep_days` ago, and return how many."""
+def discard_pulled(folder: Path, *, keep_days: float, but: Collection[Path] = ()) -> int:
+    """Delete the images of studies that were pulled over `keep_days` ago, and return how many.
+
+    The studies at or above the paths in `but` are kept.
+    """
     with claimed(folder, wait_s=0):
         limit = time.time() - keep_days * 86_400
-        old = [one for one in pulled_root(folder).glob("*") if one.stat().st_mtime <= limit]
+        old = [
+            one
+            for one in pulled_root(folder).glob("*")
+            if one.stat().st_mtime <= limit
+            and not any(path.is_relative_to(os.path.abspath(one)) for path in but)  # noqa: PTH100
+        ]
         for study in old:
             _remove(study, folder)
     return len(old)
@@ -127,20 +135,26 @@ def pull_again(folder: Path, studies: Iterable[Path]) -> None:
             (folder / _RECEIPTS / name).unlink(missing_ok=True)
 
 
-def _pull_study(archive: Archive, listing: list[Row], folder: Path, pulled: Pulled) -> None:
-    study = listing[0]
+def _pull_study(
+    archive: Archive, copies: list[Row], folder: Path, pulled: Pulled, audit_folder: Path
+) -> None:
+    study = copies[0]
     study_uid = study["StudyInstanceUID"]
     name = digest(study_uid)[:32]
     target, receipt, draft = (folder / part / name for part in (_STUDIES, _RECEIPTS, _DRAFTS))
     old_state, _, old_patient = (receipt.read_text() if receipt.is_file() else "").partition(" ")
     patient = digest([study_uid, study["PatientID"]])
+    facts = {
+        "peer": str(archive.peer),
+        "study_uid": study_uid,
+        "patient_id": study["PatientID"],
+        "accession": study["AccessionNumber"],
+    }
     try:
         at_least = max(as_count(study["NumberOfStudyRelatedSeries"]), 1)
         series = ct_series(archive, study_uid, at_least=at_least)
         total = "" if all(series.values()) else study["NumberOfStudyRelatedInstances"]
-        state = digest(
-            [series, total, study["AccessionNumber"], [one["PatientID"] for one in listing]]
-        )
+        state = digest([series, total, study["AccessionNumber"], patient, len(copies)])
         if state == old_state:
             pulled.skipped.append(target)
             return
@@ -151,9 +165,9 @@ def _pull_study(archive: Archive, listing: list[Row], folder: Path, pulled: Pull
             _remove(target, folder)
         if not series:
             return
-        if len(listing) > 1:
+        if len(copies) > 1:
             raise PeerError(
-                f"{archive.peer} holds its images under {len(listing)} patient ids. Delete the "
+                f"{archive.peer} holds its images under {len(copies)} patient ids. Delete the "
                 "wrong copy there."
             )
         draft.mkdir(mode=0o700)
@@ -172,11 +186,13 @@ def _pull_study(archive: Archive, listing: list[Row], folder: Path, pulled: Pull
         sync(target.parent)
         _write_receipt(receipt, state, patient)
         pulled.fetched.append(target)
+        record(
+            audit_folder, "pulled", **facts, series=len(series), images=len(list(target.iterdir()))
+        )
     except PeerError as error:
         _log.warning("Study %s was not pulled: %s", name, error)
         pulled.failed[study_uid] = str(error)
-        if not isinstance(error, RefusedError):  # A PACS that has gone down ends the pull here.
-            archive.find("STUDY", {"StudyInstanceUID": study_uid})
+        record(audit_folder, "pull-failed", **facts, reason=str(error))
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

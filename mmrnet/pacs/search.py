@@ -8,6 +8,7 @@ from dataclasses import replace
 from string import digits
 from typing import NamedTuple
 
+from mmrnet.dicom.issued import FIRST_SERIES
 from mmrnet.errors import PeerError
 from mmrnet.pacs.peers import Destination, RefusedError
 from mmrnet.pacs.remote import Archive, Reply, Row, archive_at
@@ -25,7 +26,6 @@ _SERIES_KEYS = dict.fromkeys(
     ("SeriesInstanceUID", "Modality", "SeriesNumber", "NumberOfSeriesRelatedInstances"), ""
 )
 _UID = re.compile(r"[0-9][0-9.]{0,63}")
-_OWN_SERIES_NUMBER = re.compile(r"99\d\d")
 _DAY_MINUTES = 24 * 60
 _DAY, _WEEK = datetime.timedelta(1), datetime.timedelta(7)
 _COUNTING_TIMEOUT_S = 10.0
@@ -164,6 +164,23 @@ def studies_of(archive: Archive, accessions: Iterable[str]) -> tuple[Studies, li
     return found, missing
 
 
+def copies_of(archive: Archive, study: Row) -> list[Row]:
+    """Return a row for each patient id under which the PACS has CT images of a listed study.
+
+    Orthanc, for one, shows only one of them to a query that matches on the modality.
+    """
+    study_uid = study["StudyInstanceUID"]
+    rows: list[Row] = []
+    if _UID.fullmatch(study_uid):
+        keys = _STUDY_KEYS | {"StudyInstanceUID": study_uid, "ModalitiesInStudy": ""}
+        with suppress(RefusedError):
+            reply = archive.find("STUDY", keys)
+            _check_answered(archive, reply)
+            rows = [row for key, row in _studies(reply).items() if key[0] == study_uid]
+    # Our results may be all that is left under a patient id that was corrected.
+    return [row for row in rows if "CT" in (row["ModalitiesInStudy"] or "CT")] or [study]
+
+
 def ct_series(archive: Archive, study_uid: str, *, at_least: int = 0) -> dict[str, int]:
     """Return the number of images in each CT series by its UID, or 0 where the PACS does not say.
 
@@ -178,9 +195,7 @@ def ct_series(archive: Archive, study_uid: str, *, at_least: int = 0) -> dict[st
     counts: dict[str, int] = {}
     for row in reply.rows:
         series_uid, modality = row["SeriesInstanceUID"], row["Modality"]
-        is_ct = (
-            modality == "CT" if modality else not _OWN_SERIES_NUMBER.fullmatch(row["SeriesNumber"])
-        )
+        is_ct = modality == "CT" if modality else as_count(row["SeriesNumber"]) < FIRST_SERIES
         if not is_ct or row["StudyInstanceUID"] not in ("", study_uid):
             continue
         if not _UID.fullmatch(series_uid):

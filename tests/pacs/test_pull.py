@@ -1,10 +1,13 @@
 import datetime
+import json
 import logging
 import runpy
+import socket
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from archives import Archive
 from dicom_writer import LOSSLESS_SYNTAXES, encode, make_slices, noise_volume, save, write_series
 from pydicom import Dataset, dcmread, uid
 from pynetdicom import AE, evt
@@ -13,7 +16,7 @@ from pynetdicom.sop_class import StudyRootQueryRetrieveInformationModelGet as Ge
 
 from mmrnet.errors import PeerError
 from mmrnet.pacs.peers import parse_destination
-from mmrnet.pacs.query import discard_pulled, pull
+from mmrnet.pacs.query import discard_pulled, pull, pulled_root
 
 SCRIPT = Path(__file__).parents[2] / "pipelines" / "pacs_batch.py"
 MARCH = (datetime.date(2021, 3, 1), datetime.date(2021, 3, 31))
@@ -54,6 +57,13 @@ def test_a_real_study_is_pulled_and_its_results_join_it(
             assert result["StudyInstanceUID"] == source.StudyInstanceUID
         assert len(orthanc.call("GET", "/studies")) == 1
         assert list((tmp_path / "pulled" / "studies").iterdir()) == []
+    events = map(json.loads, (tmp_path / "audit.jsonl").read_text().splitlines())
+    (event,) = (one for one in events if one["event"] == "pulled")
+    assert (event["peer"], event["study_uid"], event["images"]) == (
+        pacs,
+        source.StudyInstanceUID,
+        len(files),
+    )
 
 
 @pytest.mark.parametrize("way", ["get", "move", "web"])
@@ -156,3 +166,69 @@ def test_a_list_that_stays_cut_short_is_an_error(tmp_path):
         pytest.raises(PeerError, match="cuts its list of studies short"),
     ):
         pull(source, tmp_path, dates=MARCH)
+
+
+def study_of(count, **tags):
+    return make_slices(noise_volume((8, 8, count)), StudyDate="20210304", PatientID="OLD", **tags)
+
+
+def test_c_move_works_when_the_pacs_stores_under_another_title(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        ours = probe.getsockname()
+    with Archive(study_of(2), moves_to=ours).dimse() as source:
+        pulled = pull(source, tmp_path, dates=MARCH, move_to=ours)
+    assert (pulled.failed, patients(pulled)) == ({}, ["OLD"])
+
+
+@pytest.mark.parametrize("way", [Archive.dimse, Archive.web])
+@pytest.mark.parametrize("omits", [(), ("NumberOfSeriesRelatedInstances",)])
+def test_no_known_part_of_a_study_is_left_to_be_scored(way, omits, tmp_path):
+    images = study_of(4)
+    archive = Archive(images[:2], omits=omits)
+    with way(archive) as source:
+        (study,) = pull(source, tmp_path, dates=MARCH).fetched
+        archive.images, archive.withheld = images[:3], 1
+        (reason,) = pull(source, tmp_path, dates=MARCH).failed.values()
+        assert "sent 2 of the 3" in reason
+        assert not study.exists()
+        archive.withheld, archive.arriving = 0, images[3:]
+        (reason,) = pull(source, tmp_path, dates=MARCH).failed.values()
+        assert "still receiving" in reason
+        assert not study.exists()
+        assert pull(source, tmp_path, dates=MARCH).fetched == [study]
+        assert len(list(study.iterdir())) == 4
+
+
+def test_a_correction_that_the_images_do_not_show_is_an_error(tmp_path):
+    archive = Archive(study_of(2))
+    with archive.web() as source:
+        (study,) = pull(source, tmp_path, dates=MARCH).fetched
+        archive.listed_as = {"PatientID": "NEW"}
+        for _ in range(2):
+            (reason,) = pull(source, tmp_path, dates=MARCH).failed.values()
+            assert "images with the old one" in reason
+            assert not study.exists()
+
+
+@pytest.mark.parametrize("way", ["get", "move", "web"])
+def test_a_study_is_fetched_again_under_its_corrected_patient(way, orthanc, tmp_path):
+    *images, report = study_of(3)
+    report.Modality, report.SeriesInstanceUID = "SR", "1.2.3"
+    orthanc.store(save([*images, report], tmp_path / "old"))
+    (wrong,) = orthanc.call(
+        "POST", "/tools/find", json={"Level": "Series", "Query": {"Modality": "CT"}}
+    )
+    folder = tmp_path / "pulled"
+    assert patients(pull_by(way, orthanc, folder, dates=MARCH)) == ["OLD"]
+
+    for image in images:
+        image.PatientID = "NEW"
+    orthanc.store(save(images, tmp_path / "new"))
+    (reason,) = pull_by(way, orthanc, folder, dates=MARCH).failed.values()
+    assert "under 2 patient ids" in reason
+    assert list(pulled_root(folder).iterdir()) == []
+
+    orthanc.call("DELETE", f"/series/{wrong}")
+    again = pull_by(way, orthanc, folder, dates=MARCH)
+    assert (again.failed, patients(again)) == ({}, ["NEW"])
+    assert pull_by(way, orthanc, folder, dates=MARCH).skipped == again.fetched

@@ -10,12 +10,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from dicom_writer import abdomen, write_series
-from pydicom import Dataset, uid
+from pydicom import Dataset, dcmread, uid
 from pynetdicom import AE, evt
 
 from mmrnet.core.result import Result
 from mmrnet.dicom import find_studies
-from mmrnet.dicom.results import write_results
+from mmrnet.dicom.results import is_rejection_note, read_issued, write_results, write_withdrawal
 from mmrnet.errors import PeerError
 from mmrnet.pacs.peers import Tls, parse_destination
 from mmrnet.pacs.sender import send
@@ -57,7 +57,7 @@ def node(status=0x0000, classes=BOTH, context=None):
 
     def on_store(event):
         received.append(event.request.AffectedSOPClassUID)
-        return status
+        return status.get(received[-1], 0) if isinstance(status, dict) else status
 
     entity = AE("NODE")
     for sop_class in classes:
@@ -72,7 +72,7 @@ def node(status=0x0000, classes=BOTH, context=None):
 
 
 @contextmanager
-def web(status=200, body=b"", headers=(), context=None):
+def web(status=200, body=b"", headers=(), context=None, later_status=None):
     """Yield the address of a web server with one answer, and the headers of its requests."""
     received = []
 
@@ -85,7 +85,7 @@ def web(status=200, body=b"", headers=(), context=None):
                 while size := int(self.rfile.readline(), 16):
                     self.rfile.read(size + 2)
                 self.rfile.readline()
-            self.send_response(status)
+            self.send_response(later_status if later_status and received[1:] else status)
             for header in (("Content-Length", len(body)), *dict(headers).items()):
                 self.send_header(*header)
             self.end_headers()
@@ -160,6 +160,74 @@ def test_a_web_reply_that_does_not_confirm_every_file_is_an_error(files):
         headers = {"Content-Type": kind}
         with web(status, body, headers) as (url, _), pytest.raises(PeerError, match=message):
             send(files, parse_destination(url))
+
+
+def receipt_of(files, reasons):
+    """Return a STOW-RS reply, in which a file without a failure reason is stored."""
+    receipt = Dataset()
+    receipt.ReferencedSOPSequence, receipt.FailedSOPSequence = [], []
+    for file, reason in zip(files, reasons, strict=True):
+        item = Dataset()
+        item.ReferencedSOPInstanceUID = dcmread(file).SOPInstanceUID
+        if reason:
+            item.FailureReason = reason
+        (receipt.FailedSOPSequence if reason else receipt.ReferencedSOPSequence).append(item)
+    return receipt.to_json().encode(), {"Content-Type": "application/dicom+json"}
+
+
+def test_an_object_that_is_already_stored_counts_as_delivered(files):
+    with node(0x0111) as (address, received):
+        send(files, parse_destination(address))
+    assert tuple(received) == BOTH
+    for status, reasons in [(409, (45070, 45070)), (409, (0x0111, 0x0111)), (202, (45070, None))]:
+        with web(status, *receipt_of(files, reasons)) as (url, received):
+            send(files, parse_destination(url))
+        assert len(received) == 1
+
+
+def test_any_other_conflict_is_an_error(files):
+    for reply, message in [
+        (receipt_of(files, (45070, 45071)), "refused 1 of 2.*0xB00F"),
+        (receipt_of(files[:1], (45070,)), "did not confirm"),
+        ((), "Conflict"),
+    ]:
+        with web(409, *reply) as (url, _), pytest.raises(PeerError, match=message):
+            send(files, parse_destination(url))
+
+
+def test_a_peer_that_takes_no_rejection_notes_is_warned_of_and_a_busy_one_is_not(
+    files, tmp_path, caplog
+):
+    withdrawal = write_withdrawal(read_issued(files), tmp_path, reason="retracted")
+    assert sum(is_rejection_note(dcmread(file)) for file in withdrawal) == 1
+    note = uid.KeyObjectSelectionDocumentStorage
+    for server in (node(), node({note: 0x0122}, (*BOTH, note)), web(later_status=415)):
+        caplog.clear()
+        with server as (address, received):
+            send(withdrawal, parse_destination(address))
+        assert received
+        assert "does not take rejection notes" in caplog.text
+    for server in (node({note: 0xA700}, (*BOTH, note)), web(later_status=503)):
+        with server as (address, _), pytest.raises(PeerError, match=r"0xA700|503"):
+            send(withdrawal, parse_destination(address))
+
+
+def test_a_token_file_is_read_at_each_connection(files, tmp_path, monkeypatch):
+    token = tmp_path / "token"
+    monkeypatch.setenv("MMRNET_PACS_TOKEN_FILE", str(token))
+    with web() as (url, received):
+        destination = parse_destination(url)
+        with pytest.raises(PeerError, match="Cannot read the token file"):
+            send(files, destination)
+        for text in ("first\n", "second\r\n"):
+            token.write_text(text)
+            send(files, destination)
+        for text in ("", '{"token":\n"opensesame"}'):
+            token.write_text(text)
+            with pytest.raises(PeerError, match="the token alone") as caught:
+                send(files, destination)
+            assert "opensesame" not in str(caught.value)
+    assert [headers["Authorization"] for headers in received] == ["Bearer first", "Bearer second"]
 
 
 def test_neither_a_proxy_nor_a_redirect_leads_to_another_server(files, monkeypatch):
