@@ -58,8 +58,12 @@ def receive(node: Node, folders: list[Path], *, no_delay: bool) -> tuple[float, 
     files = list(node.spool.glob("incoming/*/*"))
     if any(codes) or len(files) != sum(len(list(folder.iterdir())) for folder in folders):
         sys.exit("FAILED: not every image was stored.")
+    # ext4 is slow to make files just after others were deleted, which would burden the next turn.
     for file in files:
-        file.unlink()
+        os.truncate(file, 0)
+    aside = Path(tempfile.mkdtemp(dir=node.spool.parent))
+    for folder in {file.parent for file in files}:
+        folder.rename(aside / folder.name)
     return len(files) / took_s, 1000 * used_s / len(files)
 
 

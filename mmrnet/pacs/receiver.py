@@ -111,7 +111,7 @@ def receiving(
         (evt.EVT_ESTABLISHED, _stand_by),
     ]
     try:
-        server = entity.make_server(
+        server: Any = entity.make_server(
             address,
             contexts=[build_context(Verification)],
             evt_handlers=handlers,
