@@ -16,7 +16,7 @@ from mmrnet.storage import cache_folder, digest, whole, write_json
 __all__ = ["CachedCase", "fingerprint", "prepare_once"]
 
 # Raise it when the same files give another record: other facts, another series, or a refusal.
-RECORD_VERSION = 2
+RECORD_VERSION = 3
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ FALSE_REJECTIONS = 0.01
 LEAST_LIMIT = 1.0
 DISTANCE_MARGIN = 1.3
 FEW_PATIENTS = 10
+NEAR = 0.9
 MAX_PATIENTS = 2000  # Their looks are held in memory together.
 
 Look = Mapping[str, np.ndarray]
@@ -76,7 +77,10 @@ def fit_gate(
             reach = np.log(tolerance.reach) if tolerance.is_ratio else tolerance.reach
             low, middle, high = np.quantile(scaled, [tail, 0.5, 1 - tail])
             ends = [min(low - reach / 3, middle - reach), max(high + reach / 3, middle + reach)]
-            ranges[name] = tuple(np.exp(ends) if tolerance.is_ratio else ends)
+            least, most = np.exp(ends) if tolerance.is_ratio else ends
+            if tolerance.wary_below:
+                least = max(least, min(tolerance.wary_below, NEAR * np.quantile(values, tail)))
+            ranges[name] = least, most
     centre, spread = {}, {}
     for view in looks[0]:
         mean, square = np.mean([look[view] for look in looks], axis=0, dtype=float)

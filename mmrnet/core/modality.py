@@ -132,11 +132,15 @@ class Bag:
 
 @dataclass(frozen=True)
 class Tolerance:
-    """How far from the usual a measure may always lie: by `reach`, or by that factor."""
+    """How far from the usual a measure may always lie: by `reach`, or by that factor.
+
+    Below `wary_below` that allowance ends, and a case must be much like the development cases.
+    """
 
     reach: float
     unit: str = ""
     is_ratio: bool = False
+    wary_below: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,8 @@ SMALLEST_PART = 0.25
 
 # Set to pass the abdomens of the public test data, whichever of them a model is made from.
 TOLERANCES = {
-    "the length scanned": Tolerance(2.2, " mm", is_ratio=True),
+    # A shorter scan may be part of a series whose headers do not show that it was cut.
+    "the length scanned": Tolerance(2.2, " mm", is_ratio=True, wary_below=160),
     "the body's diameter": Tolerance(1.35, " mm", is_ratio=True),
     "the share of the length that lies below the lungs": Tolerance(45, "%"),
     "the share of bone": Tolerance(12, "%"),

@@ -12,6 +12,8 @@ import pytest
 from cohorts import CHEAP, command, write_cohort
 
 import mmrnet
+from mmrnet.core.gate import fit_gate
+from mmrnet.ct.body import TOLERANCES
 from mmrnet.errors import RunError, TableError
 
 
@@ -117,3 +119,14 @@ def test_a_mask_beside_a_scan_is_not_another_case(site, tmp_path):
     model = mmrnet.load_model(site / "run", runtime="torch")
     assert [Path(result.path).name for result in model.predict(tmp_path)] == ["ct.nii"]
     assert "it is a mask" in model.predict(tmp_path / "Segmentation.nii")[0].reason
+
+
+@pytest.mark.parametrize(
+    ("usual_mm", "passed_mm", "declined_mm"),
+    [((170, 210), 160, 0.7 * 210), ((95, 100), 90, 55), ((380, 460), 205, 150)],
+)
+def test_the_gate_declines_a_scan_that_stops_short(usual_mm, passed_mm, declined_mm):
+    name, look = next(iter(TOLERANCES)), {"axial": np.ones((2, 3))}
+    gate = fit_gate([{name: mm} for mm in np.linspace(*usual_mm, 80)], [look], TOLERANCES)
+    assert gate.objection([{name: passed_mm}], look, TOLERANCES) is None
+    assert "length" in gate.objection([{name: declined_mm}], look, TOLERANCES)
