@@ -5,13 +5,15 @@ so each kind of evidence is used only where a whole scan would not show it.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from mmrnet.dicom import geometry
 from mmrnet.dicom.extent import ABDOMEN_AND_PELVIS_MM, extent_shortfall, scout_length_mm
+from mmrnet.dicom.joining import match_at_seam
 from mmrnet.dicom.numbering import SPARE_IMAGES, instance_numbers
-from mmrnet.dicom.series import Series
+from mmrnet.dicom.series import Series, with_stack
 
 _SPARE_SHARE = 0.02
 _LONGEST_SCAN_MM = 2000
@@ -34,7 +36,7 @@ def shortfall(series: Series, study: Sequence[Series], region: str) -> str | Non
     parts = [one for one in study if one.id in own]
     others = [one for one in study if one.id not in own and not one.parts]
     for part in parts:
-        if found := _holes(part) or next(_unmet_counts(part, study), None):
+        if found := _holes(part) or _splice(part) or next(_unmet_counts(part, study), None):
             return found
     if series.plane != "axial" or _is_whole_as_stated(series):
         return None
@@ -52,7 +54,8 @@ def _holes(series: Series) -> str | None:
     steps = np.diff(geometry.depths_of(series.frames, geometry.axes_of(series.frames)[2]))
     numbers = instance_numbers(series)
     if numbers is None:
-        holes = int(np.sum(steps[1:-1] > 1.5 * np.minimum(steps[:-2], steps[2:])))
+        beside = np.pad(steps, 1, mode="edge")
+        holes = int(np.sum(steps > 1.5 * np.minimum(beside[:-2], beside[2:])))
         is_sparse = _is_many(holes, series.slices) and steps.max() > 1.5 * (
             series.thickness_mm or 0
         )
@@ -66,6 +69,22 @@ def _holes(series: Series) -> str | None:
     if is_stride or not _is_many(missing, series.slices):
         return None
     return f"{missing} of its images numbered {numbers.min()} to {numbers.max()} are missing"
+
+
+def _splice(series: Series) -> str | None:
+    """Describe the end of one pass that happens to continue another as if they were one."""
+    numbers, frames = instance_numbers(series), list(series.frames)
+    if numbers is None or series.slices < 2:
+        return None
+    jumps = np.abs(np.diff(numbers))
+    at = int(jumps.argmax()) + 1
+    absent = int(jumps.max() - np.median(jumps))
+    if not _is_many(absent, series.slices) or frames[at - 1].acquisition == frames[at].acquisition:
+        return None
+    unnamed = replace(series, phase_is_named=False)
+    if match_at_seam(with_stack(unnamed, frames[:at]), with_stack(unnamed, frames[at:])):
+        return None
+    return f"it passes into another phase where {absent} images are missing"
 
 
 def _stated(series: Series, name: str) -> float:

@@ -13,7 +13,7 @@ from mmrnet.dicom.phase_choice import (
     sampled_slices,
     with_image_evidence,
 )
-from mmrnet.dicom.region import named_regions, regions_of, shows_lung
+from mmrnet.dicom.region import SMALL_FIELD_MM, named_regions, regions_of, shows_lung
 from mmrnet.dicom.series import Series
 
 ABDOMEN_AND_PELVIS_MM = 350
@@ -22,6 +22,8 @@ _SAME_END_MM = 10  # Reconstructions of one scan end within a thick slice of eac
 _OTHER_PHASE_MM, _OTHER_PHASE_SHARE = 20, 0.1  # Each phase is planned by hand.
 _SCOUT_SHARE = 0.25
 _SAME_SCAN_S = 5
+_ORGANS_HU = (80, 200)
+_THROUGH_LIVER_CM2 = 150  # The last slices of seven whole abdomens showed at most 104 cm².
 _OPEN_PHASES: tuple[Phase, ...] = ("enhanced", "unknown")
 
 
@@ -64,6 +66,11 @@ def extent_shortfall(
         for check in _short_of_stack, _short_of_other_part, _short_of_scout:
             if found := check(end, opposite, others):
                 return found
+    is_open = region == "abdomen" and not foot.is_followed and not _is_confirmed(foot, others)
+    if is_open and _ends_in_liver(series):
+        return (
+            f"it begins in the lungs and ends {series.coverage_mm:.0f} mm lower, within the liver"
+        )
     return None
 
 
@@ -242,6 +249,22 @@ def _goes_on_elsewhere(end: _End, opposite: _End, other: Series) -> bool:
         return False
     top = sampled_slices(series, heights_of(series) == heights_of(series).max())
     return "chest" in named_regions(other) or any(shows_lung(hu, series) for hu in top)
+
+
+def _ends_in_liver(series: Series) -> bool:
+    """A scan that begins above the liver is planned to pass its lower edge."""
+    import cv2
+
+    if series.coverage_mm >= _UPPER_ABDOMEN_MM or series.field_mm < SMALL_FIELD_MM:
+        return False
+    heights = heights_of(series)
+    tops, bottoms = (sampled_slices(series, heights == end(heights)) for end in (max, min))
+    if not bottoms or not any(shows_lung(hu, series) for hu in tops):
+        return False
+    smooth = cv2.blur(bottoms[0].astype(np.float32), (3, 3))
+    organs = np.count_nonzero((smooth > _ORGANS_HU[0]) & (smooth < _ORGANS_HU[1]))
+    area_cm2 = organs * np.prod(series.frames[0].spacing or 0) / 100
+    return bool(area_cm2 >= _THROUGH_LIVER_CM2)
 
 
 def _may_be_venous(series: Series) -> bool:

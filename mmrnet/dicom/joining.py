@@ -57,7 +57,7 @@ def _continues(first: Series, second: Series) -> bool:
         and len({"abdomen" in (regions_of(one) or {"abdomen"}) for one in (first, second)}) > 1
     ):
         return False
-    return _match_at_seam(first, second)
+    return match_at_seam(first, second)
 
 
 def _are_named_alike(first: Series, second: Series) -> bool:
@@ -74,7 +74,7 @@ def _may_be_one_phase(first: Series, second: Series) -> bool:
     return pause_s <= (_LONG_PAUSE_S if is_named or _are_named_alike(first, second) else _PAUSE_S)
 
 
-def _match_at_seam(first: Series, second: Series) -> bool:
+def match_at_seam(first: Series, second: Series) -> bool:
     """Tell whether soft tissue and the aorta are as bright on both sides of the seam."""
     import cv2
 
