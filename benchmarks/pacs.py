@@ -1,10 +1,11 @@
 """Put the node and the batch under strain, and time them. Everything listens on 127.0.0.1.
 
-    python benchmarks/pacs.py faults|senders|receive|batch|rerun [--model DIR] [--work DIR]
+    python benchmarks/pacs.py JOB [--studies N] [--model DIR] [--work DIR]
 
 faults   kills at random moments, a full disk, and a PACS that is down
 senders  eight senders push 200 small studies
-receive  DCMTK's storescu sends to the node and to storescp
+cuts     Orthanc sends 50 studies, each cut at a random place by a pause, a refusal or a kill
+year     2,000 studies through one node: its memory, its speed and what stays on disk
 batch    the cost of a study, beside a warm predict
 rerun    a batch over 10,000 finished studies
 
@@ -16,32 +17,33 @@ import os
 import random
 import resource
 import shutil
-import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 import psutil
+import requests
 from pydicom import dcmread
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "pacs"))
 
-from cohorts import CHEAP, command, write_cohort
-from dicom_writer import encode, make_slices, noise_volume, save
-from nodes import LOOPBACK, Node, Pacs, push, study, until
+from cohorts import CHEAP, command, volume, write_cohort
+from conftest import Orthanc
+from dicom_writer import axial_affine, encode, make_slices, save
+from nodes import LOOPBACK, Node, Pacs, push, study, until, venous_model
 from speed import seconds
 from subjects import phantom_series
 
 import mmrnet
-
-NEVER = ("--quiet-time", 3600)
 
 
 def dcmtk(name: str) -> str:
@@ -75,13 +77,13 @@ def small_disk(folder: Path) -> Iterator[bool]:
 
 
 @contextmanager
-def full(disk: Path | None, node: Node) -> Iterator[None]:
+def full(disk: Path | None, node: Node, limit_bytes: int = 8192) -> Iterator[None]:
     """Fill the disk, or without one, limit the size of the node's files."""
     if disk:
         with suppress(OSError):
             (disk / "filler").write_bytes(bytes(33 * 2**20))
     else:
-        resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (8192, -1))
+        resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (limit_bytes, -1))
     yield
     if disk:
         (disk / "filler").unlink()
@@ -89,8 +91,8 @@ def full(disk: Path | None, node: Node) -> Iterator[None]:
         resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (-1, -1))
 
 
-def faults(model: Path, work: Path, *, kills: int = 20) -> None:
-    seed = random.randrange(10_000)
+def faults(model: Path, work: Path, *, studies: int = 20) -> None:
+    kills, seed = studies, random.randrange(10_000)
     rng, pacs, spool = random.Random(seed), Pacs(), work / "disk" / "spool"
     options = ("--quiet-time", 0.3, "--runtime", "torch", "--send-to", pacs.address)
     start = partial(Node, model, spool, work / "log", *options, "--eligible", "all")
@@ -154,7 +156,7 @@ def faults(model: Path, work: Path, *, kills: int = 20) -> None:
         }
     )
     require(whole == names and not unsent and 0xA700 in refusals, "one result for each study")
-    require(cited == {12} and len(pacs.objects) == 2 * len(pacs.reports()), "whole results")
+    require(cited == {12} and len(pacs.reports()) == len(names), "whole results, and no others")
 
 
 def senders(model: Path, work: Path, *, studies: int = 200) -> None:
@@ -198,43 +200,125 @@ def senders(model: Path, work: Path, *, studies: int = 200) -> None:
     require(not failures and kept == 10 * studies, "no image lost")
 
 
-def receive(model: Path, work: Path, *, images: int = 300) -> None:
-    save(make_slices(noise_volume((512, 512, images))), work / "in")
+def staging_study(number: int, rng: random.Random) -> tuple[list, set[str]]:
+    """Return a study's images in the order of their sending, and the UIDs of its venous ones."""
+    hu = volume(1000 + number, 80 * (number % 2)).repeat(2, axis=2)
+    tags = {"PatientID": f"cut{number}", "AccessionNumber": f"A{number}"}
+    series = partial(make_slices, affine=axial_affine((8, 8, 4)), **tags)
+    scout = series(hu[..., :1], SeriesNumber=1, ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"])
+    arterial = series(hu[..., ::-1], SeriesNumber=2, SeriesDescription="Arterial")
+    venous = series(hu, SeriesNumber=3, SeriesDescription="Portal venous")
+    images = scout + arterial * (rng.random() < 0.5) + venous[:: rng.choice((1, -1))]
+    return images, {image.SOPInstanceUID for image in venous}
 
-    def storescu(port: int, env: dict) -> None:
-        line = [dcmtk("storescu"), LOOPBACK, str(port), "+sd", work / "in"]
-        subprocess.run(line, check=True, env=env, timeout=100)
 
-    def storescp(env: dict) -> float:
-        # It cannot be told an address, so it is handed a connection, as inetd would.
-        with socket.create_server((LOOPBACK, 0)) as server, ThreadPoolExecutor(1) as pool:
-            server.settimeout(30)
-            timing = pool.submit(seconds, partial(storescu, server.getsockname()[1], env))
-            with server.accept()[0] as link, tempfile.TemporaryDirectory(dir=work) as folder:
-                line = [dcmtk("storescp"), "--inetd", "-q", "-od", folder]
-                subprocess.run(line, stdin=link, stdout=link, env=env, cwd=work, timeout=100)
-                require(len(list(Path(folder).iterdir())) == images, "storescp took all")
-                return timing.result()
+def cuts(model: Path, work: Path, *, studies: int = 50) -> None:
+    """Orthanc keeps every object, so at the end it shows each call that was ever made."""
+    seed = random.randrange(10_000)
+    rng, spool = random.Random(seed), work / "spool"
+    (folder := work / "orthanc").mkdir()
+    model = venous_model(model, work / "venous")
+    loaded = mmrnet.load_model(model, runtime="torch")
+    orthanc = Orthanc(shutil.which("Orthanc") or "/usr/sbin/Orthanc", folder)
+    options = ["--quiet-time", 0.5, "--keep-hours", 0, "--runtime", "torch", "--eligible", "all"]
+    options += ["--port", orthanc.node_port, "--send-to", orthanc.address]
+    wholes, kinds, held = {}, Counter[str](), 0
 
-    def ours(env: dict) -> float:
-        os.sync()
-        took_s = seconds(partial(storescu, node.port, env))
-        require(len(files := list(node.spool.glob("incoming/*/*"))) == images, "we took all")
-        for file in files:
-            file.unlink()
-        return took_s
+    def forward(ids: list[str]) -> bool:
+        with suppress(requests.HTTPError):
+            return bool(orthanc.call("POST", "/modalities/mmrnet/store", json=ids))
+        return False
 
-    print("| 512 × 512 images a second | storescp, no fsync | mmrnet serve | Ratio |")
-    print("|---|---|---|---|")
-    with Node(model, work / "spool", work / "log", *NEVER) as node:
-        plain = {name: text for name, text in os.environ.items() if name != "TCP_NODELAY"}
-        tuned = plain | {"TCP_NODELAY": "1"}
-        for name, env, repeats in (("its defaults", plain, 1), ("TCP_NODELAY=1", tuned, 5)):
-            theirs, own = (
-                images / statistics.median(receiver(env) for _ in range(repeats))
-                for receiver in (storescp, ours)
+    def settle() -> None:
+        until(lambda: not (now := mmrnet.status(spool)).waiting and not now.undelivered)
+
+    with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+        orthanc.start()
+        stack.callback(orthanc.stop)
+        node = stack.enter_context(Node(model, spool, work / "log", *options))
+        for number in range(studies):
+            images, venous = staging_study(number, rng)
+            files = save(images, work / "in" / str(number))
+            wholes[images[0].PatientID] = loaded.predict(files[0].parent)[0], venous
+            ids = [orthanc.call("POST", "/instances", data=f.read_bytes())["ID"] for f in files]
+            cut, kind = rng.randrange(1, len(ids) - 1), ("paused", "refused", "killed")[number % 3]
+            kinds[kind] += 1
+            require(forward(ids[:cut]), "the first part is taken")
+            if kind == "refused":
+                with full(None, node, limit_bytes=1024):
+                    require(not forward(ids[cut:]), "an image is refused")
+            elif kind == "killed":
+                sending = pool.submit(forward, ids[cut:-1])
+                time.sleep(rng.uniform(0, 0.05 if number % 2 else 1))
+                node.process.kill()
+                node.process.wait()
+                sending.result()
+                node = stack.enter_context(Node(model, spool, work / "log", *options))
+            settle()
+            held += mmrnet.status(spool).held
+            require(forward(ids[rng.choice((0, cut)) :]), "the rest is taken")
+            settle()
+        wrong = single = 0
+        for name, (whole, venous) in wholes.items():
+            reports = orthanc.instances(PatientID=name, Modality="SR")
+            captures = orthanc.instances(PatientID=name, Modality="OT")
+            single += len(reports) == 1
+            wrong += sum(cited_images(report) != venous for report in reports)
+            call = f"Predicted {whole.call}"
+            headlines = [one["ImageComments"].splitlines()[0] for one in captures]
+            wrong += sum(line != call for line in headlines if line.startswith("Predicted"))
+    calls = Counter(f"{whole.call} ({whole.status})" for whole, _ in wholes.values())
+    table(
+        {
+            "Studies (seed)": f"{studies} ({seed})",
+            **{f"Cut and {kind}": count for kind, count in kinds.items()},
+            "Held while cut": held,
+            "Calls of the whole studies": ", ".join(f"{n} {call}" for call, n in calls.items()),
+            "Objects ever stored that differ from the whole study's": wrong,
+            "With exactly one result at the end": single,
+        }
+    )
+    require(not wrong and single == studies, "one result for each study, from all of it")
+
+
+def cited_images(report: dict) -> set[str]:
+    return {
+        image["ReferencedSOPInstanceUID"]
+        for item in report.get("CurrentRequestedProcedureEvidenceSequence", ())
+        for series in item["ReferencedSeriesSequence"]
+        for image in series["ReferencedSOPSequence"]
+    }
+
+
+def year(model: Path, work: Path, *, studies: int = 2000, rounds: int = 10) -> None:
+    pacs, spool, size = Pacs(), work / "spool", studies // rounds
+    options = ("--quiet-time", 0.5, "--keep-hours", 0, "--runtime", "torch", "--eligible", "all")
+    print("| Studies | Node, MB | Workers, MB | Seconds a study | On disk, kB a study |")
+    print("|---|---|---|---|---|")
+    memory = []
+    with ExitStack() as stack:
+        stack.callback(pacs.stop)
+        node = Node(model, spool, work / "log", *options, "--send-to", pacs.address)
+        process = psutil.Process(stack.enter_context(node).process.pid)
+        for done in range(size, size * rounds + 1, size):
+            began = time.monotonic()
+            for number in range(done - size, done):
+                require(set(push(node.port, study(f"y{number}"))) == {0}, "every image is taken")
+                pacs.objects.clear()
+            while any(spool.glob("incoming/*")) or any(spool.glob("outbox/*")):
+                require(time.monotonic() < began + 120 + 5 * size, "the node keeps up")
+                time.sleep(0.2)
+                pacs.objects.clear()
+            each_s = (time.monotonic() - began) / size
+            own, *workers = (
+                one.memory_info().rss / 2**20 for one in (process, *process.children())
             )
-            print(f"| DCMTK with {name} | {theirs:.0f} | {own:.0f} | {own / theirs:.2f} |")
+            kilobytes = sum(one.stat().st_blocks for one in spool.glob("[!.]*")) * 0.512 / done
+            memory.append(own + sum(workers))
+            print(f"| {done} | {own:.0f} | {sum(workers):.0f} | {each_s:.2f} | {kilobytes:.1f} |")
+    require(mmrnet.status(spool).delivered == done, "every result is delivered")
+    require(memory[-1] < 1.05 * max(memory[: rounds // 2]), "flat memory")
+    require(kilobytes < 20, "under 20 kB a study")
 
 
 def batch(model: Path, work: Path, *, studies: int = 12) -> None:
@@ -287,9 +371,11 @@ def rerun(model: Path, work: Path, *, studies: int = 10_000, files: int = 3) -> 
 
 
 def main() -> None:
-    jobs: dict[str, Callable] = {j.__name__: j for j in (faults, senders, receive, batch, rerun)}
+    every: tuple[Callable, ...] = (faults, senders, cuts, year, batch, rerun)
+    jobs = {job.__name__: job for job in every}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("job", choices=jobs)
+    parser.add_argument("--studies", type=int, help="How many, in place of the usual number.")
     parser.add_argument("--model", type=Path)
     parser.add_argument("--work", type=Path, help="Where to make the temporary folder.")
     arguments = parser.parse_args()
@@ -300,7 +386,8 @@ def main() -> None:
             mmrnet.train(
                 work / "cohort.csv", model := work / "run", recipe="ct-quick", settings=CHEAP
             )
-        jobs[arguments.job](model, work)
+        size = {"studies": arguments.studies} if arguments.studies else {}
+        jobs[arguments.job](model, work, **size)
 
 
 if __name__ == "__main__":

@@ -10,9 +10,11 @@ if TYPE_CHECKING:
     from mmrnet.core.recipe import load_recipe
     from mmrnet.core.result import Result
     from mmrnet.errors import MmrnetError
+    from mmrnet.pacs.backups import backup
     from mmrnet.pacs.batching import batch
     from mmrnet.pacs.node import serve
     from mmrnet.pacs.overview import status
+    from mmrnet.pacs.retraction import retract
     from mmrnet.workflows.checkup import doctor
     from mmrnet.workflows.cohort_building import build_cohort
     from mmrnet.workflows.conversion import convert
@@ -28,6 +30,7 @@ __all__ = [
     "MmrnetError",
     "Model",
     "Result",
+    "backup",
     "batch",
     "build_cohort",
     "calibrate",
@@ -40,6 +43,7 @@ __all__ = [
     "load_fused",
     "load_model",
     "load_recipe",
+    "retract",
     "serve",
     "status",
     "train",
@@ -55,9 +59,11 @@ __getattr__ = lazy_exports(
         "core.recipe": ["load_recipe"],
         "core.result": ["Result"],
         "errors": ["MmrnetError"],
+        "pacs.backups": ["backup"],
         "pacs.batching": ["batch"],
         "pacs.node": ["serve"],
         "pacs.overview": ["status"],
+        "pacs.retraction": ["retract"],
         "workflows.checkup": ["doctor"],
         "workflows.cohort_building": ["build_cohort"],
         "workflows.conversion": ["convert"],

@@ -9,16 +9,30 @@ from collections import defaultdict
 from contextlib import contextmanager
 
 from dicom_writer import abdomen, make_slices
-from pydicom import uid
+from pydicom import Dataset, uid
 from pynetdicom import AE, build_context, evt
 
+import mmrnet
+from mmrnet.core.model_folder import write_model
+
 LOOPBACK = "127.0.0.1"
+STUDY_ROOT_FIND = "1.2.840.10008.5.1.4.1.2.2.1"
 
 
-def study(name, slices=12, **tags):
+def study(name, slices=12, phase="portal venous", **tags):
     """Return the data sets of a small abdomen, whose patient id is `name`."""
-    hu, affine = abdomen(slices=slices, seed=sum(name.encode()))
+    hu, affine = abdomen(phase, slices=slices, seed=sum(name.encode()))
     return make_slices(hu, affine, **{"PatientID": name, "AccessionNumber": f"A-{name}"} | tags)
+
+
+def venous_model(folder, target):
+    """Copy a model, as one that chooses and needs the portal venous phase."""
+    model = mmrnet.load_model(folder)
+    recipe = model.recipe.model_dump(mode="json")
+    recipe["ct"]["selection"]["phase"] = "portal venous"
+    manifest = model.manifest.model_copy(update={"recipe": recipe})
+    write_model(manifest, model.folder.glob("*.safetensors"), target)
+    return target
 
 
 def until(condition, limit_s=120):
@@ -31,9 +45,13 @@ def until(condition, limit_s=120):
 
 
 class Pacs:
-    """Keeps what it is sent. While `status` is not 0 it says that it failed, and still keeps it."""
+    """Keeps what it is sent. While `status` is not 0 it says that it failed, and still keeps it.
 
-    def __init__(self):
+    Given `images`, a list that may grow, it also answers queries about their series.
+    """
+
+    def __init__(self, images=None):
+        self.images = images
         self.port, self.status, self.objects, self.server = 0, 0, {}, None
         self.start()
         self.address = f"PACS@{LOOPBACK}:{self.port}"
@@ -41,8 +59,10 @@ class Pacs:
     def start(self):
         entity = AE("PACS")
         classes = (uid.ComprehensiveSRStorage, uid.SecondaryCaptureImageStorage)
+        classes += (uid.KeyObjectSelectionDocumentStorage,)
+        classes += () if self.images is None else (STUDY_ROOT_FIND,)
         entity.supported_contexts = [build_context(one) for one in classes]
-        handlers = [(evt.EVT_C_STORE, self._store)]
+        handlers = [(evt.EVT_C_STORE, self._store), (evt.EVT_C_FIND, self._find)]
         self.server = entity.start_server((LOOPBACK, self.port), False, evt_handlers=handlers)
         self.port = self.server.server_address[1]
 
@@ -55,12 +75,24 @@ class Pacs:
         self.objects[event.dataset.SOPInstanceUID] = event.dataset
         return self.status
 
+    def _find(self, event):
+        series = defaultdict(list)
+        for image in list(self.images):
+            if image.StudyInstanceUID == event.identifier.StudyInstanceUID:
+                series[image.SeriesInstanceUID].append(image)
+        for own in series.values():
+            match = Dataset()
+            for element in event.identifier:
+                setattr(match, element.keyword, own[0].get(element.keyword, element.value))
+            match.NumberOfSeriesRelatedInstances = len(own)
+            yield 0xFF00, match
+
     def reports(self, patient_id=None):
         reports = [one for one in list(self.objects.values()) if one.Modality == "SR"]
         return [one for one in reports if patient_id in (None, one.PatientID)]
 
     def current(self):
-        """Return, for each patient id, the reports that no other names as its predecessor."""
+        """Return, for each patient id, the results that no report names as its predecessor."""
         replaced = {
             instance.ReferencedSOPInstanceUID
             for report in self.reports()
@@ -70,7 +102,10 @@ class Pacs:
         }
         reports = defaultdict(list)
         for report in self.reports():
-            if report.SOPInstanceUID not in replaced:
+            if (
+                report.SOPInstanceUID not in replaced
+                and "WITHDRAWN" not in report.SeriesDescription
+            ):
                 reports[report.PatientID].append(report)
         return dict(reports)
 

@@ -41,9 +41,13 @@ class Call(NamedTuple):
 
 
 class Lost(NamedTuple):
-    """The answer to a task that crashed or hung. `what` holds nothing from any file."""
+    """The answer to a task that crashed or hung. `what` holds nothing from any file.
+
+    `is_killed` says that its process was ended from outside, which may be no fault of the task.
+    """
 
     what: str
+    is_killed: bool = False
 
 
 class StoppedError(Exception):
@@ -122,7 +126,7 @@ class Child:
         except (EOFError, OSError):
             status = self.kill()
         if status == -signal.SIGKILL:
-            return Lost("was killed, probably for lack of memory")
+            return Lost("was killed, probably for lack of memory", is_killed=True)
         return Lost(f"crashed with status {status}")
 
 

@@ -15,12 +15,12 @@ from mmrnet.core.model import Model, Subtype, load_model
 from mmrnet.errors import ImageError, RunError
 from mmrnet.execution import SCORING, StoppedError
 from mmrnet.pacs.changes import Part, look, part_of
-from mmrnet.pacs.defaults import SETTLE_S, TIME_LIMIT_S
+from mmrnet.pacs.defaults import HOLD_HOURS, SETTLE_S, TIME_LIMIT_S
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.engine import Engine, Policy, running
 from mmrnet.pacs.folders import RESULTS
 from mmrnet.pacs.overview import Status, status
-from mmrnet.pacs.peers import Destination
+from mmrnet.pacs.peers import Destination, parse_destination
 from mmrnet.pacs.tasks import Found
 from mmrnet.storage import digest
 
@@ -44,12 +44,15 @@ class Batch:
         How many eligible results the destination has yet to accept. The next run tries again.
     wanting
         The paths of eligible studies whose images must come back before a result can be sent.
+    held
+        The paths of studies of which more may come. The next run looks at them again.
     """
 
     results: Path
     scored: int
     unsent: int
     wanting: list[Path]
+    held: list[Path]
     status: Status
 
 
@@ -64,6 +67,8 @@ def batch(
     retry: bool = False,
     subtype: Subtype = "",
     settle_s: float = SETTLE_S,
+    hold_hours: float = HOLD_HOURS,
+    ask_archive: bool = True,
     time_limit_s: float = TIME_LIMIT_S,
     scheduler: object = None,
     progress: Progress = silent,
@@ -88,6 +93,10 @@ def batch(
         As for `Model.predict`.
     settle_s
         A study whose files change within this time is still being copied, and is left.
+    hold_hours
+        A study that shows signs of being incomplete is held until its files are this old.
+    ask_archive
+        Whether to ask `send_to` how many images it has of each study.
     time_limit_s
         A study that takes longer than this, twice, is set aside.
     scheduler
@@ -98,7 +107,8 @@ def batch(
     Raises
     ------
     RunError
-        If `out` lies within `root`, holds a newer ledger, or stays in use for ten minutes.
+        If `out` lies within `root`, holds a ledger that is newer, emptied or damaged, or stays
+        in use for ten minutes.
     """
     root, out = Path(os.path.abspath(root)), Path(os.path.abspath(out))  # noqa: PTH100
     if not root.exists():
@@ -108,11 +118,13 @@ def batch(
     if root.is_dir():
         os.scandir(root).close()  # An archive that cannot be listed is not an empty one.
     policy = Policy(
-        send_to=send_to,
+        send_to=parse_destination(send_to) if isinstance(send_to, str) else send_to,
         eligibility=Eligibility(eligible or ()),
         resend=resend,
         retry=retry,
         time_limit_s=time_limit_s,
+        hold_s=3600 * hold_hours,
+        ask_archive=ask_archive,
         subtype=subtype,
     )
     model = model if isinstance(model, Model) else load_model(model)
@@ -133,9 +145,11 @@ def batch(
         unsent = engine.courier.drain() if engine.courier else 0
         engine.write_results()
         wanting = [path for path in engine.overdue() if not path.exists()]
+        held = [engine.ledger.study(hold.key) for hold in engine.ledger.holds()]
         return Batch(
             results=out / RESULTS,
             wanting=wanting,
+            held=[study.path for study in held if study],
             scored=run.scored,
             unsent=unsent,
             status=status(out),
@@ -150,27 +164,29 @@ class _Run:
         self._parts = look(root)
 
     def work(self, settle_s: float, stop: threading.Event, progress: Progress) -> None:
+        self._engine.watcher.review(stop)
         if not (changed := self._changed()):
             return
         latest_ns = max(part.changed_ns for part in self._parts.values())
         growing = self._growing(changed, settle_s, stop)
         searched, found = self._search(changed, progress)
         self._ledger.forget(searched, but={one.study.key for one in found})
-        due = self._engine.enter(found)
+        due = self._engine.enter(found, is_in_order=False)
 
         sharing = Counter(one.study.path for one in found)
         ready = [
             one
             for one in due
-            if one.changed_ns <= latest_ns
+            if one.study.changed_ns <= latest_ns
             and not (one.study.path in growing and sharing[one.study.path] == 1)
         ]
         left = {one.study.key: one.study.path for one in due}
         try:
-            for one in self._engine.score(ready):
+            for number, one in enumerate(self._engine.score(ready), 1):
                 del left[one.study.key]
-                self.scored += 1
-                progress("Scoring studies", self.scored, len(ready))
+                watch = self._ledger.watch_of(one.study.key)
+                self.scored += not (watch and watch.reason)
+                progress("Scoring studies", number, len(ready))
         finally:
             done = changed - {part_of(path, self._root) for path in left.values()}
             stamps = {path: self._stamp(self._parts[path]) for path in done}
@@ -234,7 +250,7 @@ class _Run:
         files = sum(part.files for part in self._parts.values())
         stamp = digest([self._stamp(part) for part in self._parts.values()])
         [whole] = self._engine.find([(self._root, stamp, files)])
-        if whole and whole[0].state == "set-aside" and len(self._parts) > 1:
+        if whole and whole[0].state in ("set-aside", "killed") and len(self._parts) > 1:
             apart = [one for own in self._find(self._parts.keys() - {self._root}) for one in own]
             whole = [*{one.study.key: one for one in apart}.values(), *whole]
         return {self._root}, whole

@@ -3,13 +3,19 @@
 import logging
 import sqlite3
 import threading
-from pathlib import Path
+from collections.abc import Callable
 
-from mmrnet.errors import PeerError
+from mmrnet.dicom.issued import Issued
+from mmrnet.errors import PeerError, RunError
+from mmrnet.pacs import audit
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.ledger import Ledger
+from mmrnet.pacs.outbox import Outbox
 from mmrnet.pacs.peers import Destination
+from mmrnet.pacs.rows import Delivery
 from mmrnet.pacs.sender import send
+
+DESTINATION = "destination"
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 60
 _FILES_OF_A_RESULT = 2
@@ -19,17 +25,23 @@ _log = logging.getLogger(__name__)
 
 
 class Courier:
-    """Each try sends the same files, so a PACS that gets them twice keeps them once."""
+    """Each try sends the same files, so a PACS that gets them twice keeps them once.
+
+    A result goes only if it is eligible and `confirm` agrees. A withdrawal always goes.
+    """
 
     def __init__(
         self,
         ledger: Ledger,
-        outbox: Path,
+        outbox: Outbox,
         destination: Destination,
         eligibility: Eligibility,
         stop: threading.Event,
+        confirm: Callable[[Delivery], bool] = lambda delivery: True,
     ) -> None:
-        self._ledger, self._outbox = ledger, outbox
+        self._ledger, self._outbox, self._confirm = ledger, outbox, confirm
+        title = getattr(destination, "calling_ae", None)
+        ledger.set_setting(DESTINATION, {"peer": str(destination), "calling_ae": title})
         self._destination, self._eligibility = destination, eligibility
         self._stop, self._closing = stop, threading.Event()
         self._is_closed = False
@@ -41,7 +53,7 @@ class Courier:
         self._closing.set()
         while self._thread.is_alive() and not self._stop.is_set():
             self._thread.join(0.1)
-        return sum(map(self._is_allowed, {one.study for one in self._ledger.undelivered()}))
+        return len({one.study for one in self._ledger.undelivered() if self._is_allowed(one)})
 
     def close(self) -> None:
         self._is_closed = True
@@ -57,7 +69,8 @@ class Courier:
             is_last = self._closing.is_set()
             try:
                 went_well = self._round()
-            except (OSError, sqlite3.Error) as error:
+                self._outbox.prune()
+            except (OSError, sqlite3.Error, RunError) as error:
                 _log.warning("Deliveries are held up: %s", error)
                 went_well = False
             if is_last:
@@ -74,26 +87,47 @@ class Courier:
             for delivery in queue:
                 if self._must_end() or failures == _FAILURES_IN_A_ROUND:
                     return False
-                if not self._is_allowed(delivery.study):
+                if not self._is_allowed(delivery):
                     continue
                 if not self._ledger.is_next(delivery):
                     behind.append(delivery)
                     continue
                 try:
-                    files = sorted((self._outbox / delivery.folder).iterdir())
-                    if len(files) < _FILES_OF_A_RESULT:
-                        raise PeerError("Its files have gone from the outbox. Restore them.")
-                    send(files, self._destination)
+                    self._deliver(delivery)
                 except (PeerError, OSError) as error:
                     failures += 1
-                    _log.warning("Study %s: its result is undelivered. %s", delivery.study, error)
-                    self._ledger.attempted(delivery, str(error) or type(error).__name__)
-                else:
-                    self._ledger.attempted(delivery, None)
-                    _log.info("Study %s: its result was delivered.", delivery.study)
+                    what = "withdrawal" if delivery.grounds else "result"
+                    _log.warning("Study %s: its %s is undelivered. %s", delivery.study, what, error)
+                    self._ledger.failed(delivery, str(error) or type(error).__name__)
             queue = behind
         return not failures
 
-    def _is_allowed(self, key: str) -> bool:
-        study = self._ledger.study(key)
-        return bool(study and study.order and self._eligibility.admits(study.order))
+    def _deliver(self, delivery: Delivery) -> None:
+        if not (self._confirm(delivery) and self._ledger.begin(delivery)):
+            return
+        files = self._outbox.files(delivery)
+        if len(files) < _FILES_OF_A_RESULT:
+            raise PeerError("Its files have gone from the outbox. Restore them.")
+        send(files, self._destination)
+        issued = Issued.model_validate_json(delivery.issued) if delivery.issued else None
+        whose = issued.study if issued else {}
+        audit.record(
+            self._outbox.folder.parent,
+            "withdrawn" if delivery.grounds else "delivered",
+            study=delivery.study,
+            study_uid=whose.get("StudyInstanceUID"),
+            accession=whose.get("AccessionNumber"),
+            model=delivery.model,
+            to=str(self._destination),
+            objects=len(files),
+            **({"grounds": delivery.grounds} if delivery.grounds else {}),
+        )
+        self._ledger.delivered(delivery)
+        self._outbox.prune()
+        done = "withdrawn" if delivery.grounds else "delivered"
+        _log.info("Study %s: its result was %s.", delivery.study, done)
+
+    def _is_allowed(self, delivery: Delivery) -> bool:
+        study = self._ledger.study(delivery.study)
+        is_eligible = study and study.order and self._eligibility.admits(study.order)
+        return bool(delivery.grounds or is_eligible)

@@ -2,33 +2,33 @@
 
 import logging
 import secrets
-import shutil
 import threading
-from collections.abc import Generator, Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import pandas as pd
-
 from mmrnet.core.model import Model, Subtype
-from mmrnet.core.result import Result
 from mmrnet.execution import Lost, Need, Pool
+from mmrnet.pacs.baseline import Baseline
 from mmrnet.pacs.courier import Courier
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.folders import DRAFTS, INCOMING, OUTBOX, RESULTS, claimed
-from mmrnet.pacs.ledger import Delivery, Ledger, Sighting, Verdict
-from mmrnet.pacs.peers import Destination, parse_destination
-from mmrnet.pacs.tasks import Find, Found, Score, Scored, is_news, perform
-from mmrnet.storage import whole
-from mmrnet.tables import write_table
+from mmrnet.pacs.ledger import Ledger
+from mmrnet.pacs.outbox import Outbox
+from mmrnet.pacs.peers import Destination
+from mmrnet.pacs.rows import ANSWERS, Basis, Sighting, Verdict, Watch
+from mmrnet.pacs.table import write_results
+from mmrnet.pacs.tasks import Find, Found, Score, Scored, image_hashes, is_news, perform, unpack
+from mmrnet.pacs.watching import Watcher
 
 _Task = TypeVar("_Task", Find, Score)
 
 _FINDING_S_A_FILE = 0.05
-_IDENTIFIERS = ("patient_id", "accession", "study_uid")
+_PAUSES_AFTER_KILLS_S = (5, 60, 600)
 _log = logging.getLogger(__name__)
 
 
@@ -36,11 +36,13 @@ _log = logging.getLogger(__name__)
 class Policy:
     """What the administrator has said. See `mmrnet.batch`."""
 
-    send_to: str | Destination | None
+    send_to: Destination | None
     eligibility: Eligibility
     resend: bool
     retry: bool
     time_limit_s: float
+    hold_s: float
+    ask_archive: bool
     subtype: Subtype = ""
 
 
@@ -52,6 +54,9 @@ class Engine:
     ) -> None:
         self.folder, self.model, self.policy, self.ledger = folder, model, policy, ledger
         self.courier: Courier | None = None
+        self.outbox = Outbox(folder, ledger)
+        archive = policy.send_to if policy.ask_archive else None
+        self.watcher = Watcher(ledger, model, archive, hold_s=policy.hold_s)
         self._pool, self._need = pool, need
 
     def find(self, places: Iterable[tuple[Path, str, int]]) -> Generator[list[Found], None, None]:
@@ -68,22 +73,34 @@ class Engine:
         with closing(self._perform(tasks)) as answers:
             for task, answer in answers:
                 if isinstance(answer, Lost):
-                    answer = [task.set_aside(_set_aside(answer))]
+                    answer = [task.set_aside(*_set_aside(answer))]
                 yield answer
 
-    def enter(self, found: Sequence[Found]) -> list[Found]:
-        """Put cases in the ledger, and return those that have to be scored."""
-        self.ledger.follow_corrections([one.study for one in found])
-        due = [
-            one
-            for one in found
-            if self._is_due(one.study, self.ledger.verdict(one.study.key, self.model.id))
-        ]
-        self.ledger.note((one.study for one in found), {one.study.key for one in due})
-        return due
+    def enter(self, found: Sequence[Found], *, is_in_order: bool) -> list[Found]:
+        """Put cases in the ledger, and return those that have to be scored.
 
-    def score(self, due: Sequence[Found]) -> Iterator[Found]:
-        """Yield each case once its result is recorded. One whose files have changed is left out."""
+        `is_in_order` says that the times of their files are those of their arrival.
+        """
+        with self.ledger.transaction():
+            fresh = {
+                one.study.key: one
+                for one in found
+                if (known := self.ledger.study(one.study.key)) is None
+                or known.stamp != one.study.stamp
+            }
+            due = [one for one in found if self._is_due(one.study)]
+            self.ledger.note((one.study for one in found), {one.study.key for one in due})
+            for one in sorted(fresh.values(), key=lambda one: one.study.changed_ns):
+                self._follow_correction(one, ignoring=() if is_in_order else fresh)
+            return [one for one in found if self._is_due(one.study)]
+
+    def score(
+        self, due: Sequence[Found], is_current: Callable[[Path], bool] = lambda path: True
+    ) -> Iterator[Found]:
+        """Yield each case once its verdict is recorded. One that has changed is left out.
+
+        `is_current` tells whether nothing has been added to a case's path since it was found.
+        """
         for found in due:
             if not found.packed:
                 self._refuse(found, found.refusal, found.state)
@@ -91,80 +108,151 @@ class Engine:
         with closing(self._perform(self._task(one) for one in due if one.packed)) as answers:
             for task, answer in answers:
                 if isinstance(answer, Lost):
-                    self._refuse(task.found, _set_aside(answer), "set-aside")
-                elif answer:
-                    self._record(task, answer)
-                else:
+                    self._refuse(task.found, *_set_aside(answer))
+                elif not (answer and self._record(task, answer, is_current(task.found.study.path))):
                     continue
                 yield task.found
 
-    def overdue(self) -> list[Path]:
+    def overdue(self, under: Iterable[Path] | None = None) -> list[Path]:
         """Return the paths of finished studies that the present policy has work for."""
-        verdicts = self.ledger.verdicts(self.model.id)
-        return [study.path for study, verdict in verdicts if self._is_due(study, verdict)]
+        return [
+            study.path
+            for study in self.ledger.studies(under)
+            if self.ledger.verdict(study.key, self.model.id) and self._is_due(study)
+        ]
 
     def write_results(self) -> None:
         """Write `results.csv` from the ledger."""
-        deliveries = self.ledger.delivery_states()
-        rows = []
-        for key, _, stored in self.ledger.results(self.model.id):
-            result = Result(**stored)
-            sent = ("undelivered", "delivered")[deliveries[key][0]] if key in deliveries else ""
-            last, verdict = self.ledger.last_delivery(key), self.ledger.verdict(key, result.model)
-            if last and verdict and last.content != verdict.content:
-                sent = f"an earlier result is {sent}"
-            whose = {name: result.identifiers.get(name, "") for name in _IDENTIFIERS}
-            rows.append(whose | result.to_row() | {"delivery": sent, "key": key})
-        blank = self.model.refusal("", "").to_row()
-        columns = [*_IDENTIFIERS, *blank, "delivery", "key"]
-        with whole(self.folder / RESULTS) as draft:
-            write_table(pd.DataFrame(rows, columns=columns), draft)
-            draft.chmod(0o600)
+        write_results(self.folder, self.ledger, self.model.id)
 
     def _perform(self, tasks: Iterable[_Task]) -> Generator[tuple[_Task, Any], None, None]:
         """Yield each task's answer from another process, so that no decoder can stop the queue."""
         work = partial(perform, self.model)
         return self._pool.isolated(work, tasks, self._need, limit_s=lambda task: task.time_limit_s)
 
-    def _is_due(self, study: Sighting, verdict: Verdict | None) -> bool:
+    def _follow_correction(self, found: Found, *, ignoring: Container[str]) -> None:
+        """Of two patients who were given the same images, the later is the right one."""
+        study = found.study
+        if not (namesakes := self.ledger.namesakes(study)):
+            return
+        hashes = image_hashes(unpack(found))
+        for other in namesakes:
+            is_same = other.images == study.images or not hashes.isdisjoint(other.sample.split())
+            if hashes and is_same and other.key not in ignoring:
+                self._correct(study, other)
+
+    def _correct(self, *studies: Sighting) -> None:
+        wrong, right = sorted(studies, key=lambda study: study.changed_ns)
+        self.ledger.correct(wrong=wrong.key, right=right.key)
+        _log.warning("Study %s: its images came again for another patient.", wrong.key)
+
+    def _is_due(self, study: Sighting) -> bool:
+        verdict = self.ledger.verdict(study.key, self.model.id)
+        if self.ledger.is_misfiled(study.key):
+            return False
         if verdict is None or verdict.stamp != study.stamp:
             return True
         # The DICOM form needs the images, so a study that has become eligible is read again.
-        return self._may_send(study) and is_news(
-            verdict.state, verdict.content, self.ledger.last_delivery(study.key)
+        return (
+            bool(verdict.content)
+            and self._may_send(study)
+            and is_news(verdict.state, verdict.content, self.ledger.last_delivery(study.key))
         )
 
     def _may_send(self, study: Sighting) -> bool:
         if not (self.courier and study.order and self.policy.eligibility.admits(study.order)):
+            return False
+        if self.ledger.is_retracted(model=self.model.id, key=study.key):
             return False
         last = self.ledger.last_delivery(study.key)
         is_only_a_new_model = last and last.model != self.model.id and last.images == study.images
         return self.policy.resend or not is_only_a_new_model
 
     def _task(self, found: Found) -> Score:
-        folder = self.folder / OUTBOX / f"{found.study.key}-{secrets.token_hex(4)}"
+        study = found.study
+        self.watcher.take_back(study.key)
+        folder = self.outbox.folder / f"{study.key}-{secrets.token_hex(4)}"
         return Score(
             found=found,
             subtype=self.policy.subtype,
-            folder=folder if self._may_send(found.study) else None,
-            last=self.ledger.last_delivery(found.study.key),
+            folder=folder if self._may_send(study) else None,
+            last=self.outbox.last(study.key),
+            reports=self.watcher.ask(study, series=len(found.series_uids)),
+            earlier=self.ledger.basis(study.key),
+            is_deleted=bool(self.ledger.deleted_images(study.key)),
+            is_final=time.time() >= self.watcher.until(study),
             time_limit_s=self.policy.time_limit_s,
         )
 
-    def _record(self, task: Score, scored: Scored) -> None:
-        study, delivery = task.found.study, None
-        if task.folder and scored.is_written:
-            name = task.folder.name
-            delivery = Delivery(study.key, self.model.id, study.images, scored.content, name)
-        verdict = Verdict(study.stamp, scored.result.status, scored.content)
-        self.ledger.record(study.key, self.model.id, verdict, scored.result.to_json(), delivery)
-        _log.info("Study %s: %s.", study.key, verdict.state)
+    def _record(self, task: Score, scored: Scored, is_current: bool) -> bool:
+        """Record all of it, or nothing if a transfer or a withdrawal has overtaken the task."""
+        ledger, study, finding = self.ledger, task.found.study, scored.finding
+        with ledger.transaction():
+            last = ledger.last_delivery(study.key)
+            if (
+                not is_current
+                or (self.watcher.transfers(study.path) and not task.reports.transfer)
+                or (last and last.folder) != (task.last and task.last.folder)
+                or (scored.delivery and not self._may_send(study))
+            ):
+                if scored.delivery:
+                    ledger.discard(scored.delivery.folder)
+                return False
+            self.watcher.follow(study, task.reports, hold=scored.hold)
+            if scored.result is None:
+                ledger.let_stand(study)
+            else:
+                state = "held" if scored.hold else scored.result.status
+                if finding.is_disproved:
+                    ledger.drop_results(study.key)
+                verdict, text = Verdict(study.stamp, state, scored.content), scored.result.to_json()
+                ledger.record(study.key, self.model.id, verdict, text, scored.facts)
+                self._keep_basis(study, finding.basis, is_answer=state in ANSWERS)
+                self._queue(task, scored)
+        if scored.hold:
+            _log.info("Study %s: held, since more of it may be on its way.", study.key)
+        elif scored.result:
+            _log.info("Study %s: %s.", study.key, scored.result.status)
+        else:
+            _log.info("Study %s: its late images are no better, and its result stands.", study.key)
+        return True
+
+    def _keep_basis(self, study: Sighting, basis: Basis | None, *, is_answer: bool) -> None:
+        self.ledger.set_basis(
+            study.key, basis if is_answer else basis and basis._replace(pixels="")
+        )
+        # A PACS may give corrected images new instance UIDs, and then only their pixels tell.
+        for other in self.ledger.namesakes(study) if basis and basis.pixels else ():
+            theirs = self.ledger.basis(other.key)
+            is_later = self.watcher.pause_s or not other.path.exists()
+            if basis and theirs and theirs.pixels == basis.pixels and is_later:
+                self._correct(study, other)
+
+    def _queue(self, task: Score, scored: Scored) -> None:
+        ledger, study, last = self.ledger, task.found.study, task.last
+        if not scored.delivery or ledger.is_misfiled(study.key):
+            if scored.delivery:
+                ledger.discard(scored.delivery.folder)
+            if scored.finding.is_disproved and last and last.content != scored.content:
+                ledger.withdraw(study.key, "incomplete")
+            return
+        if last and len(ledger.deliveries(study.key)) == 1 and ledger.is_next(last):
+            ledger.cancel(last)  # If the PACS has a part of it, the replacement rejects that.
+        confirm_by = self.watcher.until(study) if task.reports.is_unreachable else 0
+        ledger.queue(scored.delivery._replace(confirm_by=confirm_by))
 
     def _refuse(self, found: Found, reason: str, state: str) -> None:
-        study = found.study
-        result = self.model.refusal(str(study.path), reason, found.identifiers)
-        verdict = Verdict(study.stamp, state, "")
-        self.ledger.record(study.key, self.model.id, verdict, result.to_json(), None)
+        study, now = found.study, time.time()
+        with self.ledger.transaction():
+            kills = watch.kills if (watch := self.ledger.watch_of(study.key)) else 0
+            self.ledger.unwatch(study.key)
+            if state == "killed" and kills < len(_PAUSES_AFTER_KILLS_S):
+                state, reason = "held", "Its worker process was killed. It will be tried again."
+                at = now + _PAUSES_AFTER_KILLS_S[kills]
+                self.ledger.watch(Watch(study.key, reason, now, at, at, kills=kills + 1))
+            verdict = Verdict(study.stamp, "set-aside" if state == "killed" else state, "")
+            result = self.model.refusal(str(study.path), reason, found.identifiers)
+            self.ledger.record(study.key, self.model.id, verdict, result.to_json(), {})
         _log.warning("Study %s: %s.", study.key, verdict.state)
 
 
@@ -183,8 +271,8 @@ def running(
     """Yield the one engine of a folder. Its work raises `StoppedError` once `stop` is set."""
     if policy.time_limit_s <= 0:
         raise ValueError(f"time_limit_s must be above 0, got {policy.time_limit_s}")
-    send_to = policy.send_to
-    destination = parse_destination(send_to) if isinstance(send_to, str) else send_to
+    if not policy.hold_s >= 0:
+        raise ValueError(f"hold_hours must be 0 or more, got {policy.hold_s / 3600}")
     with ExitStack() as stack:
         stack.enter_context(
             claimed(folder, stop, wait_s=wait_s, own=(INCOMING, DRAFTS, OUTBOX, RESULTS))
@@ -195,18 +283,19 @@ def running(
         engine = Engine(folder, model, policy, ledger, pool, need)
         if policy.retry:
             ledger.retry_set_aside()
-        if destination:
-            outbox, queued = folder / OUTBOX, ledger.outbox_folders()
-            outbox.mkdir(mode=0o700, exist_ok=True)
-            for one in outbox.iterdir():
-                if one.name not in queued:  # Written just before a crash, and never sent.
-                    shutil.rmtree(one, ignore_errors=True)
+        ledger.note_model(model.id, Baseline.of(model).model_dump_json())
+        if ledger.is_retracted(model=model.id):
+            _log.warning("Model %s has been retracted, so none of its results is sent.", model.id)
+        if policy.send_to:
+            engine.outbox.folder.mkdir(mode=0o700, exist_ok=True)
             if not policy.eligibility.rules:
                 _log.warning("Nothing is sent until --eligible says which studies may be.")
-            courier = Courier(ledger, outbox, destination, policy.eligibility, stop)
+            rules, confirm = policy.eligibility, engine.watcher.confirm
+            courier = Courier(ledger, engine.outbox, policy.send_to, rules, stop, confirm)
             engine.courier = stack.enter_context(closing(courier))
         yield engine
 
 
-def _set_aside(failure: Lost) -> str:
-    return f"Set aside: its reading or scoring {failure.what}. Give --retry to try it again."
+def _set_aside(failure: Lost) -> tuple[str, str]:
+    reason = f"Set aside: its reading or scoring {failure.what}. Give --retry to try it again."
+    return reason, "killed" if failure.is_killed else "set-aside"

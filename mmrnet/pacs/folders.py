@@ -34,7 +34,8 @@ def claimed(
     names = {one.name for one in folder.iterdir()}
     if LEDGER not in names and (taken := names & set(own)):
         raise RunError(
-            f"{folder} holds {min(taken)}, which mmrnet did not make. Give a new folder."
+            f"{folder} holds {min(taken)} but no {LEDGER}. If the ledger has been lost, restore it "
+            "from a backup. If mmrnet did not make these files, give a new folder."
         )
     if not names:  # A folder that others use keeps its mode. What we put in it is private anyway.
         folder.chmod(0o700)

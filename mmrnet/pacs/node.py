@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -17,6 +16,7 @@ from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.engine import Engine, Policy, running
 from mmrnet.pacs.folders import arrivals
 from mmrnet.pacs.peers import Destination, Tls, parse_destination
+from mmrnet.pacs.presence import present
 from mmrnet.pacs.receiver import parse_callers, receiving
 from mmrnet.pacs.spool import Spool
 from mmrnet.pacs.tasks import Found
@@ -44,6 +44,8 @@ def serve(
     resend: bool = False,
     retry: bool = False,
     quiet_s: float = defaults.QUIET_S,
+    hold_hours: float = defaults.HOLD_HOURS,
+    ask_archive: bool = True,
     keep_hours: float = defaults.KEEP_HOURS,
     time_limit_s: float = defaults.TIME_LIMIT_S,
     stop: threading.Event | None = None,
@@ -60,7 +62,7 @@ def serve(
     tls
         Our certificate and key, and the authority that signs those of the callers.
     quiet_s
-        A study is complete when no image of it has come for this long.
+        A study is looked at when no image of it has come for this long.
     keep_hours
         Images are deleted this long after their result is delivered, or made if it is not to go.
     listening
@@ -77,26 +79,34 @@ def serve(
         resend=resend,
         retry=retry,
         time_limit_s=time_limit_s,
+        hold_s=3600 * hold_hours,
+        ask_archive=ask_archive,
     )
     model = model if isinstance(model, Model) else load_model(model)
     if model.recipe.modality != "ct":
         raise ModelError(f"A node takes CT, and {model.folder} is for another kind of image.")
     folder, stop = Path(os.path.abspath(spool)), stop or threading.Event()  # noqa: PTH100
-    with running(folder, model, policy, stop, need=SERVING) as engine, suppress(StoppedError):
+    with running(folder, model, policy, stop, need=SERVING) as engine:
         store = Spool(folder)
         queue = _Queue(engine, store, quiet_s=quiet_s, keep_s=3600 * keep_hours)
-        with receiving(store, (host, port), ae_title=ae_title, callers=callers, tls=tls) as port:
+        with (
+            suppress(StoppedError),
+            present(folder),
+            receiving(store, (host, port), ae_title=ae_title, callers=callers, tls=tls) as port,
+        ):
             _log.info("Listening as %s on %s:%d with model %s.", ae_title, host, port, model.id)
             if listening:
                 listening(port)
             pause_s = 0.0
             while not stop.wait(pause_s):
                 try:
-                    pause_s = 0 if queue.step() else _TICK_S
-                except (OSError, sqlite3.OperationalError) as error:
+                    pause_s = 0 if queue.step(stop) else _TICK_S
+                except OSError as error:
                     reason = getattr(error, "strerror", None) or error
                     _log.warning("The queue is held up, and will be tried again: %s", reason)
                     pause_s = _PAUSE_AFTER_FAULT_S
+        with suppress(OSError):
+            queue.write_table()
     _log.info("Stopped.")
 
 
@@ -107,53 +117,80 @@ class _Queue:
         self._engine, self._ledger, self._spool = engine, engine.ledger, spool
         self._quiet_s, self._keep_s = quiet_s, keep_s
         self._is_policy_new = True
-        self._tabled: int | None = None
+        self._tabled: tuple[int, int] | None = None
         self._table_again_at = 0.0
+        watcher = engine.watcher
+        watcher.pause_s, watcher.began_at, watcher.transfers = quiet_s, time.time(), self._transfer
 
-    def step(self) -> bool:
+    def step(self, stop: threading.Event) -> bool:
         """Do what is due, and tell whether that included any study."""
-        engine = self._engine
+        engine, folders = self._engine, arrivals(self._spool.incoming)
         self._is_policy_new |= engine.policy.eligibility.refresh()
         if self._is_policy_new:
-            self._ledger.reopen(one for path in engine.overdue() for one in (path, path.parent))
+            overdue = engine.overdue(under=folders)
+            self._ledger.reopen(one for path in overdue for one in (path, path.parent))
             self._is_policy_new = False
+        engine.watcher.review(stop)
         finishes = self._ledger.finishes()
+        waiting = {one for path in self._ledger.waiting() for one in (path, path.parent)}
         quiet: dict[Path, str] = {}
-        for folder, at_ns in sorted(arrivals(self._spool.incoming).items(), key=lambda at: at[1]):
-            finish = finishes.get(folder)
+        for folder, at_ns in sorted(folders.items(), key=lambda at: at[1]):
+            finish = None if folder in waiting else finishes.get(folder)
             if finish and finish[:2] == (engine.model.id, str(at_ns)):
                 self._expire(folder, at_ns, finish.at)
             elif len(quiet) < _STUDIES_AT_A_TIME and abs(time.time() - at_ns / 1e9) > self._quiet_s:
                 quiet[folder] = str(at_ns)
         if quiet:
             self._score(quiet)
-        # The table grows for years, so in a rush it may take only a share of the time.
-        start, revision = time.monotonic(), self._ledger.revision
-        if revision != self._tabled and (not quiet or start > self._table_again_at):
-            engine.write_results()
-            self._tabled = revision
+        # The table grows for years, so it may take only a share of the time.
+        if (start := time.monotonic()) > self._table_again_at and self.write_table():
             self._table_again_at = start + (time.monotonic() - start) / _TABLING_SHARE
         return bool(quiet)
 
+    def write_table(self) -> bool:
+        """Bring `results.csv` up to date, and tell whether it had to be."""
+        if (revision := self._ledger.revision) == self._tabled:
+            return False
+        self._engine.write_results()
+        self._tabled = revision
+        return True
+
+    def _transfer(self, path: Path) -> str | None:
+        return self._spool.unfinished_transfer(self._folder_of(path))
+
+    def _folder_of(self, path: Path) -> Path:
+        """The path of a study of one image is that file."""
+        return path if path.parent == self._spool.incoming else path.parent
+
     def _score(self, stamps: dict[Path, str]) -> None:
+        def is_current(path: Path) -> bool:
+            folder = self._folder_of(path)
+            return str(folder.stat().st_mtime_ns) == stamps[folder]
+
         places = [(folder, stamp, len(list(folder.iterdir()))) for folder, stamp in stamps.items()]
         found = []
-        for (folder, stamp, _), own in zip(places, self._engine.find(places), strict=True):
-            if str(folder.stat().st_mtime_ns) == stamp:
+        for (folder, _, _), own in zip(places, self._engine.find(places), strict=True):
+            if is_current(folder):
                 found += own
             else:  # More is coming after all.
                 del stamps[folder]
+        found = [one for one in found if not self._is_remnant(one)]
         self._ledger.forget(stamps, but={one.study.key for one in found})
-        due = self._engine.enter([one for one in found if not self._is_remnant(one)])
-        left = {one.study.path for one in due} - {one.study.path for one in self._engine.score(due)}
+        due = self._engine.enter(found, is_in_order=True)
+        scored = self._engine.score(due, is_current)
+        left = {one.study.path for one in due} - {one.study.path for one in scored}
         left |= {path.parent for path in left}
         done = {folder: stamp for folder, stamp in stamps.items() if folder not in left}
         self._ledger.finish(done, self._engine.model.id)
 
     def _is_remnant(self, found: Found) -> bool:
-        """Tell whether these are late images of a study whose other images have been deleted."""
-        deleted = self._ledger.deleted_images(found.study.key)
-        used = self._ledger.series_used(found.study.key) if deleted else None
+        """Tell whether these are late images of a deleted study of which only a count is known."""
+        key = found.study.key
+        if not (deleted := self._ledger.deleted_images(key)) or self._ledger.basis(key):
+            return False
+        if not (entries := self._ledger.entries_of(key)):
+            return False
+        used = entries[-1].result["identifiers"].get("series_uid")
         if found.study.image_count >= deleted and (not used or used in found.series_uids):
             return False
         _log.warning(
@@ -168,7 +205,7 @@ class _Queue:
         awaits_rules = policy.send_to and not policy.eligibility.rules
         if finished_at > limit or awaits_rules:
             return
-        sent_at = self._ledger.last_sent_at(folder)
+        sent_at = self._ledger.settled_at(folder)
         if sent_at is not None and sent_at <= limit:
             self._ledger.note_deletion(folder)
             if self._spool.delete(folder, arrival_ns):

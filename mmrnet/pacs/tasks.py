@@ -1,29 +1,35 @@
 """What a worker process is asked: to find the cases under a path, and to score one."""
 
+import heapq
 import pickle
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from pydicom import dcmread
 
+from mmrnet.core.cache import fingerprint
 from mmrnet.core.modality import Case, Prepared
 from mmrnet.core.model import Model, Subtype
 from mmrnet.core.result import Result
 from mmrnet.dicom import Study
 from mmrnet.dicom.files import Skipped, Source, list_files, stamp_of
+from mmrnet.dicom.issued import Issued
 from mmrnet.dicom.records import read_record
 from mmrnet.errors import ImageError, ModelError, RecipeError, RunError
 from mmrnet.execution import Lost
 from mmrnet.hardware import is_out_of_memory
 from mmrnet.pacs.eligibility import Order
 from mmrnet.pacs.folders import sync
-from mmrnet.pacs.ledger import Delivery, Sighting
+from mmrnet.pacs.holding import Finding, Reports, weigh
+from mmrnet.pacs.outbox import issued_json, numbered
+from mmrnet.pacs.rows import ANSWERS, Basis, Delivery, Sighting
 from mmrnet.storage import digest
 
+_SAMPLED_IMAGES = 16
 _CODES = ("ProcedureCodeSequence", "RequestedProcedureCodeSequence")
 _DESCRIPTIONS = ("StudyDescription", "RequestedProcedureDescription")
 
@@ -35,12 +41,11 @@ class _NoFaultOfTheStudyError(OSError):
 class Found(NamedTuple):
     """A case, packed so that an archive's fit in memory, or else why there is none to score.
 
-    `changed_ns` is the time of the last change to any of its files. `state` goes with `refusal`.
+    `state` goes with `refusal`, and is `killed` if the search for cases was ended from outside.
     """
 
     study: Sighting
     identifiers: Mapping[str, str]
-    changed_ns: int = 0
     packed: bytes = b""
     refusal: str = ""
     state: str = "refused"
@@ -48,11 +53,26 @@ class Found(NamedTuple):
 
 
 class Scored(NamedTuple):
-    """A result, a digest of what it tells a reader, and whether it was written as DICOM."""
+    """What became of a case.
 
-    result: Result
-    content: str
-    is_written: bool = False
+    Attributes
+    ----------
+    result
+        None if the study's earlier result stands.
+    content
+        A digest of what the result tells a reader.
+    delivery
+        Its DICOM form, if that was written.
+    hold
+        Why the study is held. Its result is then a refusal.
+    """
+
+    result: Result | None
+    finding: Finding
+    content: str = ""
+    facts: Mapping[str, object] = {}
+    delivery: Delivery | None = None
+    hold: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,10 +90,10 @@ class Find:
             cases = model.modality.find(self.path, {})
         return [*(_found(case, self.subtype) for case in cases), *self._ruins(cases)]
 
-    def set_aside(self, reason: str) -> Found:
+    def set_aside(self, reason: str, state: str) -> Found:
         """Return the stand-in for whatever lies at a path that could not be searched."""
         study = Sighting(_key(self.path), self.path, self.stamp)
-        return Found(study, {}, refusal=reason, state="set-aside")
+        return Found(study, {}, refusal=reason, state=state)
 
     def _ruins(self, cases: Sequence[Case]) -> Iterator[Found]:
         files = {str(file) for case in cases for file in case.files}
@@ -100,43 +120,73 @@ class Score:
     """Answered with `Scored`, or with None if the files have changed since they were found.
 
     If the result is news after `last`, it is written as DICOM to `folder`, if one is given.
+    A study that may not be all here is held, unless `is_final` says that its time has run out.
     """
 
     found: Found
     subtype: Subtype
     folder: Path | None
     last: Delivery | None
+    reports: Reports
+    earlier: Basis | None
+    is_deleted: bool
+    is_final: bool
     time_limit_s: float
 
     def __call__(self, model: Model) -> Scored | None:
-        case: Case = pickle.loads(zlib.decompress(self.found.packed))
-        prepared: Prepared | str
+        case = unpack(self.found)
+        prepared: Prepared | ImageError
         try:
             prepared = model.modality.prepare(case)
         except ImageError as error:
-            prepared = str(error)
+            prepared = error
+        finding = Finding()
+        if isinstance(study := case.handle, Study) and study.study_uids:
+            earlier, is_deleted = self.earlier, self.is_deleted
+            finding = weigh(
+                model, study, prepared, self.reports, earlier=earlier, is_deleted=is_deleted
+            )
         if _stamp(case, self.subtype) != self.found.study.stamp:
             return None
+        doubt = finding.fault or finding.awaited
+        hold = "" if self.is_final or finding.is_remnant else doubt
+        is_refused = finding.fault or (doubt and isinstance(prepared, ImageError))
+        if finding.is_remnant or (finding.is_intact and (hold or is_refused)):
+            return Scored(None, finding, hold=hold)
+        if hold:
+            return Scored(model.refusal(str(case.path), hold, case.identifiers), finding, hold=hold)
         try:
-            return self._scored(model, case, prepared)
+            refusal = finding.fault or (isinstance(prepared, ImageError) and str(prepared))
+            return self._scored(model, case, refusal or cast("Prepared", prepared), finding)
         except OSError as error:  # A full disk is no fault of the study.
             raise _NoFaultOfTheStudyError(
                 error.errno, error.strerror or "A result could not be written"
             ) from None
 
-    def _scored(self, model: Model, case: Case, prepared: Prepared | str) -> Scored:
+    def _scored(
+        self, model: Model, case: Case, prepared: Prepared | str, finding: Finding
+    ) -> Scored:
+        pixels, facts = "", {}
         if isinstance(prepared, str):
             result = model.refusal(str(case.path), prepared, case.identifiers)
         else:
             result, scores = model.predict_prepared(case, prepared, subtype=self.subtype)
+            if finding.awaited and result.status == "ok":
+                result = replace(result, warnings=(*result.warnings, finding.awaited))
+            pixels = fingerprint(prepared)
+            facts = {**prepared.facts, "fingerprint": pixels}
         # Rounded, so that another processor's last bits are no news.
         figure = result.probability and round(result.probability, 3)
-        study = self.found.study
-        content = digest([model.id, study.key, study.images, result.status, result.call, figure])
-        if not (self.folder and is_news(result.status, content, self.last)):
-            return Scored(result, content)
+        study, last = self.found.study, self.last
+        # Nor are images that played no part. A ledger of format 1 does not say which did.
+        is_alike = last and not last.grounds and last.pixels in (pixels, "")
+        images = last.images if last and is_alike else study.images
+        content = digest([model.id, study.key, images, result.status, result.call, figure])
+        scored = Scored(result, finding, content, facts)
+        if not (self.folder and is_news(result.status, content, last)):
+            return scored
 
-        from mmrnet.dicom.results import read_issued, write_results
+        from mmrnet.dicom.results import write_results
 
         files = write_results(
             result,
@@ -144,15 +194,27 @@ class Score:
             self.folder,
             positive=model.manifest.classes.positive,
             picture=None if isinstance(prepared, str) else model.picture(prepared, scores),
-            replaces=self.last
-            and read_issued([*self.folder.with_name(self.last.folder).glob("*")]),
+            replaces=Issued.model_validate_json(last.issued) if last and last.issued else None,
         )
         if not files:
-            return Scored(result, content)
-        for number, file in enumerate(files, 1):  # Their names may hold a patient's, and be logged.
-            file.rename(file.with_name(f"{number}.dcm"))
+            return scored
+        issued = issued_json(numbered(files))
         sync(self.folder, self.folder.parent)
-        return Scored(result, content, is_written=True)
+        content = digest([model.id, study.key, study.images, result.status, result.call, figure])
+        name = self.folder.name
+        delivery = Delivery(study.key, model.id, study.images, content, name, pixels, issued)
+        return scored._replace(content=content, delivery=delivery)
+
+
+def unpack(found: Found) -> Case:
+    return pickle.loads(zlib.decompress(found.packed))
+
+
+def image_hashes(case: Case) -> set[str]:
+    """Return a short hash of the UID of each CT image of a case."""
+    series = case.handle.series if isinstance(case.handle, Study) else ()
+    uids = {frame.sop_uid for one in series for frame in one.frames} - {""}
+    return {digest(uid)[:12] for uid in uids}
 
 
 def perform(model: Model, task: Find | Score) -> object:
@@ -171,9 +233,9 @@ def perform(model: Model, task: Find | Score) -> object:
 
 def is_news(state: str, content: str, last: Delivery | None) -> bool:
     """Tell whether a PACS should hear of a result. A refusal is news only if it withdraws one."""
-    if last is None:
-        return state in ("ok", "out-of-domain")
-    return state != "set-aside" and content != last.content
+    if last is None or last.grounds:
+        return state in ANSWERS
+    return state not in ("set-aside", "held") and content != last.content
 
 
 def _key(*identity: object) -> str:
@@ -196,12 +258,19 @@ def _found(case: Case, subtype: Subtype) -> Found:
         frames = [frame for series in case.handle.series for frame in series.frames]
         images = sorted({(frame.sop_uid, frame.number) for frame in frames})
         order = _order(case.handle, frames[0].source) if frames and uid else None
-        study = study._replace(images=digest(images), image_count=len(images), order=order)
+        study = study._replace(
+            images=digest(images),
+            image_count=len(images),
+            date=str(case.handle.date or ""),
+            sample=" ".join(heapq.nsmallest(_SAMPLED_IMAGES, image_hashes(case))),
+            order=order,
+        )
     changed_ns = 0
     with suppress(OSError):  # A file has gone, which its stamp shows.
         changed_ns = max((file.stat().st_ctime_ns for file in case.files), default=0)
     packed = zlib.compress(pickle.dumps(case), 1)
-    return Found(study, dict(case.identifiers), changed_ns, packed, series_uids=series_uids)
+    study = study._replace(changed_ns=changed_ns)
+    return Found(study, dict(case.identifiers), packed, series_uids=series_uids)
 
 
 def _order(study: Study, image: Source) -> Order:

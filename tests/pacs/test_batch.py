@@ -215,12 +215,28 @@ def test_a_decoder_that_crashes_or_hangs_sets_its_study_aside(tmp_path, model_fo
     assert (": 2 new" in run.stdout, mmrnet.status(tmp_path / "out").set_aside) == (True, 0)
 
 
+def test_a_study_whose_worker_is_killed_is_tried_again_but_not_for_ever(
+    tmp_path, model_folder, monkeypatch
+):
+    (tmp_path / "site").mkdir()
+    code = FAULTY_DECODERS.replace("os._exit(134)", "os.kill(os.getpid(), 9)")
+    (tmp_path / "site" / "sitecustomize.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    images = study("killed", 4)
+    save(images, tmp_path / "in" / "killed", syntax=uid.JPEGLSLossless)
+    save(images[:1], tmp_path / "in" / "killed", name="copy")
+    runs = [
+        mmrnet.batch(tmp_path / "in", model_folder, tmp_path / "out", settle_s=0) for _ in range(4)
+    ]
+    assert [(len(run.held), run.status.set_aside) for run in runs] == [(1, 0)] * 3 + [(0, 1)]
+
+
 def test_a_newer_ledger_and_an_output_within_the_input_are_refused(tmp_path, model_folder):
     (tmp_path / "in").mkdir()
     assert mmrnet.batch(tmp_path / "in", model_folder, tmp_path / "out").scored == 0
     with closing(sqlite3.connect(tmp_path / "out" / "ledger.sqlite")) as db:
-        db.execute("PRAGMA user_version = 2")
-    with pytest.raises(RunError, match=r"format version 2.*Upgrade"):
+        db.execute("PRAGMA user_version = 3")
+    with pytest.raises(RunError, match=r"format version 3.*Upgrade"):
         mmrnet.batch(tmp_path / "in", model_folder, tmp_path / "out")
     with pytest.raises(RunError, match="only read"):
         mmrnet.batch(tmp_path / "in", model_folder, tmp_path / "in" / "out")

@@ -141,14 +141,14 @@ def test_a_study_from_arrival_to_deletion(tmp_path, model_folder, pacs):
         until(lambda: len(stored(node)) == 14)  # Those of the undelivered study are kept.
         pacs.start()
         until(lambda: not stored(node))
-        assert (len(pacs.objects), len(pacs.reports("one"))) == (4, 2)
+        assert (len(pacs.objects), len(pacs.reports("one"))) == (2, 1)  # The first never went.
         assert len(pacs.current()["one"]) == 1
 
         assert set(push(node.port, list(pacs.objects.values()))) == {0}
         assert not stored(node)
         assert set(push(node.port, study("one", 16))) == {0}  # Another series, alone.
         until(lambda: "its result stands" in node.log.read_text() and not stored(node))
-    assert (node.process.returncode, len(pacs.objects)) == (0, 4)
+    assert (node.process.returncode, len(pacs.objects)) == (0, 2)
     assert (count("delivered"), count("refused")) == (1, 0)
     assert (spool / "results.csv").read_text().count(",delivered,") == 1
     logs = "".join(file.read_text() for file in tmp_path.glob("*.log"))
