@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from mmrnet.errors import MmrnetError
     from mmrnet.pacs.backups import backup
     from mmrnet.pacs.batching import batch
+    from mmrnet.pacs.health import check
+    from mmrnet.pacs.monitoring import monitor
     from mmrnet.pacs.node import serve
     from mmrnet.pacs.overview import status
     from mmrnet.pacs.retraction import retract
@@ -34,6 +36,7 @@ __all__ = [
     "batch",
     "build_cohort",
     "calibrate",
+    "check",
     "convert",
     "demo",
     "doctor",
@@ -43,6 +46,7 @@ __all__ = [
     "load_fused",
     "load_model",
     "load_recipe",
+    "monitor",
     "retract",
     "serve",
     "status",
@@ -61,6 +65,8 @@ __getattr__ = lazy_exports(
         "errors": ["MmrnetError"],
         "pacs.backups": ["backup"],
         "pacs.batching": ["batch"],
+        "pacs.health": ["check"],
+        "pacs.monitoring": ["monitor"],
         "pacs.node": ["serve"],
         "pacs.overview": ["status"],
         "pacs.retraction": ["retract"],

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from mmrnet.cli import checkups, cohorts, modelling, pacs, reports, studies
+from mmrnet.cli import checkups, cohorts, modelling, operating, pacs, reports, studies
 from mmrnet.cli.repeats import StrictCommand
 from mmrnet.cli.terminal import LogLines, complain
 from mmrnet.errors import MmrnetError
@@ -33,7 +33,10 @@ _COMMANDS = (
     studies.convert,
     pacs.batch,
     pacs.serve,
-    pacs.status,
+    operating.status,
+    operating.monitor,
+    pacs.retract,
+    operating.backup,
     checkups.doctor,
 )
 for command in _COMMANDS:

@@ -1,13 +1,11 @@
 """The commands that run beside a PACS."""
 
-import json
 import logging
 import shlex
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,18 +13,16 @@ import typer
 
 import mmrnet
 from mmrnet.cli.configuration import Config
+from mmrnet.cli.operating import Folder, counts_line, show_declined
 from mmrnet.cli.options import ModelFolder, Out, RuntimeOption, Scheduler, out_folder
 from mmrnet.cli.terminal import complain, printable, progress_display
 from mmrnet.errors import PeerError
 from mmrnet.pacs import defaults
 
 if TYPE_CHECKING:
-    from mmrnet.pacs.overview import Status
     from mmrnet.pacs.peers import Destination
 
-__all__ = ["batch", "serve", "status"]
-
-_PROBLEMS_SHOWN = 20
+__all__ = ["batch", "retract", "serve"]
 
 SendTo = Annotated[
     str | None, typer.Option(metavar="AET@HOST:PORT|URL", help="Send eligible results there.")
@@ -40,6 +36,15 @@ Eligible = Annotated[
     ),
 ]
 AeTitle = Annotated[str, typer.Option(envvar="MMRNET_AE_TITLE", help="Our own DICOM title.")]
+AskArchive = Annotated[
+    bool, typer.Option(help="Ask the --send-to peer how many images each study has.")
+]
+HoldHours = Annotated[
+    float,
+    typer.Option(
+        min=0, metavar="HOURS", help="Wait this long after its last image for the rest of a study."
+    ),
+]
 Resend = Annotated[
     bool, typer.Option("--resend", help="Also replace the results that another model sent.")
 ]
@@ -62,6 +67,8 @@ def batch(
     settle: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="Leave a study that changes within.")
     ] = defaults.SETTLE_S,
+    hold_hours: HoldHours = defaults.HOLD_HOURS,
+    ask_archive: AskArchive = True,
     time_limit: TimeLimit = defaults.TIME_LIMIT_S,
     runtime: RuntimeOption = "auto",
     scheduler: Scheduler = None,
@@ -86,13 +93,15 @@ def batch(
             retry=retry,
             subtype=read_subtypes(subtypes, by) if subtypes and by else "",
             settle_s=settle,
+            hold_hours=hold_hours,
+            ask_archive=ask_archive,
             time_limit_s=time_limit,
             scheduler=scheduler,
             progress=progress,
             stop=stop,
         )
-    typer.echo(printable(f"{run.results}: {run.scored} new. In all: {_counts(run.status)}."))
-    _show_declined(run.status)
+    typer.echo(printable(f"{run.results}: {run.scored} new. In all: {counts_line(run.status)}."))
+    show_declined(run.status)
     if run.status.problems:
         typer.echo(printable(f"For the reasons: mmrnet status {shlex.quote(str(out))}"))
     if run.unsent and not stop.is_set():
@@ -129,6 +138,8 @@ def serve(
     keep_hours: Annotated[
         float, typer.Option(min=0, help="Delete images this long after delivery.")
     ] = defaults.KEEP_HOURS,
+    hold_hours: HoldHours = defaults.HOLD_HOURS,
+    ask_archive: AskArchive = True,
     time_limit: TimeLimit = defaults.TIME_LIMIT_S,
     runtime: RuntimeOption = "auto",
     config: Config = None,
@@ -158,39 +169,39 @@ def serve(
             retry=retry,
             quiet_s=quiet_time,
             keep_hours=keep_hours,
+            hold_hours=hold_hours,
+            ask_archive=ask_archive,
             time_limit_s=time_limit,
             stop=stop,
         )
 
 
-def status(
-    folder: Annotated[Path | None, typer.Argument(help="A batch's out or a node's spool.")] = None,
-    named: Annotated[Path | None, typer.Option("--spool", "--out", help="The same.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="JSON, with every problem.")] = False,
+def retract(
+    folder: Folder,
+    study: Annotated[
+        str | None, typer.Option(metavar="ID", help="An accession number, study UID or log key.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="ID|DIR", help="Withdraw every result of this model.")
+    ] = None,
+    send_to: Annotated[
+        str | None,
+        typer.Option(metavar="AET@HOST:PORT|URL", help="The default is where results last went."),
+    ] = None,
 ) -> None:
-    """Show what is waiting, done, refused and undelivered."""
-    if not (folder := folder or named):
-        raise typer.BadParameter("give a batch's --out or a node's --spool.")
-    found = mmrnet.status(folder)
-    if as_json:
-        typer.echo(json.dumps(asdict(found)))
-        return
-    typer.echo(_counts(found))
-    _show_declined(found)
-    for one in found.problems[:_PROBLEMS_SHOWN]:
-        typer.echo(printable(f"  {one.key} {one.accession or '-'} {one.state}: {one.reason}"))
-    if len(found.problems) > _PROBLEMS_SHOWN:
-        typer.echo(f"  And {len(found.problems) - _PROBLEMS_SHOWN} more: see --json.")
-
-
-def _show_declined(found: "Status") -> None:
-    if found.out_of_domain:
-        typer.echo(f"Of those done, {found.out_of_domain} are out of domain and have no call.")
-
-
-def _counts(found: "Status") -> str:
-    names = ("waiting", "done", "refused", "set_aside", "delivered", "undelivered")
-    return ", ".join(f"{getattr(found, name)} {name.replace('_', ' ')}" for name in names)
+    """Withdraw from the PACS the result of one study, or all the results of one model."""
+    if bool(study) == bool(model):
+        raise typer.BadParameter("give either --study or --model.")
+    done = mmrnet.retract(folder, study=study, model=model, send_to=send_to)
+    typer.echo(f"{done.results} result(s) retracted.")
+    if done.unsent and done.is_running:
+        typer.echo(f"The mmrnet at work in this folder will send {done.unsent} withdrawal(s).")
+    elif done.unsent:
+        complain(
+            f"{done.unsent} withdrawal(s) could not be delivered, so the PACS still shows those "
+            "results. Run this command again, or start the node or the batch."
+        )
+        raise typer.Exit(1)
 
 
 def _checked_destination(

@@ -1,6 +1,6 @@
 """What the report holds, and in what order."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from matplotlib.figure import Figure
@@ -25,7 +25,7 @@ Part = str | Table | Picture
 
 
 def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dict[str, list[Part]]:
-    """Return the parts under each heading. Empty parts, and sections without any, are left out."""
+    """Return the parts under each heading."""
     double = tables.double_threshold(metrics)
     card = [list(row) for row in facts.card.items()]
     everything: dict[str, Iterable[Part]] = {
@@ -91,6 +91,11 @@ def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dic
             prose.CHECKLIST,
         ],
     }
+    return with_content(everything)
+
+
+def with_content(everything: Mapping[str, Iterable[Part]]) -> dict[str, list[Part]]:
+    """Leave out empty parts, and sections without any other."""
     kept = {title: list(filter(_has_content, parts)) for title, parts in everything.items()}
     return {title: parts for title, parts in kept.items() if parts}
 

@@ -3,7 +3,7 @@
 import base64
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib.resources import files
@@ -18,7 +18,7 @@ from mmrnet.report import prose, tables
 from mmrnet.report.canvas import files_of, house_style, save
 from mmrnet.report.cells import Number, Table
 from mmrnet.report.facts import RunFacts
-from mmrnet.report.sections import Picture, sections
+from mmrnet.report.sections import Part, Picture, sections
 from mmrnet.report.workbook import write_workbook
 from mmrnet.stats import Analysis, summarise
 from mmrnet.storage import safe_name, whole, write_json
@@ -47,30 +47,52 @@ def render(
     if NO_SIGNAL_WARNING in facts.warnings and analysis.threshold is None and not analysis.band:
         # A sensitivity on the page would be read as that of calls which the model never makes.
         shown = metrics | summarise(predictions, replace(analysis, cut_offs=False))
-    earlier = _earlier_files(folder)
     with house_style():
-        content = sections(predictions, shown, facts)
-        parts = [part for section in content.values() for part in section]
-        figures = {one.name: one.figure for one in parts if isinstance(one, Picture) and one.figure}
-        written = _report_files(folder, figures)
-        foreign = sorted(file for file in written - earlier if file.exists())
-        if foreign and not overwrite:
-            raise RunError(
-                f"{foreign[0]} is not part of an earlier report, and would be replaced. "
-                "Choose another --out, or add --overwrite."
-            )
-        drawings = {
-            name: base64.b64encode(save(figure, folder / "figures" / name)).decode()
-            for name, figure in figures.items()
-        }
+        publish(
+            metrics,
+            sections(predictions, shown, facts),
+            folder,
+            title=prose.title(metrics),
+            kind="cohorts",
+            extra_sheets=[tables.flow(metrics)],
+            overwrite=overwrite,
+        )
+    return metrics
+
+
+def publish(
+    metrics: dict[str, Any],
+    content: Mapping[str, Sequence[Part]],
+    folder: Path,
+    *,
+    title: str,
+    kind: str,
+    extra_sheets: Sequence[Table],
+    overwrite: bool,
+) -> None:
+    """Write any report's files, within `house_style`, and list its figures in `metrics`.
+
+    `kind` is a key of `metrics` by which an earlier report of the same kind is known.
+    """
+    earlier = _earlier_files(folder, kind)
+    parts = [part for section in content.values() for part in section]
+    figures = {one.name: one.figure for one in parts if isinstance(one, Picture) and one.figure}
+    written = _report_files(folder, figures)
+    foreign = sorted(file for file in written - earlier if file.exists())
+    if foreign and not overwrite:
+        raise RunError(
+            f"{foreign[0]} is not part of an earlier report, and would be replaced. "
+            "Choose another --out, or add --overwrite."
+        )
+    drawings = {
+        name: base64.b64encode(save(figure, folder / "figures" / name)).decode()
+        for name, figure in figures.items()
+    }
     metrics["figures"] = list(drawings)
     for file in earlier - written:  # It would pass for one of this report's.
         file.unlink(missing_ok=True)
     sheets = [part for part in parts if isinstance(part, Table)]
-    title = prose.title(metrics)
-    write_workbook(
-        [*sheets, tables.flow(metrics)], [title, *facts.warnings], folder / "tables.xlsx"
-    )
+    write_workbook([*sheets, *extra_sheets], [title, *metrics["warnings"]], folder / "tables.xlsx")
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -84,7 +106,6 @@ def render(
     with whole(folder / "report.html") as draft:
         draft.write_text(page, encoding="utf-8")
     write_json(metrics, folder / "metrics.json")
-    return metrics
 
 
 def _report_files(folder: Path, figures: Iterable[str]) -> set[Path]:
@@ -93,10 +114,10 @@ def _report_files(folder: Path, figures: Iterable[str]) -> set[Path]:
     return {folder / name for name in REPORT_FILES}.union(*map(files_of, stems))
 
 
-def _earlier_files(folder: Path) -> set[Path]:
-    """Return the files of the report that the folder holds, if it holds one."""
+def _earlier_files(folder: Path, kind: str) -> set[Path]:
+    """Return the files of the report that the folder holds, if it holds one of this kind."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         metrics = json.loads((folder / "metrics.json").read_bytes())
-        if "cohorts" in metrics:
+        if kind in metrics:
             return _report_files(folder, metrics["figures"])
     return set()

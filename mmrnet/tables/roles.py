@@ -22,10 +22,25 @@ from mmrnet.tables.identifiers import (
     whole_numbers,
     without_zeros,
 )
+from mmrnet.tables.ihc import PROTEINS
 from mmrnet.tables.messages import cell_error, listed, source_of
 from mmrnet.tables.patients import patient_columns
 
 FEW_SITES = 5
+USUAL_HEADERS = (
+    "patient id",
+    "id",
+    "mrn",
+    "accession number",
+    "label",
+    "mmr",
+    "mmr status",
+    "msi",
+    "msi status",
+    "sex",
+    "age",
+    *PROTEINS,
+)
 
 ZEROS_REMEDY = (
     "Excel strips leading zeros, and 007 is not 7: format the column as text and restore them."

@@ -17,7 +17,6 @@ from mmrnet.tables.clinical import clinical_columns
 from mmrnet.tables.cohort import FILE_COLUMNS, LABEL_TARGET, image_path, patient_sites
 from mmrnet.tables.criteria import Condition
 from mmrnet.tables.identifiers import Clues, id_key, whole_numbers
-from mmrnet.tables.ihc import PROTEINS
 from mmrnet.tables.label_columns import named_label_columns, usual_label_columns
 from mmrnet.tables.labels import is_msi_low
 from mmrnet.tables.matching import Kind, Match, Matcher
@@ -29,21 +28,6 @@ from mmrnet.workflows.enrolment import Enrolment, LeftOut, Member
 from mmrnet.workflows.exports import Folders, exports_of, survey
 
 __all__ = ["BuiltCohort", "build_cohort"]
-
-_USUAL_HEADERS = (
-    "patient id",
-    "id",
-    "mrn",
-    "accession number",
-    "label",
-    "mmr",
-    "mmr status",
-    "msi",
-    "msi status",
-    "sex",
-    "age",
-    *PROTEINS,
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,7 +129,7 @@ def build_cohort(
 
     named = _several(label_column or ())
     table = read_table(
-        labels, expect=[*filter(None, (id_column, patient_column, *named)), *_USUAL_HEADERS]
+        labels, expect=[*filter(None, (id_column, patient_column, *named)), *roles.USUAL_HEADERS]
     )
     if table.empty:
         raise TableError(f"{labels.name} has only a header. Add a row for each patient.")

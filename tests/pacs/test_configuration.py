@@ -96,3 +96,9 @@ def test_a_faulty_file_is_refused_with_the_place(tmp_path, capsys, text, message
     with pytest.raises(SystemExit):
         script_options("--config", file)
     assert message in capsys.readouterr().err
+
+
+def test_the_example_file_is_accepted(tmp_path):
+    example = PIPELINES / "systemd/mmrnet.yaml"
+    assert options_of("serve", "--config", example, "--spool", tmp_path)["host"] == "192.0.2.20"
+    assert script_options("--config", example).pull_from == "PACS@192.0.2.10:104"
