@@ -125,10 +125,12 @@ def parse_with_config(
     """
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     parser.add_argument("--config", type=Path, metavar="FILE", help=_HELP)
-    actions = {one.option_strings[-1].removeprefix("--"): one for one in parser._actions}
+    actions = {one.dest.replace("_", "-"): one for one in parser._actions}
     scout = argparse.ArgumentParser(parser.prog, add_help=False)
-    for key in actions:
-        scout.add_argument(f"--{key}", dest=key, nargs="?", const="", default=argparse.SUPPRESS)
+    for key, action in actions.items():
+        scout.add_argument(
+            *action.option_strings, dest=key, nargs="?", const="", default=argparse.SUPPRESS
+        )
     given = vars(scout.parse_known_args(arguments)[0])
     if not given.get("config"):
         return parser.parse_args(arguments)
@@ -143,7 +145,7 @@ def parse_with_config(
             if (one := actions.get(key)) is None or one in decided:
                 continue
             if one.nargs == 0:
-                added += [f"--{key}"] * file.switch(key)
+                added += [f"--{key}"] if file.switch(key) else one.option_strings[1:]
             else:
                 repeats = isinstance(one, argparse._AppendAction)
                 texts = file.texts(key, is_path=one.type is Path, is_repeatable=repeats)

@@ -1,3 +1,4 @@
+import argparse
 import runpy
 from pathlib import Path
 
@@ -65,8 +66,18 @@ def test_the_command_line_replaces_the_files_values_and_lists(file):
     assert (script.root, script.accessions) == (None, Path("list"))
 
 
+def test_a_switch_that_is_on_by_default_can_be_turned_off_and_on_again(tmp_path):
+    (tmp_path / "site.yaml").write_text("ask-archive: no\nspool: spool")
+    for extra, wanted in (([], False), (["--ask-archive"], True)):
+        line = ["--config", str(tmp_path / "site.yaml"), *extra]
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--ask-archive", action=argparse.BooleanOptionalAction, default=True)
+        assert parse_with_config(parser, line).ask_archive is wanted
+        assert options_of("serve", *line)["ask_archive"] is wanted
+
+
 def test_every_option_of_the_pull_may_stand_in_the_nodes_file(tmp_path):
-    names = {one.option_strings[-1][2:] for one in script_parser()._actions}
+    names = {one.dest.replace("_", "-") for one in script_parser()._actions}
     node = {one.opts[0][2:] for one in typer.main.get_command(app).commands["serve"].params}
     (tmp_path / "all.yaml").write_text("\n".join(f"{n}: x" for n in names - node - {"help"}))
     assert options_of("serve", "--spool", tmp_path, "--config", tmp_path / "all.yaml")["port"]
