@@ -56,6 +56,8 @@ def arguments() -> argparse.ArgumentParser:
     shared = parser.add_argument_group("as for mmrnet batch")
     shared.add_argument("--ae-title", help="default $MMRNET_AE_TITLE or MMRNET")
     shared.add_argument("--eligible", action="append", metavar="RULE")
+    shared.add_argument("--hold-hours", type=float, default=defaults.HOLD_HOURS, metavar="HOURS")
+    shared.add_argument("--ask-archive", action=argparse.BooleanOptionalAction, default=True)
     shared.add_argument("--resend", action="store_true")
     shared.add_argument("--retry", action="store_true")
     shared.add_argument(
@@ -102,6 +104,8 @@ def run(options: argparse.Namespace) -> bool:
             options.out,
             send_to=send_to,
             eligible=options.eligible,
+            hold_hours=options.hold_hours,
+            ask_archive=options.ask_archive,
             resend=options.resend,
             retry=options.retry,
             time_limit_s=options.time_limit,
@@ -112,7 +116,7 @@ def run(options: argparse.Namespace) -> bool:
         pull_again(folder, done.wanting)  # They became eligible after their images were deleted.
     log.info("Scored %d studies; %d results are undelivered.", done.scored, done.unsent)
     if options.pull_from and not done.status.waiting:
-        discard_pulled(folder, keep_days=options.keep_days)
+        discard_pulled(folder, keep_days=options.keep_days, but=done.held)
     return all_came and not done.unsent
 
 

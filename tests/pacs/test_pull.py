@@ -3,12 +3,21 @@ import json
 import logging
 import runpy
 import socket
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 from archives import Archive
-from dicom_writer import LOSSLESS_SYNTAXES, encode, make_slices, noise_volume, save, write_series
+from dicom_writer import (
+    LOSSLESS_SYNTAXES,
+    abdomen,
+    encode,
+    make_slices,
+    noise_volume,
+    save,
+    write_series,
+)
+from nodes import Pacs
 from pydicom import Dataset, dcmread, uid
 from pynetdicom import AE, evt
 from pynetdicom.sop_class import StudyRootQueryRetrieveInformationModelFind as Find
@@ -232,3 +241,26 @@ def test_a_study_is_fetched_again_under_its_corrected_patient(way, orthanc, tmp_
     again = pull_by(way, orthanc, folder, dates=MARCH)
     assert (again.failed, patients(again)) == ({}, ["NEW"])
     assert pull_by(way, orthanc, folder, dates=MARCH).skipped == again.fetched
+
+
+def test_a_held_study_is_kept_and_a_corrected_patient_takes_over_the_result(model_folder, tmp_path):
+    images = make_slices(*abdomen(slices=24), PatientID="OLD")
+    archive, pacs = Archive(images[:6] + images[16:]), Pacs()
+    script = runpy.run_path(str(SCRIPT))
+    with archive.web() as source, ExitStack() as stack:
+        stack.callback(pacs.stop)
+        line = ["--pull-from", source, "--send-to", pacs.address, "--eligible", "all"]
+        line += ["--first", MARCH[0], "--last", MARCH[1], "--keep-days", 0, "--no-ask-archive"]
+        line += ["--model", model_folder, "--out", tmp_path]
+        options = script["arguments"]().parse_args(map(str, line))
+        assert script["run"](options)
+        assert (len(list(tmp_path.glob("pulled/studies/*/*"))), pacs.reports()) == (14, [])
+        archive.images = images
+        for patient_id in ("OLD", "NEW"):
+            for image in images:
+                image.PatientID = patient_id
+            assert script["run"](options)
+            assert list(pacs.current()) == [patient_id]
+            assert list(tmp_path.glob("pulled/studies/*")) == []
+    (row,) = (tmp_path / "results.csv").read_text().splitlines()[1:]
+    assert row.startswith("NEW,")
