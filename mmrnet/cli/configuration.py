@@ -138,7 +138,7 @@ def parse_with_config(
     for group in parser._mutually_exclusive_groups:
         if not decided.isdisjoint(group._group_actions):
             decided.update(group._group_actions)
-    added = []
+    added: list[str] = []
     try:
         file = _File(Path(given["config"]), actions)
         for key in file.values:
