@@ -207,7 +207,12 @@ def predict(
     out: Annotated[
         Path | None, typer.Option(callback=out_folder, help="Also save results and pictures here.")
     ] = None,
-    series: Annotated[str | None, typer.Option(help="Use this series, by number or UID.")] = None,
+    series: Annotated[
+        str | None,
+        typer.Option(
+            help="Use this series, by number or UID. Add :cropped if it was cut on purpose."
+        ),
+    ] = None,
     mpp: Annotated[str | None, typer.Option(help="A slide's true microns per pixel.")] = None,
     outlines: Annotated[str | None, typer.Option(help="A slide's tumour, as GeoJSON.")] = None,
     mask: Annotated[str | None, typer.Option(help="The tumour, for a model that needs it.")] = None,

@@ -8,8 +8,6 @@ from datetime import date
 from functools import partial
 from pathlib import Path
 
-from scipy.cluster.hierarchy import DisjointSet
-
 from mmrnet.core.cache import CachedCase, prepare_once
 from mmrnet.core.duplicates import same_study
 from mmrnet.core.modality import Modality, Progress
@@ -136,6 +134,8 @@ def _overlaps(
 
     Two series that do not overlap are of one study all the same if each matches a third.
     """
+    from scipy.cluster.hierarchy import DisjointSet  # Here, so that the readers start sooner.
+
     cases = [(patient, case) for patient, own in enumerate(images) for case in own]
     owners = defaultdict(set)
     for patient, case in cases:

@@ -238,7 +238,11 @@ def test_no_model_is_one_line(demo, tmp_path, monkeypatch):
         ("coronal-1.head.safetensors", None, "coronal-1.* is missing"),
         ("model.json", lambda data: data[:200], "model.json cannot be read"),
         ("model.json", lambda data: data.replace(b'"dMMR"', b'"MSS"'), "model.json .* checksum"),
-        ("model.json", lambda data: data.replace(b'version": 1', b'version": 99'), "Upgrade"),
+        (
+            "model.json",
+            lambda data: data.replace(b'format_version": ', b'format_version": 9'),
+            "Upgrade",
+        ),
     ],
 )
 def test_a_damaged_model_is_one_line(demo, tmp_path, name, damage, message):

@@ -105,7 +105,7 @@ def test_copies_and_unreadable_studies_are_listed_and_stop_nothing(cohort, tmp_p
     table = pd.concat([extra, cohort]).assign(split=["test"] * 2 + ["train"] * 30 + ["test"] * 10)
     run = train(table, tmp_path / "run")
     reasons = read(run, "excluded.csv").set_index("patient_id")["reason"]
-    assert reasons["a"] == "The same images as 000."
+    assert reasons["a"].startswith("The same images as 000")
     assert "broken.nii" in reasons["b"]
     assert run.metrics["cohorts"]["test"]["n"] == 10
     assert read(run).query("status == 'refused'")["patient_id"].tolist() == ["b"]

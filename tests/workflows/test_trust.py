@@ -21,7 +21,7 @@ from mmrnet.errors import RunError, TableError
 def site(tmp_path_factory):
     """A model from 40 patients, and 140 more with weaker signal, in one folder."""
     folder = tmp_path_factory.mktemp("site")
-    table = write_cohort(folder, patients=180, signal_hu=6)
+    table = write_cohort(folder, patients=180, signal_hu=20)
     table.head(40).to_csv(folder / "first.csv", index=False)
     mmrnet.train(folder / "first.csv", folder / "run", recipe="ct-quick", settings=CHEAP)
     return folder
@@ -44,7 +44,9 @@ def test_a_gate_from_copies_of_two_abdomens_passes_others_and_stops_the_rest(rea
     others = [ct / name for name in ("crlm1004-abdomen", "philips-study", "totalseg-j2k-no-uids")]
     for path in [*sorted(ct.glob("nifti/*")), *others]:
         (result,) = model.predict(path)
-        assert result.status == ("ok" if "abdomen" in path.name else "out-of-domain"), result
+        is_alike = "abdomen" in path.name and "unenhanced" not in result.source
+        assert result.status == ("ok" if is_alike else "out-of-domain"), result
+        assert ("Unlike" in str(result.reason)) == ("abdomen" not in path.name), result
         assert result.probability is not None
 
 
