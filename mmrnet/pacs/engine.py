@@ -4,7 +4,7 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable, Container, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -58,6 +58,8 @@ class Engine:
         archive = policy.send_to if policy.ask_archive else None
         self.watcher = Watcher(ledger, model, archive, hold_s=policy.hold_s)
         self._pool, self._need = pool, need
+        self._fresh: set[str] = set()
+        self._is_in_order = False
 
     def find(self, places: Iterable[tuple[Path, str, int]]) -> Generator[list[Found], None, None]:
         """Yield what lies under each path, given with its stamp and its number of files."""
@@ -90,8 +92,9 @@ class Engine:
             }
             due = [one for one in found if self._is_due(one.study)]
             self.ledger.note((one.study for one in found), {one.study.key for one in due})
+            self._fresh, self._is_in_order = set(fresh), is_in_order
             for one in sorted(fresh.values(), key=lambda one: one.study.changed_ns):
-                self._follow_correction(one, ignoring=() if is_in_order else fresh)
+                self._follow_correction(one)
             return [one for one in found if self._is_due(one.study)]
 
     def score(
@@ -130,16 +133,21 @@ class Engine:
         work = partial(perform, self.model)
         return self._pool.isolated(work, tasks, self._need, limit_s=lambda task: task.time_limit_s)
 
-    def _follow_correction(self, found: Found, *, ignoring: Container[str]) -> None:
+    def _follow_correction(self, found: Found) -> None:
         """Of two patients who were given the same images, the later is the right one."""
         study = found.study
-        if not (namesakes := self.ledger.namesakes(study)):
+        if not (namesakes := self._namesakes(study)):
             return
         hashes = image_hashes(unpack(found))
         for other in namesakes:
             is_same = other.images == study.images or not hashes.isdisjoint(other.sample.split())
-            if hashes and is_same and other.key not in ignoring:
+            if hashes and is_same:
                 self._correct(study, other)
+
+    def _namesakes(self, study: Sighting) -> list[Sighting]:
+        """Return other patients' studies of a new study's UID, if it is known which came first."""
+        others = self.ledger.namesakes(study) if study.key in self._fresh else []
+        return [one for one in others if self._is_in_order or one.key not in self._fresh]
 
     def _correct(self, *studies: Sighting) -> None:
         wrong, right = sorted(studies, key=lambda study: study.changed_ns)
@@ -222,10 +230,9 @@ class Engine:
             study.key, basis if is_answer else basis and basis._replace(pixels="")
         )
         # A PACS may give corrected images new instance UIDs, and then only their pixels tell.
-        for other in self.ledger.namesakes(study) if basis and basis.pixels else ():
+        for other in self._namesakes(study) if basis and basis.pixels else ():
             theirs = self.ledger.basis(other.key)
-            is_later = self.watcher.pause_s or not other.path.exists()
-            if basis and theirs and theirs.pixels == basis.pixels and is_later:
+            if basis and theirs and theirs.pixels == basis.pixels:
                 self._correct(study, other)
 
     def _queue(self, task: Score, scored: Scored) -> None:
@@ -252,7 +259,10 @@ class Engine:
                 self.ledger.watch(Watch(study.key, reason, now, at, at, kills=kills + 1))
             verdict = Verdict(study.stamp, "set-aside" if state == "killed" else state, "")
             result = self.model.refusal(str(study.path), reason, found.identifiers)
-            self.ledger.record(study.key, self.model.id, verdict, result.to_json(), {})
+            if state == "held" and (basis := self.ledger.basis(study.key)) and basis.pixels:
+                self.ledger.let_stand(study)
+            else:
+                self.ledger.record(study.key, self.model.id, verdict, result.to_json(), {})
         _log.warning("Study %s: %s.", study.key, verdict.state)
 
 

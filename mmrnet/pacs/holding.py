@@ -29,7 +29,7 @@ _NOT_AXIAL_SLICES = re.compile(
     r"\b(cor|sag|coronal\w*|sagitt?al\w*|mip|vrt|scout|topogram\w*|surview|locali[sz]er"
     r"|dose (report|info)|patient protocol|(pre)?monitoring|smart prep)\b"
 )
-_SEND_AGAIN = "Send the whole study again."
+_REMEDY = "If the rest does not come, send the whole study again."
 _WIDER_SHARE = 1.25
 
 _Slices = dict[str, set[str]]
@@ -86,7 +86,7 @@ def shortfall(basis: Basis, counts: Mapping[str, int] | None) -> str:
     for uid in basis.slices if basis.pixels and counts else ():
         here, there = basis.files.get(uid, 0), (counts or {}).get(uid, 0)
         if here < there:
-            return f"Only {here} of the {there} images that the PACS has of its series have come."
+            return f"Only {here} of the {there} images of its series in the PACS came. {_REMEDY}"
     return ""
 
 
@@ -119,8 +119,8 @@ def weigh(
     is_mirrored = bool(reports.counts) and reports.counts == {
         uid: known.get(uid) for uid in {*(reports.counts or ()), *here}
     }
-    transfer = "" if is_mirrored else reports.transfer or ""
-    deleted = f"More images came after its others had been deleted. {_SEND_AGAIN}"
+    transfer = f"{reports.transfer} {_REMEDY}" if reports.transfer and not is_mirrored else ""
+    deleted = "More images came after its others had been deleted. Send the whole study again."
     if isinstance(prepared, ImageError):
         fault = str(prepared) if isinstance(prepared, IncompleteError) else transfer
         if gone and is_intact:

@@ -166,7 +166,7 @@ class Watcher:
                 ledger.withdraw(key, "incomplete")
                 ledger.set_basis(key, basis._replace(pixels=""))
                 ledger.unwatch(key)
-                self._refuse(study, f"{reason} Send the whole study again.")
+                self._refuse(study, reason)
                 if is_here:
                     ledger.requeue(key)
                 return False
