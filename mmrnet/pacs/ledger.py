@@ -2,57 +2,22 @@
 
 import json
 import os
-import secrets
-import sqlite3
-import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from mmrnet.pacs.deliveries import Deliveries
 from mmrnet.pacs.eligibility import Order
-from mmrnet.pacs.folders import LEDGER
-from mmrnet.pacs.ledger_file import connect, is_passing, unusable
-from mmrnet.pacs.rows import Basis, Delivery, Entry, Finish, Hold, Sighting, Verdict, Watch
+from mmrnet.pacs.rows import Basis, Entry, Finish, Hold, Sighting, Verdict, Watch
 
 _STUDY = "key, path, stamp, uid, images, image_count, date, changed_ns, sample, asked"
 _UNDER = "(path = :path OR path BETWEEN :first AND :last)"
 _PAGE = 256
 
 
-class Ledger:
-    """Threads may share it. Each change is on disk when its method, or `transaction`, returns.
-
-    With `create=False` the file is neither made nor migrated, so a node may be at work in it.
-    """
-
-    def __init__(self, folder: Path, *, create: bool = True) -> None:
-        self._file, self._lock = folder / LEDGER, threading.RLock()
-        self._db = connect(folder, is_owner=create)
-
-    @property
-    def revision(self) -> tuple[int, int]:
-        """It differs after each change, made through this object or by another process."""
-        return self._db.total_changes, self._run("PRAGMA data_version")[0][0]
-
-    def close(self) -> None:
-        with self._lock:
-            self._db.close()
-
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Make all the changes of a block or none, and keep other threads and processes out."""
-        with self._lock:
-            if self._db.in_transaction:
-                yield
-                return
-            self._run("BEGIN IMMEDIATE")
-            try:
-                yield
-                self._run("COMMIT")
-            finally:
-                self._db.rollback()
+class Ledger(Deliveries):
+    """The studies, their results and who is watched, beside the queue of deliveries."""
 
     # Studies
 
@@ -251,98 +216,6 @@ class Ledger:
             FROM watches WHERE reason != '' ORDER BY since"""
         return list(map(Hold._make, self._run(query)))
 
-    # Deliveries
-
-    def queue(self, delivery: Delivery) -> None:
-        columns, values = ", ".join(Delivery._fields), "?, " * len(delivery)
-        change = f"INSERT INTO deliveries ({columns}, queued_at) VALUES ({values} ?)"
-        self._change(change, (*delivery, time.time()))
-
-    def cancel(self, delivery: Delivery) -> None:
-        """Take a delivery out of the queue, if it is still there."""
-        with self.transaction():
-            change = "DELETE FROM deliveries WHERE study = ? AND folder = ? AND sent_at IS NULL"
-            self._run(change, (delivery.study, delivery.folder))
-            self.discard(delivery.folder)
-
-    def withdraw(self, key: str, grounds: str) -> None:
-        """Cancel a study's unsent results, and queue a withdrawal of any that the PACS may have."""
-        with self.transaction():
-            unsent = self._deliveries("study = ? AND sent_at IS NULL AND grounds = ''", key)
-            tried = [one for one in unsent if self.was_tried(one)]
-            for one in unsent:
-                self.cancel(one)
-            for one in (*self.deliveries(key)[-1:], *tried):
-                if one.issued and not one.grounds:
-                    folder = f"{key}-{secrets.token_hex(4)}"
-                    self.queue(Delivery(key, one.model, "", "", folder, "", one.issued, grounds))
-
-    def deliveries(self, key: str) -> list[Delivery]:
-        return self._deliveries("study = ? ORDER BY id", key)
-
-    def last_delivery(self, key: str) -> Delivery | None:
-        return next(reversed(self.deliveries(key)), None)
-
-    def undelivered(self) -> list[Delivery]:
-        """Return the queue: those that have failed least come first, and then the oldest."""
-        return self._deliveries("sent_at IS NULL ORDER BY attempts, id")
-
-    def undelivered_since(self) -> dict[str, float]:
-        query = "SELECT study, queued_at FROM deliveries WHERE sent_at IS NULL ORDER BY id DESC"
-        return dict(self._run(query))
-
-    def is_next(self, delivery: Delivery) -> bool:
-        """Tell whether this is in the queue, and all that it replaces has been delivered."""
-        queue = self._deliveries("study = ? AND sent_at IS NULL ORDER BY id", delivery.study)
-        return bool(queue) and queue[0].folder == delivery.folder
-
-    def was_tried(self, delivery: Delivery) -> bool:
-        condition = "study = ? AND folder = ? AND attempts"
-        return bool(self._deliveries(condition, delivery.study, delivery.folder))
-
-    def begin(self, delivery: Delivery) -> bool:
-        """Count a try before it is made, or return False if the delivery has been cancelled."""
-        with self.transaction():
-            self._amend(delivery, "attempts = attempts + 1")
-            return self.is_next(delivery)
-
-    def failed(self, delivery: Delivery, error: str) -> None:
-        self._amend(delivery, "error = ?", error)
-
-    def delivered(self, delivery: Delivery) -> None:
-        with self.transaction():
-            self._amend(delivery, "error = NULL, sent_at = ?", time.time())
-            self.discard(delivery.folder)
-
-    def confirm(self, delivery: Delivery) -> None:
-        self._amend(delivery, "confirm_by = 0")
-
-    def set_issued(self, delivery: Delivery, issued: str) -> None:
-        self._amend(delivery, "issued = ?", issued)
-
-    def delivery_states(self) -> dict[str, tuple[bool, str]]:
-        """Return, by study, whether all that is due was delivered, and any error of the queue.
-
-        A study whose result has been withdrawn is left out, once the PACS has the withdrawal.
-        """
-        states: dict[str, tuple[bool, str]] = {}
-        query = "SELECT study, sent_at NOT NULL, error, grounds FROM deliveries ORDER BY id"
-        for key, is_sent, error, grounds in self._run(query):
-            states[key] = bool(is_sent), error or states.get(key, (False, ""))[1]
-            if grounds and is_sent:
-                del states[key]
-        return states
-
-    def discard(self, folder: str) -> None:
-        """Mark a folder of the outbox for pruning."""
-        self._change("INSERT OR IGNORE INTO prunable VALUES (?)", (folder,))
-
-    def prunable(self) -> list[str]:
-        return [folder for (folder,) in self._run("SELECT folder FROM prunable")]
-
-    def pruned(self, folder: str) -> None:
-        self._change("DELETE FROM prunable WHERE folder = ?", (folder,))
-
     # Folders of images
 
     def finishes(self) -> dict[Path, Finish]:
@@ -385,29 +258,6 @@ class Ledger:
             Sighting._make((key, _path(path), *rest, (one := json.loads(asked)) and Order(*one)))
             for key, path, *rest, asked in rows
         ]
-
-    def _deliveries(self, condition: str, *values: str) -> list[Delivery]:
-        query = f"SELECT {', '.join(Delivery._fields)} FROM deliveries WHERE {condition}"
-        return list(map(Delivery._make, self._run(query, values)))
-
-    def _amend(self, delivery: Delivery, assignments: str, *values: object) -> None:
-        change = f"UPDATE deliveries SET {assignments} WHERE study = ? AND folder = ?"
-        self._change(change, (*values, delivery.study, delivery.folder))
-
-    def _change(self, statement: str, values: Sequence | dict = ()) -> None:
-        with self.transaction():
-            self._run(statement, values)
-
-    def _run(self, statement: str, values: Sequence | dict = ()) -> list[Any]:
-        try:
-            with self._lock:
-                return self._db.execute(statement, values).fetchall()
-        except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
-            raise
-        except sqlite3.DatabaseError as error:
-            if is_passing(error):
-                raise OSError(f"The ledger cannot be used: {error}.") from None
-            raise unusable(self._file, error) from None
 
 
 def _delivery_text(content: str, sent_content: str, grounds: str, is_sent: bool) -> str:

@@ -2,8 +2,11 @@
 
 import csv
 import sqlite3
-from contextlib import closing
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from mmrnet.errors import RunError
 from mmrnet.pacs.folders import LEDGER, OUTBOX, RESULTS, sync
@@ -60,7 +63,56 @@ _REMEDY = (
 )
 
 
-def connect(folder: Path, *, is_owner: bool) -> sqlite3.Connection:
+class LedgerFile:
+    """Threads may share it. Each change is on disk when its method, or `transaction`, returns.
+
+    With `create=False` the file is neither made nor migrated, so a node may be at work in it.
+    """
+
+    def __init__(self, folder: Path, *, create: bool = True) -> None:
+        self._file, self._lock = folder / LEDGER, threading.RLock()
+        self._db = _connect(folder, is_owner=create)
+
+    @property
+    def revision(self) -> tuple[int, int]:
+        """It differs after each change, made through this object or by another process."""
+        return self._db.total_changes, self._run("PRAGMA data_version")[0][0]
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Make all the changes of a block or none, and keep other threads and processes out."""
+        with self._lock:
+            if self._db.in_transaction:
+                yield
+                return
+            self._run("BEGIN IMMEDIATE")
+            try:
+                yield
+                self._run("COMMIT")
+            finally:
+                self._db.rollback()
+
+    def _change(self, statement: str, values: Sequence | dict = ()) -> None:
+        with self.transaction():
+            self._run(statement, values)
+
+    def _run(self, statement: str, values: Sequence | dict = ()) -> list[Any]:
+        try:
+            with self._lock:
+                return self._db.execute(statement, values).fetchall()
+        except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
+            raise
+        except sqlite3.DatabaseError as error:
+            if _is_passing(error):
+                raise OSError(f"The ledger cannot be used: {error}.") from None
+            raise unusable(self._file, error) from None
+
+
+def _connect(folder: Path, *, is_owner: bool) -> sqlite3.Connection:
     """Open a folder's ledger, in the present format.
 
     Only the run that has claimed the folder is its owner, who makes or migrates the file. Anyone
@@ -115,7 +167,7 @@ def version_of(db: sqlite3.Connection) -> int:
     return db.execute("PRAGMA user_version").fetchall()[0][0]
 
 
-def is_passing(error: sqlite3.DatabaseError) -> bool:
+def _is_passing(error: sqlite3.DatabaseError) -> bool:
     """Tell whether an error comes of a busy or full disk, and not of the file's content."""
     kinds = ("BUSY", "LOCKED", "FULL", "IOERR", "CANTOPEN", "READONLY", "NOMEM")
     name = getattr(error, "sqlite_errorname", "")
@@ -123,7 +175,7 @@ def is_passing(error: sqlite3.DatabaseError) -> bool:
 
 
 def unusable(file: Path, error: sqlite3.DatabaseError) -> RunError:
-    if is_passing(error):
+    if _is_passing(error):
         return RunError(f"{file} cannot be used ({error}). Check the disk's space and permissions.")
     return RunError(f"{file} is damaged ({error}). {_REMEDY}")
 
