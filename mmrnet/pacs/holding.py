@@ -15,6 +15,7 @@ from mmrnet.dicom.files import list_files
 from mmrnet.dicom.header import Header
 from mmrnet.dicom.phase import TIMED_PHASES, phase_in_words, plain_words
 from mmrnet.dicom.records import read_record
+from mmrnet.dicom.region import regions_of
 from mmrnet.dicom.selection import SelectionRules, choose_series
 from mmrnet.dicom.series import Series
 from mmrnet.errors import ImageError, IncompleteError
@@ -105,14 +106,17 @@ def weigh(
     before = {uid: set(text.split()) for uid, text in earlier.slices.items()} if earlier else {}
     lacking = {uid for uid, slices in before.items() if not slices <= here.get(uid, set())}
     known = _merged(earlier.files, files) if earlier and is_deleted else files
+    gone = lacking if is_deleted else set()
+    sequels = {one.id for one in study.series if gone and earlier and _continues(one, earlier)}
     is_disproved = is_intact = False
     if earlier and earlier.pixels:
         has_grown = any(not here.get(uid, set()) <= slices for uid, slices in before.items())
-        is_disproved = has_grown or bool(shortfall(earlier, reports.counts))
+        is_disproved = has_grown or bool(sequels or shortfall(earlier, reports.counts))
         is_intact = not is_disproved and (is_deleted or not lacking)
-    gone = lacking if is_deleted else set()
     seen = {uid: here.get(uid, set()) | before[uid] for uid in gone}
     unanswered = Basis(_packed(here | seen), known)
+    if earlier:
+        unanswered = unanswered._replace(span_mm=earlier.span_mm, scan=earlier.scan)
     finding = Finding(unanswered, is_disproved=is_disproved, is_intact=is_intact)
 
     # An archive with exactly our images shows that a broken transfer lost nothing.
@@ -132,7 +136,7 @@ def weigh(
     basis = _answer(study, prepared, here, known)
     if earlier and is_intact and basis.pixels == earlier.pixels:
         return finding._replace(basis=basis)
-    is_fragment = not gone.isdisjoint(basis.slices)
+    is_fragment = not gone.isdisjoint(basis.slices) or prepared.identifiers["series"] in sequels
     if earlier and is_intact and gone and (is_fragment or not _is_better(basis, earlier, rules)):
         return finding._replace(is_remnant=True)
     if fault := deleted if is_fragment else shortfall(basis, reports.counts) or transfer:
@@ -182,14 +186,34 @@ def _merged(first: Mapping[str, int], second: Mapping[str, int]) -> dict[str, in
 
 def _answer(study: Study, prepared: Prepared, here: _Slices, files: dict[str, int]) -> Basis:
     chosen = next(one for one in study.series if one.id == prepared.identifiers["series"])
-    heights = [frame.position[2] for frame in chosen.frames if frame.position]
     return Basis(
         slices=_packed({part.uid: here[part.uid] for part in _parts(chosen)}),
         files=files,
         pixels=fingerprint(prepared),
         phase=str(prepared.facts.get("phase", "")),
-        span_mm=(min(heights), max(heights)),
+        span_mm=_span_mm(chosen),
+        scan=_scan(chosen),
     )
+
+
+def _span_mm(series: Series) -> tuple[float, float]:
+    heights = [frame.position[2] for frame in series.frames if frame.position]
+    return min(heights), max(heights)
+
+
+def _scan(series: Series) -> str:
+    made = series.frame_of_reference, series.plane, series.kernel, series.thickness_mm
+    is_abdomen = "abdomen" in (regions_of(series) or {"abdomen"})
+    return _short_hash(*made, series.original, series.kind, series.phase, is_abdomen)
+
+
+def _continues(late: Series, earlier: Basis) -> bool:
+    """Tell whether a series goes on where the scored one ends, as a second part of one scan."""
+    if late.slices < FEWEST_SLICES or not late.frames or _scan(late) != earlier.scan:
+        return False
+    (low, high), (first, last) = _span_mm(late), earlier.span_mm
+    overlap_mm = min(high, last) - max(low, first)
+    return -2.1 * (late.step_mm or 0) <= overlap_mm < min(high - low, last - first) / 2
 
 
 def _is_better(late: Basis, earlier: Basis, rules: SelectionRules) -> bool:

@@ -50,8 +50,10 @@ class Basis(NamedTuple):
         are the series that were scored, and otherwise all.
     files
         By series UID, how many files had come.
-    pixels, phase, span_mm
-        For an answer: the fingerprint of the volume, its phase, and its two ends along the body.
+    pixels, phase
+        For an answer: the fingerprint of the volume, and its phase.
+    span_mm, scan
+        The two ends of the last series scored, and a hash of what its continuation would share.
     """
 
     slices: dict[str, str]
@@ -59,6 +61,7 @@ class Basis(NamedTuple):
     pixels: str = ""
     phase: str = ""
     span_mm: tuple[float, float] = (0, 0)
+    scan: str = ""
 
 
 class Delivery(NamedTuple):

@@ -69,7 +69,7 @@ def hold(folder, name):
 def scored_images(pacs, name):
     """Return, for each current result of a patient, how many images it cites."""
     return [
-        len(item.ReferencedSeriesSequence[0].ReferencedSOPSequence)
+        sum(len(series.ReferencedSOPSequence) for series in item.ReferencedSeriesSequence)
         for report in pacs.current().get(name, ())
         for item in report.CurrentRequestedProcedureEvidenceSequence
     ]
@@ -134,18 +134,21 @@ def test_series_that_are_never_routed_are_waited_for_only_if_they_might_be_chose
     assert until(lambda: scored_images(node.pacs, "rival")) == [12]
 
 
-def test_late_images_of_a_deleted_series_withdraw_its_result(node):
-    images = study("late", 24)
+@pytest.mark.parametrize("name", ["one-series", "two-series"])
+def test_late_images_of_a_deleted_scan_withdraw_its_result(node, name):
+    images, second = study(name, 24, FrameOfReferenceUID="1.2.3"), uid.generate_uid()
+    for image in images[12:] if name == "two-series" else ():
+        image.SeriesInstanceUID, image.SeriesNumber = second, 3
     settle(node, images[:12])
     await_deletion(node, images)
     settle(node, images[3:9])  # These it has seen.
-    assert scored_images(node.pacs, "late") == [12]
+    assert scored_images(node.pacs, name) == [12]
     await_deletion(node, images[3:])
     settle(node, images[12:])
-    assert scored_images(node.pacs, "late") == []
-    assert "whole study" in hold(node.spool, "late")
+    assert scored_images(node.pacs, name) == []
+    assert "whole study" in hold(node.spool, name)
     settle(node, images[:12])
-    assert scored_images(node.pacs, "late") == [24]
+    assert scored_images(node.pacs, name) == [24]
 
 
 def test_a_pacs_that_was_still_receiving_has_the_result_withdrawn(node):
