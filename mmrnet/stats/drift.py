@@ -1,5 +1,6 @@
 """One model's results month by month, set against its development cohort."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -96,6 +97,8 @@ def _period(
     if len(scores) and len(quantiles):
         distance = quantile_distance(scores, quantiles)
         p = float(kstwo.sf(distance, max(1, round(1 / (1 / len(scores) + 1 / held_out)))))
+        # That formula fails for a few studies, which may all lie beyond the others by chance.
+        p = max(p, 2 / math.comb(len(scores) + held_out, held_out))
     counts = {name: dict(Counter(filter(None, results[name])).most_common()) for name in known}
     return {
         "studies": len(results),

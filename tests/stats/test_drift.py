@@ -60,3 +60,12 @@ def test_shares_scanners_and_months_without_a_study():
     assert (last["scores"]["median"], last["scores"]["distance"]) == (0.5, None)
     scanners = last["acquisition"]["scanner"]
     assert (scanners["new"]["value"], scanners["shift"]) == (1 / 4, (0.25 + 0.5 + 0.25) / 2)
+
+
+@pytest.mark.parametrize("scores", [[0.95], [0.95, 0.96]])
+def test_a_few_studies_beyond_the_held_out_ones_have_the_exact_p_value(scores):
+    held_out = np.linspace(0.1, 0.9, 25)
+    quantiles = np.quantile(held_out, LEVELS)
+    found = drift(results("2024-01", scores), quantiles=quantiles, held_out=25, acquisition={})
+    exact = ks_2samp(scores, held_out, method="exact").pvalue
+    assert found["months"]["2024-01"]["scores"]["p"] == pytest.approx(exact)
