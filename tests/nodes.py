@@ -14,6 +14,7 @@ from pynetdicom import AE, build_context, evt
 
 import mmrnet
 from mmrnet.core.model_folder import write_model
+from mmrnet.pacs.peers import protect_replies
 
 LOOPBACK = "127.0.0.1"
 STUDY_ROOT_FIND = "1.2.840.10008.5.1.4.1.2.2.1"
@@ -125,6 +126,7 @@ def association(port, contexts, *, title="SCANNER", tls=None, timeout_s=30):
         tls_args=tls and (tls, LOOPBACK),
         evt_handlers=[(evt.EVT_CONN_OPEN, send_at_once)],
     )
+    protect_replies(link)
     try:
         yield link
     finally:

@@ -137,6 +137,7 @@ class DimsePeer:
             if association.rejected_contexts:
                 raise RefusedError(f"{self} offers none of the services that we asked for.")
             raise PeerError(f"Cannot reach {self}. Check that it is up, its port, and TLS.")
+        protect_replies(association)
         try:
             yield association
         except BaseException:
@@ -149,6 +150,16 @@ class DimsePeer:
         connection = event.assoc.dul.socket.socket
         connection.settimeout(self.timeout_s)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def protect_replies(association: Any) -> None:
+    """Keep the thread that polls an association for requests from taking a reply of the peer.
+
+    pynetdicom pauses that thread while we wait, but not reliably on a busy machine. A reply that
+    it takes is dropped: a C-STORE then times out, and a C-FIND silently lacks a match.
+    """
+    take = association.dimse.get_msg
+    association.dimse.get_msg = lambda block=False: take(block) if block else (None, None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ import socket
 import ssl
 import subprocess
 import threading
+import time
 from contextlib import contextmanager
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -11,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from dicom_writer import abdomen, write_series
 from pydicom import Dataset, dcmread, uid
-from pynetdicom import AE, evt
+from pynetdicom import AE, build_context, evt
 
 from mmrnet.core.result import Result
 from mmrnet.dicom import find_studies
@@ -277,3 +278,18 @@ def test_a_bad_destination_is_refused_without_being_quoted(text):
     with pytest.raises(PeerError) as caught:
         parse_destination(text)
     assert "opensesame" not in str(caught.value)
+
+
+def test_a_reply_is_not_lost_when_pynetdicom_fails_to_pause_its_polling(files):
+    report = dcmread(files[0])
+    contexts = [build_context(report.SOPClassUID, uid.ImplicitVRLittleEndian)]
+    with (
+        node() as (address, _),
+        replace(parse_destination(address), timeout_s=2).connect(contexts) as link,
+    ):
+        # The order in which a busy machine may run the two threads.
+        link._reactor_checkpoint.wait = lambda: time.sleep(0.02)
+        time.sleep(0.05)
+        request = link.dimse.send_msg
+        link.dimse.send_msg = lambda *message: (request(*message), time.sleep(0.5))
+        assert link.send_c_store(report).get("Status") == 0
