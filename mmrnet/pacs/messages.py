@@ -46,7 +46,10 @@ class _Source(io.RawIOBase):
 
 
 class Conversation:
-    """The messages of one association. `syntaxes` has the transfer syntax of each context."""
+    """The messages of one association. `syntaxes` has the transfer syntax of each context.
+
+    `max_pdu_bytes` is the longest PDU that the caller takes, or 0 if it has no limit.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,10 @@ class Conversation:
         syntaxes: Mapping[int, str],
         spool: Spool,
         transfer: Transfer,
+        *,
+        max_pdu_bytes: int,
     ) -> None:
+        self._fragment_bytes = max(((max_pdu_bytes or _BUFFER_BYTES) - 6) // 2 * 2, 2)
         self._connection, self._syntaxes = connection, syntaxes
         self._spool, self._transfer = spool, transfer
         self._stream = io.BufferedReader(_Source(connection), _BUFFER_BYTES)
@@ -162,8 +168,11 @@ class Conversation:
             for tag in sorted(values)
         )
         body = struct.pack("<4xLL", 4, len(body)) + body
-        fragment = _FRAGMENT_HEADER.pack(len(body) + 2, context, _IS_COMMAND | _IS_LAST) + body
-        self._connection.sendall(_PDU_HEADER.pack(_P_DATA, len(fragment)) + fragment)
+        while body:
+            part, body = body[: self._fragment_bytes], body[self._fragment_bytes :]
+            flags = _IS_COMMAND if body else _IS_COMMAND | _IS_LAST
+            fragment = _FRAGMENT_HEADER.pack(len(part) + 2, context, flags) + part
+            self._connection.sendall(_PDU_HEADER.pack(_P_DATA, len(fragment)) + fragment)
 
 
 def _file_start(command: dict[int, bytes], syntax: str) -> bytes:

@@ -235,7 +235,8 @@ def _converse(event: Event, spool: Spool, cut: threading.Event) -> None:
     association: Any = event.assoc
     transfer = Transfer(title=association.requestor.ae_title, address=association.requestor.address)
     syntaxes = {one.context_id: one.transfer_syntax[0] for one in association.accepted_contexts}
-    conversation = Conversation(association.dul.socket.socket, syntaxes, spool, transfer)
+    connection, limit = association.dul.socket.socket, association.requestor.maximum_length or 0
+    conversation = Conversation(connection, syntaxes, spool, transfer, max_pdu_bytes=limit)
     ending: Ending = "broken"
     try:
         ending = conversation.answer_all()

@@ -12,6 +12,7 @@ import pytest
 from dicom_writer import save
 from nodes import LOOPBACK, association, push, study, until
 from pydicom import dcmread, uid
+from pynetdicom import AE, build_context, evt
 from pynetdicom.dimse_messages import C_STORE_RQ
 from pynetdicom.dimse_primitives import C_STORE
 from pynetdicom.dsutils import encode
@@ -268,6 +269,18 @@ def test_the_audit_log_has_a_line_for_each_association_and_study(node):
         ("received", "SCANNER", LOOPBACK, "two", two[0].StudyInstanceUID, 1, 0),
     ]
     assert str(one[0].PatientName) not in (node.folder / "audit.jsonl").read_text()
+
+
+def test_a_reply_keeps_to_the_callers_longest_pdu(node):
+    [image], pdus = study("one", 1), []
+    image.ensure_file_meta()
+    image.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+    handlers = [(evt.EVT_PDU_RECV, lambda event: pdus.append(event.pdu))]
+    contexts = [build_context(*CT[0])]
+    link = AE().associate(LOOPBACK, node.port, contexts, max_pdu=64, evt_handlers=handlers)
+    status = link.send_c_store(image).Status
+    link.release()
+    assert (status, max(one.pdu_length for one in pdus if isinstance(one, P_DATA_TF))) == (0, 64)
 
 
 def test_small_fragments_may_share_one_pdu(node):
