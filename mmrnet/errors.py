@@ -21,7 +21,14 @@ class ImageError(MmrnetError):
 
 
 class IncompleteError(ImageError):
-    """Only a part of a study is there. The rest may be on its way."""
+    """Only a part of a study is there. The rest may be on its way.
+
+    `missing` says what shows this, without the study's path and without a remedy.
+    """
+
+    def __init__(self, message: str, missing: str = "") -> None:
+        super().__init__(message)
+        self.missing = missing or message
 
 
 class TableError(MmrnetError):

@@ -148,19 +148,20 @@ def choose_series(
     best = contest.left[0]
     if series is None and (stub := _stub_of_wanted_phase(best, candidates, contest, rules)):
         best = stub
+    missing = f"Series {best.id} is incomplete: {best.problem}."
     if best.id in partial and not is_cropped:
         raise IncompleteError(
             f"Series {best.id} of {study} is incomplete: {best.problem}. Export or send the whole "
-            f"study again. If it was cropped on purpose, say so with --series {best.id}:{CROPPED}."
+            f"study again. If it was cropped on purpose, say so with --series {best.id}:{CROPPED}.",
+            missing,
         )
     if best.id in partial:
         contest.warnings.append(f"Series {best.id} is cropped on purpose: {partial[best.id]}.")
     if best.problem:
         intact = [one.id for one in study.series if not one.problem and one.slices > 2]
         other = f", or choose another with --series ({', '.join(intact[:8])})" if intact else ""
-        raise (IncompleteError if best.incomplete else ImageError)(
-            f"Series {best.id} of {study} is refused: {best.problem}. {EXPORT_AGAIN}{other}."
-        )
+        message = f"Series {best.id} of {study} is refused: {best.problem}. {EXPORT_AGAIN}{other}."
+        raise IncompleteError(message, missing) if best.incomplete else ImageError(message)
     if series is None and rules.region == "abdomen" and cuts_off_trunk(best):
         raise ImageError(
             f"Series {best.id} of {study} is a small field of {best.field_mm:.0f} mm that cuts off "

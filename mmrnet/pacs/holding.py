@@ -31,6 +31,7 @@ _NOT_AXIAL_SLICES = re.compile(
     r"|dose (report|info)|patient protocol|(pre)?monitoring|smart prep)\b"
 )
 _REMEDY = "If the rest does not come, send the whole study again."
+_NO_USABLE_SERIES = "No series that the model can use has come yet."
 _WIDER_SHARE = 1.25
 
 _Slices = dict[str, set[str]]
@@ -119,17 +120,19 @@ def weigh(
         unanswered = unanswered._replace(span_mm=earlier.span_mm, scan=earlier.scan)
     finding = Finding(unanswered, is_disproved=is_disproved, is_intact=is_intact)
 
-    # An archive with exactly our images shows that a broken transfer lost nothing.
-    is_mirrored = bool(reports.counts) and reports.counts == {
-        uid: known.get(uid) for uid in {*(reports.counts or ()), *here}
-    }
+    # The archive's counts can show that a broken transfer cut no series short. A series of which
+    # nothing came is then awaited like any other, since it may never be routed here.
+    counts = reports.counts or {}
+    is_mirrored = bool(counts) and all(counts.get(uid) == known.get(uid) for uid in here)
     transfer = f"{reports.transfer} {_REMEDY}" if reports.transfer and not is_mirrored else ""
     deleted = "More images came after its others had been deleted. Send the whole study again."
     if isinstance(prepared, ImageError):
-        fault = str(prepared) if isinstance(prepared, IncompleteError) else transfer
+        fault = transfer
+        if isinstance(prepared, IncompleteError):
+            fault = f"{prepared.missing} {_REMEDY}"
         if gone and is_intact:
             return finding._replace(fault=fault, is_remnant=not (fault and here.keys() - before))
-        awaited = str(prepared) if _lacks_a_series(study, rules) else ""
+        awaited = _NO_USABLE_SERIES if _lacks_a_series(study, rules) else ""
         awaited = awaited or _awaited_series(study, known, reports, phase="")
         return finding._replace(fault=deleted if gone else fault, awaited=awaited)
 
@@ -142,7 +145,7 @@ def weigh(
     if fault := deleted if is_fragment else shortfall(basis, reports.counts) or transfer:
         return finding._replace(fault=fault)
     acquisition = model.manifest.acquisition
-    awaited = model.modality.objection(prepared, acquisition) or ""
+    awaited = _NO_USABLE_SERIES if model.modality.objection(prepared, acquisition) else ""
     is_early = (basis.phase, rules.phase) == ("arterial", "portal venous")
     if not awaited and is_early and rules.phase in acquisition.get("phase", {}):
         awaited = "Its arterial series has come, and no portal venous one."

@@ -109,6 +109,29 @@ def test_a_broken_transfer_is_held_until_it_is_taken_up(node):
     assert scored_images(node.pacs, "broken") == [14]
 
 
+@pytest.mark.parametrize(("other", "scored"), [("Coronal MPR", [12]), ("Portal venous 1 mm", [])])
+def test_a_series_that_the_pacs_confirms_outlives_an_abort(node, other, scored):
+    name = f"abort-{len(scored)}"
+    venous = study(name, SeriesDescription="Portal venous")
+    node.pacs.images += venous + study(name, SeriesDescription=other)
+    with association(node.port, [(uid.CTImageStorage, uid.ExplicitVRLittleEndian)]) as link:
+        for image in venous:
+            image.ensure_file_meta()
+            image.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+            link.send_c_store(image)
+        link.abort()
+    settle(node)
+    assert (scored_images(node.pacs, name), bool(hold(node.spool, name))) == (scored, not scored)
+
+
+def test_the_reason_for_a_hold_speaks_to_an_administrator(node):
+    images = study("gap", 14)
+    settle(node, images[:5] + images[9:])
+    reason = hold(node.spool, "gap")
+    assert ("is incomplete" in reason, "gap" in reason) == (True, True)
+    assert not any(words in reason for words in ("refused", "Export", "--series", str(node.spool)))
+
+
 def test_a_scout_and_an_unenhanced_series_wait_for_the_venous_one(node):
     for early in (
         study("early", 1, **SCOUT),
@@ -116,7 +139,7 @@ def test_a_scout_and_an_unenhanced_series_wait_for_the_venous_one(node):
         study("early", 13, "arterial", SeriesNumber=3, SeriesDescription="Arterial"),
     ):
         settle(node, early)
-        assert hold(node.spool, "early")
+        assert "--series" not in hold(node.spool, "early")
     settle(node, study("early", 14, SeriesNumber=4, SeriesDescription="Portal venous"))
     assert (scored_images(node.pacs, "early"), len(node.pacs.reports("early"))) == ([14], 1)
 
