@@ -14,13 +14,13 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import mmrnet
-from mmrnet.core.device import best_device, half_precision
-from mmrnet.core.modality import silent
-from mmrnet.core.networks import Networks
 from mmrnet.ct.modality import CtModality
 from mmrnet.execution import Pool
+from mmrnet.model.modality import silent
 from mmrnet.tables import Fold, read_cohort
-from mmrnet.workflows.intake import take_in
+from mmrnet.training.device import best_device, half_precision
+from mmrnet.training.networks import Networks
+from mmrnet.workflows.preprocessing import preprocess_cohort
 
 DEVICE = best_device()
 ON_GPU = DEVICE.type == "cuda"
@@ -88,7 +88,7 @@ def time_epochs(work: Path) -> tuple[float, float, str]:
     recipe = mmrnet.load_recipe("mmrnet", {"network.pretrained": False, **sizes})
     modality, cohort = CtModality(recipe), read_cohort(subjects.phantom_cohort(work))
     with Pool() as pool, tempfile.TemporaryDirectory() as name:
-        intake = take_in(cohort.patients, modality, pool=pool, progress=silent)
+        intake = preprocess_cohort(cohort.patients, modality, pool=pool, progress=silent)
         chosen = np.resize(np.arange(len(intake.patients)), PATIENTS)
         networks = Networks(
             recipe,

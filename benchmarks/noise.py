@@ -10,8 +10,8 @@ import numpy as np
 from scipy.special import expit
 from scipy.stats import norm
 
-from mmrnet.core.decision import fit_decision
-from mmrnet.core.recipe import Recipe
+from mmrnet.model.decision import fit_decision
+from mmrnet.model.recipe import Recipe
 
 SIMULATIONS = 200
 

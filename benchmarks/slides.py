@@ -126,11 +126,11 @@ def measure(side: str, slide: Path, folder: Path) -> dict[str, float]:
     import torch
 
     import mmrnet
-    from mmrnet.core.device import best_device
-    from mmrnet.core.encoder import load_encoder
-    from mmrnet.core.head import load_head
-    from mmrnet.core.model_folder import weight_names
-    from mmrnet.core.recipe import load_recipe
+    from mmrnet.model.encoder import load_encoder
+    from mmrnet.model.folder import weight_names
+    from mmrnet.model.head import load_head
+    from mmrnet.model.recipe import load_recipe
+    from mmrnet.training.device import best_device
     from wsi_bridge.modality import SlideModality
 
     model = mmrnet.load_model(folder)
@@ -203,9 +203,9 @@ def main() -> None:
         return subprocess.check_output(command, env=os.environ | source, text=True)
 
     if options.only == "slide":
-        from mmrnet.storage import whole
+        from mmrnet.storage import atomic_write
 
-        with whole(slide) as draft:
+        with atomic_write(slide) as draft:
             return write_pyramid(options.tiles, draft, options.side_px)
     if options.only:
         return print(json.dumps(measure(options.only, slide, run)))

@@ -27,7 +27,7 @@ from mmrnet.execution import Pool
 from mmrnet.gpus import gpus_gb
 from mmrnet.hardware import cpu_count
 from mmrnet.tables import read_cohort
-from mmrnet.workflows.intake import take_in
+from mmrnet.workflows.preprocessing import preprocess_cohort
 
 REPEATS = 3
 
@@ -81,7 +81,7 @@ def command(options: argparse.Namespace) -> Iterator[str]:
 def study(options: argparse.Namespace) -> Iterator[str]:
     from plain_stack import PlainStack
 
-    from mmrnet.core.runtime import exact_runtime
+    from mmrnet.inference.runtime import exact_runtime
 
     model = mmrnet.load_model(options.model)
     exact = mmrnet.load_model(options.model, runtime=exact_runtime())
@@ -114,7 +114,9 @@ def cohort(options: argparse.Namespace) -> Iterator[str]:
         )
         patients = read_cohort(table).patients
         with Pool() as pool:
-            ours_s = seconds(lambda: take_in(patients, modality, pool=pool, progress=lambda *_: 0))
+            ours_s = seconds(
+                lambda: preprocess_cohort(patients, modality, pool=pool, progress=lambda *_: 0)
+            )
         plain_s = seconds(lambda: [plain.convert_and_slice(one, Path(folder)) for one in series])
     yield row(f"Preparing {len(series)} studies", plain_s, ours_s, "8x")
 

@@ -11,14 +11,14 @@ from tempfile import TemporaryDirectory
 
 import platformdirs
 
-__all__ = ["cache_folder", "checksum", "digest", "safe_name", "whole", "write_json"]
+__all__ = ["atomic_write", "cache_folder", "checksum", "digest", "safe_name", "write_json"]
 
 # A model holds no patient's id, and a service account must be able to read it.
 _MODEL_FILES = ("model.json", "fused.json", "*.safetensors")
 
 
 @contextmanager
-def whole(target: Path) -> Iterator[Path]:
+def atomic_write(target: Path) -> Iterator[Path]:
     """Yield a temporary path near `target`, and rename it to `target` if the block succeeds.
 
     The block makes a file or a folder there. The name keeps its ending, for writers that choose
@@ -40,7 +40,7 @@ def whole(target: Path) -> Iterator[Path]:
 def write_json(value: object, target: Path) -> None:
     """Write strict JSON, in which NaN is an error."""
     text = json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False)
-    with whole(target) as draft:
+    with atomic_write(target) as draft:
         draft.write_text(text + "\n", encoding="utf-8")
 
 

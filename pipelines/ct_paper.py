@@ -19,8 +19,8 @@ from options import run_script, side_by_side
 
 import mmrnet
 from mmrnet.cli.repeats import StrictParser
-from mmrnet.core.fusion import fit_fusion
-from mmrnet.core.recipe import KernelName
+from mmrnet.model.fusion import fit_fusion
+from mmrnet.model.recipe import KernelName
 from mmrnet.tables import read_table, write_table
 
 

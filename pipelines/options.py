@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import mmrnet
-from mmrnet.core.recipe import parse_yaml
+from mmrnet.model.recipe import parse_yaml
 from mmrnet.tables import read_table, write_table
 
 

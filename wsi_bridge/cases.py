@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mmrnet.core.modality import Case, Prepared
 from mmrnet.errors import ImageError
+from mmrnet.model.modality import Case, Preprocessed
 from wsi_bridge.barcodes import NORMAL, barcode_in
 from wsi_bridge.finding import Source, find_sources
 from wsi_bridge.origins import pixel_hash
@@ -90,7 +90,7 @@ def given_mpp(case: Case) -> float | None:
     return mpp
 
 
-def read_slides(case: Case, config: SlideConfig, finder: "Finder | None") -> Prepared:
+def read_slides(case: Case, config: SlideConfig, finder: "Finder | None") -> Preprocessed:
     """Sample a case's slides. One that fails is a warning, as long as another gives tiles."""
     specimen: Specimen = case.handle
     if config.tumour.required and not finder and not all(specimen.outlines):
@@ -112,7 +112,7 @@ def read_slides(case: Case, config: SlideConfig, finder: "Finder | None") -> Pre
         layouts.append(np.column_stack(columns))
         within = " within outlines" if specimen.outlines[piece.index] else ""
         names.append(f"{specimen.name(piece.index)} ({count} tiles{within})")
-    return Prepared(
+    return Preprocessed(
         pixels=np.concatenate([piece.cut.tiles for piece in pieces]),
         layout=np.concatenate(layouts),
         source=" + ".join(names),

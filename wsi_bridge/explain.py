@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
-from mmrnet.core.modality import Case, Prepared
+from mmrnet.model.modality import Case, Preprocessed
 from mmrnet.report.canvas import COLOURS, house_style, shortened
-from mmrnet.storage import whole, write_json
+from mmrnet.storage import atomic_write, write_json
 from wsi_bridge.cases import Trace, traces
 from wsi_bridge.recipe import SlideConfig
 
@@ -26,7 +26,7 @@ DPI = 150
 
 def explain(
     case: Case,
-    prepared: Prepared,
+    prepared: Preprocessed,
     scores: Mapping[str, np.ndarray],
     stem: Path,
     config: SlideConfig,
@@ -48,7 +48,7 @@ def explain(
 
     def save(figure: Figure, ending: str) -> None:
         figure.supxlabel(notice, fontsize="medium")
-        with whole(Path(f"{stem}{ending}.png")) as draft:
+        with atomic_write(Path(f"{stem}{ending}.png")) as draft:
             figure.savefig(draft, dpi=DPI, bbox_inches="tight", metadata={"Disclaimer": notice})
 
     with house_style():
@@ -115,7 +115,7 @@ def _filters(trace: Trace) -> Figure:
     return figure
 
 
-def _top_tiles(case: Case, prepared: Prepared, scores: np.ndarray) -> Figure:
+def _top_tiles(case: Case, prepared: Preprocessed, scores: np.ndarray) -> Figure:
     best = np.argsort(-scores, kind="stable")[:TOP_TILES]
     figure = _panels(len(best), 4, 2)
     for panel, index in zip(figure.axes, best, strict=True):

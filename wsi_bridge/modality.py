@@ -18,11 +18,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mmrnet.core.modality import Acquisition, Bag, Case, Evidence, Listing, Prepared, Progress
-from mmrnet.core.result import Result
 from mmrnet.errors import ImageError, RecipeError
+from mmrnet.model.modality import Acquisition, Bag, Case, Evidence, Listing, Preprocessed, Progress
+from mmrnet.model.result import Result
 from mmrnet.storage import checksum
-from mmrnet.tables.matching import Kind
+from mmrnet.tables.cohorts.matching import Kind
 from wsi_bridge.cases import Specimen, find_cases, given_mpp, read_slides
 from wsi_bridge.finding import find_sources, looks_like_slides
 from wsi_bridge.origins import name_hashes, names_of
@@ -118,7 +118,7 @@ class SlideModality:
                 problem=problem,
             )
 
-    def prepare(self, case: Case) -> Prepared:
+    def prepare(self, case: Case) -> Preprocessed:
         specimen: Specimen = case.handle
         if specimen.tiles:
             prepared = read_ready_cut(case.path, specimen.tiles, self.config, given_mpp(case))
@@ -136,10 +136,10 @@ class SlideModality:
             origins=(*prepared.origins, *sorted(self.seen & name_hashes(names))),
         )
 
-    def objection(self, prepared: Prepared, trained_on: Acquisition) -> None:
+    def objection(self, prepared: Preprocessed, trained_on: Acquisition) -> None:
         return None
 
-    def bags(self, prepared: Prepared) -> dict[str, Bag]:
+    def bags(self, prepared: Preprocessed) -> dict[str, Bag]:
         # A run's test patients are prepared before its recipe is settled.
         self._require_like_tiles(prepared.facts, prepared.source)
         positions, weights = prepared.layout[:, :3], prepared.layout[:, 4].astype(np.float32)
@@ -150,19 +150,19 @@ class SlideModality:
         return {VIEW: bag}
 
     def draw(
-        self, prepared: Prepared, view: str, count: int, rng: np.random.Generator
+        self, prepared: Preprocessed, view: str, count: int, rng: np.random.Generator
     ) -> np.ndarray:
         # No tile comes twice before all have come once.
         return prepared.pixels[np.resize(rng.permutation(len(prepared.pixels)), count)]
 
     def explain(
-        self, case: Case, prepared: Prepared, result: Result, evidence: Evidence, stem: Path
+        self, case: Case, prepared: Preprocessed, result: Result, evidence: Evidence, stem: Path
     ) -> None:
         from wsi_bridge.explain import explain
 
         explain(case, prepared, evidence.scores, stem, self.config, evidence.notice)
 
-    def picture(self, prepared: Prepared, evidence: Evidence) -> None:
+    def picture(self, prepared: Preprocessed, evidence: Evidence) -> None:
         return None
 
     @cached_property

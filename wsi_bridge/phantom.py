@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import tifffile
 
-from mmrnet.core.modality import Progress, silent
-from mmrnet.storage import whole, write_json
+from mmrnet.model.modality import Progress, silent
+from mmrnet.storage import atomic_write, write_json
 from mmrnet.tables import write_table
 from wsi_bridge.cases import PHANTOM_MARK
 
@@ -166,7 +166,7 @@ def _tumour(rng: np.random.Generator, *, crowded: bool) -> np.ndarray:
 
 def _write_pyramid(pixels: np.ndarray, path: Path, mpp: float) -> None:
     side = len(pixels)
-    with whole(path) as draft, tifffile.TiffWriter(draft) as tiff:
+    with atomic_write(path) as draft, tifffile.TiffWriter(draft) as tiff:
         while True:
             per_cm = 1e4 / mpp * len(pixels) / side
             tiff.write(

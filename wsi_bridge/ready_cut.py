@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from mmrnet.core.modality import Prepared
 from mmrnet.errors import ImageError, RecipeError
+from mmrnet.model.modality import Preprocessed
 from mmrnet.storage import digest
 from wsi_bridge.finding import MAX_TILE_PX
 from wsi_bridge.pyramids import on_white
@@ -37,7 +37,7 @@ def slide_facts(config: SlideConfig) -> dict[str, str | float]:
 
 def read_ready_cut(
     folder: Path, files: Sequence[Path], config: SlideConfig, mpp: float | None
-) -> Prepared:
+) -> Preprocessed:
     """Read up to `max_tiles` of the files, resized and otherwise as they are.
 
     The first column of the layout is each tile's index in `files`.
@@ -61,7 +61,7 @@ def read_ready_cut(
     kept = sorted(tiles)
     known = {"tile_mpp": mpp or config.ready_cut.mpp, "stain": config.ready_cut.stain}
     pixels = np.stack([tiles[index] for index in kept])
-    return Prepared(
+    return Preprocessed(
         pixels=pixels,
         measures=stain_measures(pixels),
         layout=np.array([[index, 0, 0, sides[index], 1] for index in kept], float),

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from mmrnet.core.recipe import Recipe, Section
+from mmrnet.model.recipe import Recipe, Section
 
 __all__ = ["ReadyCutConfig", "SlideConfig", "SlideRecipe", "Stain", "TumourConfig"]
 

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mmrnet.core.modality import Tolerance
+from mmrnet.model.modality import Tolerance
 
 __all__ = ["TOLERANCES", "Macenko", "fit_macenko", "optical_density", "stain_measures"]
 

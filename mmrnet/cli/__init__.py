@@ -11,7 +11,8 @@ from typing import Annotated
 
 import typer
 
-from mmrnet.cli import checkups, cohorts, modelling, operating, pacs, reports, studies
+from mmrnet.cli import cohorts, modelling, operating, pacs, reports, studies
+from mmrnet.cli import doctor as checkups
 from mmrnet.cli.repeats import StrictCommand
 from mmrnet.cli.terminal import LogLines, complain
 from mmrnet.errors import MmrnetError

@@ -58,7 +58,7 @@ def cohort(
     overwrite: Overwrite = False,
 ) -> None:
     """Match exported images to a spreadsheet, and write the table that train takes."""
-    from mmrnet.tables.criteria import Condition
+    from mmrnet.tables.cohorts.inclusion_criteria import Condition
 
     if within is not None and not before:
         raise typer.BadParameter("name the date with --before COL.", param_hint="--within")

@@ -84,7 +84,7 @@ def train(
     overwrite: Overwrite = False,
 ) -> None:
     """Train a model and test it. The same command resumes a run that was stopped."""
-    from mmrnet.core.recipe import parse_yaml
+    from mmrnet.model.recipe import parse_yaml
 
     settings = {}
     for change in changes or []:
@@ -224,7 +224,7 @@ def predict(
     runtime: RuntimeOption = "auto",
 ) -> None:
     """Give one result for each study. Exit status 1 means that one was refused."""
-    from mmrnet.core.model_folder import is_fused
+    from mmrnet.model.folder import is_fused
 
     options = {"series": series, "mpp": mpp, "outlines": outlines, "mask": mask, "segment": segment}
     if model and is_fused(model):

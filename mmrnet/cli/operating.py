@@ -14,7 +14,7 @@ from mmrnet.cli.terminal import printable
 from mmrnet.pacs import defaults
 
 if TYPE_CHECKING:
-    from mmrnet.pacs.overview import Status
+    from mmrnet.pacs.operations.status import Status
 
 __all__ = ["Folder", "backup", "counts_line", "monitor", "show_declined", "status"]
 

@@ -147,7 +147,7 @@ def serve(
     """Be a DICOM node: receive CT studies, score them, and send the results back."""
     with _stopping() as stop:
         from mmrnet.pacs.peers import Tls
-        from mmrnet.pacs.receiver import parse_callers
+        from mmrnet.pacs.receiving.receiver import parse_callers
 
         destination = _checked_destination(send_to, eligible, ae_title)
         with _usage("--allow"):

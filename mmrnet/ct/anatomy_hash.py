@@ -13,9 +13,9 @@ from itertools import pairwise
 import cv2
 import numpy as np
 
-from mmrnet.core.duplicates import HASH_BITS
 from mmrnet.ct.preprocessing import Scan
 from mmrnet.ct.slices import spacing_zyx_mm
+from mmrnet.model.duplicates import HASH_BITS
 
 __all__ = ["anatomy_hash"]
 

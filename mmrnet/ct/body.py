@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from mmrnet.core.modality import Tolerance
 from mmrnet.ct.slices import even_indices
+from mmrnet.model.modality import Tolerance
 
 __all__ = ["TOLERANCES", "body_mask", "body_measures"]
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from mmrnet.core.modality import Bag, Evidence, Prepared
 from mmrnet.ct.slices import AXES, placement, resized
 from mmrnet.dicom import Volume, write_nifti
+from mmrnet.model.modality import Bag, Evidence, Preprocessed
 
 __all__ = ["heat_of", "heat_volume", "overlay", "write_heat_nifti"]
 
@@ -27,7 +27,7 @@ def heat_of(evidence: Evidence, view: str, bag: Bag, chosen: np.ndarray) -> np.n
 
 
 def heat_volume(
-    prepared: Prepared, bags: Mapping[str, Bag], heats: Mapping[str, np.ndarray]
+    prepared: Preprocessed, bags: Mapping[str, Bag], heats: Mapping[str, np.ndarray]
 ) -> np.ndarray:
     """Return the mean of the views' heat on the prepared grid [z, y, x]."""
     shape = prepared.pixels.shape
@@ -46,7 +46,7 @@ def heat_volume(
     return total / len(heats)
 
 
-def write_heat_nifti(heat_zyx: np.ndarray, prepared: Prepared, target: Path) -> None:
+def write_heat_nifti(heat_zyx: np.ndarray, prepared: Preprocessed, target: Path) -> None:
     """Write the heat, from 0 to 100, on the very grid of the series that was read."""
     to_mm, source_to_mm, shape = prepared.layout[:4], prepared.layout[4:8], prepared.layout[8, :3]
     # Preparation only swaps, flips, crops and scales axes, so each can be resampled by itself.

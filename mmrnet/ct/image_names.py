@@ -3,8 +3,8 @@
 import numpy as np
 
 from mmrnet.ct.preprocessing import Scan
-from mmrnet.dicom.geometry import axes_of, depths_of
-from mmrnet.dicom.series import Series
+from mmrnet.dicom.reading.geometry import axes_of, depths_of
+from mmrnet.dicom.reading.series import Series
 
 __all__ = ["image_names"]
 

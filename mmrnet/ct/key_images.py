@@ -4,10 +4,10 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw
 
-from mmrnet.core.modality import Bag, Evidence, Prepared
 from mmrnet.ct.heatmap import heat_of, overlay
 from mmrnet.ct.slices import SIDES, placement
-from mmrnet.dicom.capture import INNER_PX, font_of
+from mmrnet.model.modality import Bag, Evidence, Preprocessed
+from mmrnet.pacs.results.capture import INNER_PX, font_of
 
 __all__ = ["key_images"]
 
@@ -16,7 +16,7 @@ _PANEL_PX = (INNER_PX - 2 * _GAP_PX) // 3
 _SIDE_PLACES = ((0.04, 0.5), (0.96, 0.5), (0.5, 0.04), (0.5, 0.96))
 
 
-def key_images(prepared: Prepared, bags: dict[str, Bag], evidence: Evidence) -> np.ndarray:
+def key_images(prepared: Preprocessed, bags: dict[str, Bag], evidence: Evidence) -> np.ndarray:
     """Return each view's highest-scoring slice as RGB: plain, and below that under its heat."""
     height = _CAPTION_PX + 2 * (_PANEL_PX + _GAP_PX) + _LEGEND_PX
     sheet = Image.new("RGB", (INNER_PX, height))
@@ -43,7 +43,7 @@ def key_images(prepared: Prepared, bags: dict[str, Bag], evidence: Evidence) -> 
     return np.asarray(sheet)
 
 
-def _caption(prepared: Prepared, view: str, position: int, heat: np.ndarray) -> str:
+def _caption(prepared: Preprocessed, view: str, position: int, heat: np.ndarray) -> str:
     """Name the axial image itself, or for a reformat the one that passes through its peak."""
     names = prepared.image_names
     if view == "axial":

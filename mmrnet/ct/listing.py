@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from mmrnet.core.modality import Listing, Progress
 from mmrnet.ct.mask_files import is_mask
 from mmrnet.dicom import SelectionRules, Series, Study, choose_series, iter_studies
-from mmrnet.dicom.completeness import shortfall
-from mmrnet.dicom.region import SMALL_FIELD_MM
-from mmrnet.dicom.selection import SHORT_STRETCH_MM
+from mmrnet.dicom.selection.choice import SHORT_STRETCH_MM
+from mmrnet.dicom.selection.completeness import shortfall
+from mmrnet.dicom.selection.region import SMALL_FIELD_MM
 from mmrnet.errors import ImageError
+from mmrnet.model.modality import Listing, Progress
 
 __all__ = ["list_studies"]
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from mmrnet.ct.masks import Mask, Segment, choose_segment
 from mmrnet.dicom import Study
-from mmrnet.dicom.files import Source
-from mmrnet.dicom.volume_formats import ENDINGS, as_value_error, open_volume_file
+from mmrnet.dicom.reading.files import Source
+from mmrnet.dicom.volume_files.formats import ENDINGS, as_value_error, open_volume_file
 from mmrnet.errors import ImageError
 
 __all__ = ["is_mask", "read_mask"]

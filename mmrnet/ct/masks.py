@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mmrnet.dicom.volume_geometry import corners, spacing_mm
+from mmrnet.dicom.volume_files.geometry import corners, spacing_mm
 from mmrnet.errors import ImageError
 
 __all__ = ["Mask", "Segment", "choose_segment"]

@@ -7,9 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from mmrnet.core.duplicates import StudySignature
-from mmrnet.core.modality import Acquisition, Bag, Case, Evidence, Listing, Prepared, Progress
-from mmrnet.core.result import Result
 from mmrnet.ct.anatomy_hash import anatomy_hash
 from mmrnet.ct.body import TOLERANCES
 from mmrnet.ct.image_names import image_names
@@ -21,6 +18,9 @@ from mmrnet.ct.recipe import CtRecipe
 from mmrnet.ct.slices import AXES, slice_views, take_slices
 from mmrnet.dicom import Study, find_studies, find_study, read_ct
 from mmrnet.errors import ImageError
+from mmrnet.model.duplicates import StudySignature
+from mmrnet.model.modality import Acquisition, Bag, Case, Evidence, Listing, Preprocessed, Progress
+from mmrnet.model.result import Result
 from mmrnet.storage import digest
 
 __all__ = ["CtModality"]
@@ -75,7 +75,7 @@ class CtModality:
         return self.recipe
 
     def explain(
-        self, case: Case, prepared: Prepared, result: Result, evidence: Evidence, stem: Path
+        self, case: Case, prepared: Preprocessed, result: Result, evidence: Evidence, stem: Path
     ) -> None:
         from mmrnet.ct.heatmap import heat_of, heat_volume, write_heat_nifti
         from mmrnet.ct.picture import save_heatmaps
@@ -89,14 +89,14 @@ class CtModality:
             heat_volume(prepared, bags, heats), prepared, Path(f"{stem}-heatmap.nii.gz")
         )
         if "series" in result.identifiers:
-            from mmrnet.dicom.results import write_results
+            from mmrnet.pacs.results.writing import write_results
 
             picture = self.picture(prepared, evidence) if result.status == "ok" else None
             write_results(
                 result, case.handle, stem.parent, positive=evidence.positive, picture=picture
             )
 
-    def picture(self, prepared: Prepared, evidence: Evidence) -> np.ndarray:
+    def picture(self, prepared: Preprocessed, evidence: Evidence) -> np.ndarray:
         from mmrnet.ct.key_images import key_images
 
         return key_images(prepared, self.bags(prepared), evidence)
@@ -134,7 +134,7 @@ class CtModality:
             identifiers=identifiers,
         )
 
-    def prepare(self, case: Case) -> Prepared:
+    def prepare(self, case: Case) -> Preprocessed:
         mask, segment = case.options.get("mask"), case.options.get("segment")
         if self.config.roi and not mask:
             raise ImageError(
@@ -151,7 +151,7 @@ class CtModality:
         upright = orient(Scan(voxels=volume.hu.T, affine=volume.affine, name=str(case.path)))
         scan = reduce(lambda scan, step: step(scan), later, upright)
         chosen = volume.choice and volume.choice.series
-        return Prepared(
+        return Preprocessed(
             pixels=scan.voxels,
             layout=np.vstack([scan.affine, volume.affine, [*volume.hu.shape, 1]]),
             measures=scan.measures,
@@ -168,18 +168,18 @@ class CtModality:
             image_names=image_names(chosen, scan) if chosen and chosen.frames else (),
         )
 
-    def objection(self, prepared: Prepared, trained_on: Acquisition) -> str | None:
+    def objection(self, prepared: Preprocessed, trained_on: Acquisition) -> str | None:
         phases = trained_phases(trained_on.get("phase", {}))
         return phase_objection(prepared.facts, phases, wanted=self.config.selection.phase)
 
-    def bags(self, prepared: Prepared) -> dict[str, Bag]:
+    def bags(self, prepared: Preprocessed) -> dict[str, Bag]:
         config = self.config
         return slice_views(
             prepared.pixels, prepared.layout, config.slices_per_axis, config.image_px
         )
 
     def draw(
-        self, prepared: Prepared, view: str, count: int, rng: np.random.Generator
+        self, prepared: Preprocessed, view: str, count: int, rng: np.random.Generator
     ) -> np.ndarray:
         # One slice from each of `count` equal parts of the axis, so that a bag spans the body.
         length = prepared.pixels.shape[AXES[view]]

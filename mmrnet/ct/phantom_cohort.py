@@ -10,10 +10,10 @@ import pandas as pd
 from pydicom import Dataset, FileMetaDataset
 from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian
 
-from mmrnet.core.modality import Progress, silent
 from mmrnet.ct.phantom import Abdomen, random_abdomen
 from mmrnet.dicom import Volume, write_nifti
-from mmrnet.storage import whole
+from mmrnet.model.modality import Progress, silent
+from mmrnet.storage import atomic_write
 from mmrnet.tables import write_table
 
 __all__ = ["SCANNERS", "Scanner", "write_phantom_cohort", "write_phantom_study"]
@@ -84,7 +84,7 @@ def write_phantom_cohort(
         }
         if not (folder / row["path"]).exists():
             _write_mask(abdomen, folder / row["mask"])
-            with whole(folder / row["path"]) as draft:
+            with atomic_write(folder / row["path"]) as draft:
                 write_phantom_study(draft, abdomen, scanner, row, rng)
         rows.append(row)
         progress("Writing phantom studies", len(rows), patients)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from mmrnet.dicom.phase import TIMED_PHASES
+from mmrnet.dicom.reading.phase_tags import TIMED_PHASES
 
 __all__ = ["phase_objection", "trained_phases"]
 

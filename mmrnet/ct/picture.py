@@ -7,9 +7,9 @@ from warnings import catch_warnings
 import numpy as np
 from matplotlib.figure import Figure
 
-from mmrnet.core.modality import Bag, Evidence
 from mmrnet.ct.slices import SIDES, even_indices
-from mmrnet.storage import whole
+from mmrnet.model.modality import Bag, Evidence
+from mmrnet.storage import atomic_write
 
 __all__ = ["save_heatmaps", "save_views"]
 
@@ -61,5 +61,8 @@ def _save(rows: Mapping[str, Mapping[str, np.ndarray]], title: str, target: Path
                 axes.text(
                     *place, side, transform=axes.transAxes, color="gold", ha="center", va="center"
                 )
-    with whole(target) as draft, catch_warnings(action="ignore"):  # Of glyphs that the font lacks.
+    with (
+        atomic_write(target) as draft,
+        catch_warnings(action="ignore"),
+    ):  # Of glyphs that the font lacks.
         figure.savefig(draft, format="png", dpi=110)

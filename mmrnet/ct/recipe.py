@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt, field_validator
 
-from mmrnet.core.recipe import Recipe, Section
 from mmrnet.dicom import SelectionRules
+from mmrnet.model.recipe import Recipe, Section
 
 __all__ = ["CtConfig", "CtRecipe"]
 

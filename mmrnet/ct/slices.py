@@ -10,7 +10,7 @@ from typing import Literal
 import cv2
 import numpy as np
 
-from mmrnet.core.modality import Bag
+from mmrnet.model.modality import Bag
 
 __all__ = [
     "AXES",

@@ -15,11 +15,11 @@ from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.transforms import Compose, MapTransform, Transform
 
-from mmrnet.core.modality import Bag
 from mmrnet.ct import preprocessing
 from mmrnet.ct.recipe import CtConfig
 from mmrnet.ct.slices import slice_views
 from mmrnet.dicom import SelectionRules, Study, read_ct
+from mmrnet.model.modality import Bag
 
 __all__ = [
     "CropToBody",

@@ -1,11 +1,11 @@
 """Find CT studies, choose a series of each, and read it as a volume in Hounsfield units."""
 
-from mmrnet.dicom.finding import find_studies, find_study, iter_studies
-from mmrnet.dicom.nifti import write_nifti
-from mmrnet.dicom.selection import Choice, SelectionRules, choose_series
-from mmrnet.dicom.series import Series
-from mmrnet.dicom.studies import Study
+from mmrnet.dicom.reading.finding import find_studies, find_study, iter_studies
+from mmrnet.dicom.reading.series import Series
+from mmrnet.dicom.reading.studies import Study
+from mmrnet.dicom.selection.choice import Choice, SelectionRules, choose_series
 from mmrnet.dicom.volume import Volume, read_ct
+from mmrnet.dicom.volume_files.writing import write_nifti
 
 __all__ = [
     "Choice",

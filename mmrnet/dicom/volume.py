@@ -5,18 +5,18 @@ from pathlib import Path
 
 import numpy as np
 
-from mmrnet.dicom.enhancement import Enhancement, measure, spread_over
-from mmrnet.dicom.files import Source
-from mmrnet.dicom.finding import find_studies
-from mmrnet.dicom.geometry import plan_grid, resample
-from mmrnet.dicom.hounsfield import rescale_fault
-from mmrnet.dicom.phase import TIMED_PHASES
-from mmrnet.dicom.phase_choice import with_image_evidence, with_phase_as_read
-from mmrnet.dicom.pixels import EXPORT_AGAIN, read_stack
-from mmrnet.dicom.selection import DEFAULT_RULES, Choice, SelectionRules, choose_series
-from mmrnet.dicom.series import Series
-from mmrnet.dicom.studies import Study
-from mmrnet.dicom.volume_files import read_volume_file, slice_axis
+from mmrnet.dicom.reading.files import Source
+from mmrnet.dicom.reading.finding import find_studies
+from mmrnet.dicom.reading.geometry import plan_grid, resample
+from mmrnet.dicom.reading.hounsfield import rescale_fault
+from mmrnet.dicom.reading.phase_tags import TIMED_PHASES
+from mmrnet.dicom.reading.pixels import EXPORT_AGAIN, read_stack
+from mmrnet.dicom.reading.series import Series
+from mmrnet.dicom.reading.studies import Study
+from mmrnet.dicom.selection.choice import DEFAULT_RULES, Choice, SelectionRules, choose_series
+from mmrnet.dicom.selection.enhancement import Enhancement, measure, spread_over
+from mmrnet.dicom.selection.phase_choice import with_image_evidence, with_phase_as_read
+from mmrnet.dicom.volume_files.scans import read_volume_file, slice_axis
 from mmrnet.errors import ImageError
 
 

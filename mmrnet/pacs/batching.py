@@ -10,18 +10,18 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from mmrnet.core.modality import Progress, silent
-from mmrnet.core.model import Model, Subtype, load_model
 from mmrnet.errors import ImageError, RunError
 from mmrnet.execution import SCORING, StoppedError
-from mmrnet.pacs.changes import Part, look, part_of
+from mmrnet.inference.predictor import Model, Subtype, load_model
+from mmrnet.model.modality import Progress, silent
 from mmrnet.pacs.defaults import HOLD_HOURS, SETTLE_S, TIME_LIMIT_S
 from mmrnet.pacs.eligibility import Eligibility
-from mmrnet.pacs.engine import Engine, Policy, running
 from mmrnet.pacs.folders import RESULTS
-from mmrnet.pacs.overview import Status, status
+from mmrnet.pacs.operations.status import Status, status
 from mmrnet.pacs.peers import Destination, parse_destination
-from mmrnet.pacs.tasks import Found
+from mmrnet.pacs.processing.changes import Part, look, part_of
+from mmrnet.pacs.processing.engine import Engine, Policy, running
+from mmrnet.pacs.processing.tasks import Found
 from mmrnet.storage import digest
 
 __all__ = ["Batch", "batch"]

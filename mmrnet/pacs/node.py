@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from mmrnet.core.model import Model, load_model
 from mmrnet.errors import ModelError
 from mmrnet.execution import SERVING, StoppedError
+from mmrnet.inference.predictor import Model, load_model
 from mmrnet.pacs import defaults
 from mmrnet.pacs.eligibility import Eligibility
-from mmrnet.pacs.engine import Engine, Policy, running
 from mmrnet.pacs.folders import arrivals
+from mmrnet.pacs.operations.presence import present
 from mmrnet.pacs.peers import Destination, Tls, parse_destination
-from mmrnet.pacs.presence import present
-from mmrnet.pacs.receiver import parse_callers, receiving
-from mmrnet.pacs.spool import Spool
-from mmrnet.pacs.tasks import Found
+from mmrnet.pacs.processing.engine import Engine, Policy, running
+from mmrnet.pacs.processing.tasks import Found
+from mmrnet.pacs.receiving.receiver import parse_callers, receiving
+from mmrnet.pacs.receiving.spool import Spool
 
 __all__ = ["serve"]
 

@@ -18,7 +18,7 @@ from mmrnet.pacs.folders import claimed, sync
 from mmrnet.pacs.peers import Destination, WebPeer
 from mmrnet.pacs.remote import Archive, Row, archive_at
 from mmrnet.pacs.search import as_count, copies_of, ct_series, studies_between, studies_of
-from mmrnet.storage import digest, whole
+from mmrnet.storage import atomic_write, digest
 
 __all__ = ["Pulled", "discard_pulled", "pull", "pull_again", "pulled_root"]
 
@@ -225,7 +225,7 @@ def _pull_series(
 
 
 def _write_receipt(receipt: Path, state: str, patient: str) -> None:
-    with whole(receipt) as note:
+    with atomic_write(receipt) as note:
         note.touch(mode=0o600)
         note.write_text(f"{state} {patient}")
 

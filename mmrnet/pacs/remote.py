@@ -19,7 +19,7 @@ from pynetdicom.status import STATUS_PENDING, STATUS_WARNING, code_to_category
 
 from mmrnet.errors import PeerError
 from mmrnet.pacs.peers import Destination, DimsePeer, RefusedError, WebPeer
-from mmrnet.pacs.receiver import TRANSFER_SYNTAXES
+from mmrnet.pacs.receiving.receiver import TRANSFER_SYNTAXES
 
 Row = dict[str, str]
 Keep = Callable[[bytes], None]

@@ -6,17 +6,17 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from mmrnet.core.model import load_model
 from mmrnet.errors import RunError
+from mmrnet.inference.predictor import load_model
 from mmrnet.pacs import audit
-from mmrnet.pacs.courier import DESTINATION, Courier
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.folders import claimed
-from mmrnet.pacs.ledger import Ledger
-from mmrnet.pacs.ledger_file import FORMAT_VERSION, checked, version_of
-from mmrnet.pacs.outbox import Outbox
+from mmrnet.pacs.ledger.results_table import write_results
+from mmrnet.pacs.ledger.schema import FORMAT_VERSION, checked, version_of
+from mmrnet.pacs.ledger.studies import Ledger
 from mmrnet.pacs.peers import Destination, parse_destination
-from mmrnet.pacs.table import write_results
+from mmrnet.pacs.results.delivery import DESTINATION, DeliveryQueue
+from mmrnet.pacs.results.outbox import Outbox
 
 __all__ = ["Retraction", "retract"]
 
@@ -93,7 +93,9 @@ def retract(
                 destination = parse_destination(last["peer"], calling_ae=last["calling_ae"])
             outbox = Outbox(folder, ledger)
             if destination:  # With no study eligible, the courier takes only withdrawals.
-                courier = Courier(ledger, outbox, destination, Eligibility(), threading.Event())
+                courier = DeliveryQueue(
+                    ledger, outbox, destination, Eligibility(), threading.Event()
+                )
                 stack.enter_context(closing(courier)).drain()
             write_results(folder, ledger, None)
         unsent = {one.study for one in ledger.undelivered() if one.grounds} & keys

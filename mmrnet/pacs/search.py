@@ -8,10 +8,10 @@ from dataclasses import replace
 from string import digits
 from typing import NamedTuple
 
-from mmrnet.dicom.issued import FIRST_SERIES
 from mmrnet.errors import PeerError
 from mmrnet.pacs.peers import Destination, RefusedError
 from mmrnet.pacs.remote import Archive, Reply, Row, archive_at
+from mmrnet.pacs.results.issued import FIRST_SERIES
 
 _STUDY_KEYS = {
     "StudyInstanceUID": "",

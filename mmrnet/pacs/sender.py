@@ -12,7 +12,7 @@ from pydicom.uid import ImplicitVRLittleEndian, KeyObjectSelectionDocumentStorag
 from pynetdicom import build_context
 from pynetdicom.status import STATUS_SUCCESS, STATUS_WARNING, code_to_category
 
-from mmrnet.dicom.files import brief
+from mmrnet.dicom.reading.files import brief
 from mmrnet.errors import PeerError
 from mmrnet.pacs.peers import Destination, DimsePeer, RefusedError, WebPeer
 

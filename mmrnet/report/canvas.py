@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-from mmrnet.storage import whole
+from mmrnet.storage import atomic_write
 
 WIDTH_IN = 7.0
 GREY = "#777777"
@@ -87,8 +87,8 @@ def files_of(stem: Path) -> tuple[Path, Path]:
 def save(figure: Figure, stem: Path) -> bytes:
     """Write a figure as SVG and as PNG at 300 dpi, and return the SVG."""
     png, svg = files_of(stem)
-    with whole(png) as draft:
+    with atomic_write(png) as draft:
         figure.savefig(draft, dpi=300, pil_kwargs={"compress_level": 1})
-    with whole(svg) as draft:
+    with atomic_write(svg) as draft:
         figure.savefig(draft, metadata={"Date": None})
         return draft.read_bytes()

@@ -10,7 +10,7 @@ from openpyxl.utils import get_column_letter
 from openpyxl.worksheet.worksheet import Worksheet
 
 from mmrnet.report.cells import Cell, Number, Table
-from mmrnet.storage import whole
+from mmrnet.storage import atomic_write
 
 _FORMATS = {"fixed": "0.000", "percent": "0.0%", "p": "General", "general": "General"}
 
@@ -31,7 +31,7 @@ def write_workbook(tables: Iterable[Table], footer: Sequence[str], target: Path)
         for row, text in enumerate([table.caption, table.note, *footer], len(table.rows) + 3):
             _write_text(sheet, row, 1, text)
         sheet.freeze_panes = "A2"
-    with whole(target) as draft:
+    with atomic_write(target) as draft:
         book.save(draft)
 
 

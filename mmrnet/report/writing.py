@@ -21,7 +21,7 @@ from mmrnet.report.facts import RunFacts
 from mmrnet.report.sections import Part, Picture, sections
 from mmrnet.report.workbook import write_workbook
 from mmrnet.stats import Analysis, summarise
-from mmrnet.storage import safe_name, whole, write_json
+from mmrnet.storage import atomic_write, safe_name, write_json
 from mmrnet.tables import Predictions
 
 REPORT_FILES = ("metrics.json", "report.html", "tables.xlsx")
@@ -103,7 +103,7 @@ def publish(
     }
     template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
     page = template.render(title=title, metrics=metrics, sections=content, drawings=drawings)
-    with whole(folder / "report.html") as draft:
+    with atomic_write(folder / "report.html") as draft:
         draft.write_text(page, encoding="utf-8")
     write_json(metrics, folder / "metrics.json")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from mmrnet.storage import whole
+from mmrnet.storage import atomic_write
 
 # Text that already starts with apostrophes gets one more, so that removing one always undoes it.
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
@@ -22,7 +22,7 @@ def write_table(frame: pd.DataFrame, path: Path | str) -> None:
     for position, dtype in enumerate(frame.dtypes):
         if not pd.api.types.is_numeric_dtype(dtype):
             safe.isetitem(position, frame.iloc[:, position].map(_escape, na_action="ignore"))
-    with whole(Path(path)) as draft:
+    with atomic_write(Path(path)) as draft:
         safe.to_csv(draft, index=False, lineterminator="\n", errors="backslashreplace")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from mmrnet.stats.audit import acquisition_audit, clinical_audit
-from mmrnet.workflows.intake import COPY, SEEN, Intake
+from mmrnet.workflows.preprocessing import COPY, SEEN, PreprocessedCohort
 
 __all__ = ["audit"]
 
@@ -26,7 +26,9 @@ _SUMMED = ("slices", "tiles")
 
 
 def audit(
-    intake: Intake, probabilities: Mapping[tuple[str, str], float | None], clinical: Sequence[str]
+    intake: PreprocessedCohort,
+    probabilities: Mapping[tuple[str, str], float | None],
+    clinical: Sequence[str],
 ) -> list[dict[str, Any]]:
     """Return the findings on every usable patient.
 

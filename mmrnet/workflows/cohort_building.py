@@ -9,23 +9,29 @@ from pathlib import Path
 
 import pandas as pd
 
-from mmrnet.core.modality import Progress, modality_named, modality_of, silent
-from mmrnet.core.recipe import Recipe, load_recipe
 from mmrnet.errors import TableError
-from mmrnet.tables import SplitConfig, find_column, optional_column, read_table, roles, write_table
-from mmrnet.tables.clinical import clinical_columns
-from mmrnet.tables.cohort import FILE_COLUMNS, LABEL_TARGET, image_path, patient_sites
-from mmrnet.tables.criteria import Condition
-from mmrnet.tables.identifiers import Clues, id_key, whole_numbers
-from mmrnet.tables.label_columns import named_label_columns, usual_label_columns
-from mmrnet.tables.labels import is_msi_low
-from mmrnet.tables.matching import Kind, Match, Matcher
+from mmrnet.model.modality import Progress, modality_named, modality_of, silent
+from mmrnet.model.recipe import Recipe, load_recipe
+from mmrnet.tables import SplitConfig, find_column, optional_column, read_table, write_table
+from mmrnet.tables.cohorts import roles
+from mmrnet.tables.cohorts.clinical import clinical_columns
+from mmrnet.tables.cohorts.cohort import FILE_COLUMNS, LABEL_TARGET, image_path, patient_sites
+from mmrnet.tables.cohorts.identifiers import Clues, id_key, whole_numbers
+from mmrnet.tables.cohorts.inclusion_criteria import Condition
+from mmrnet.tables.cohorts.label_columns import named_label_columns, usual_label_columns
+from mmrnet.tables.cohorts.labels import is_msi_low
+from mmrnet.tables.cohorts.matching import Kind, Match, Matcher
+from mmrnet.tables.cohorts.patients import (
+    Patients,
+    find_patients,
+    patient_columns,
+    refuse_unclear_patients,
+)
+from mmrnet.tables.cohorts.spreadsheet import Spreadsheet, label_texts
 from mmrnet.tables.messages import listed
-from mmrnet.tables.patients import Patients, find_patients, patient_columns, refuse_unclear_patients
-from mmrnet.tables.spreadsheet import Spreadsheet, label_texts
 from mmrnet.tables.values import without_missing_markers
-from mmrnet.workflows.enrolment import Enrolment, LeftOut, Member
 from mmrnet.workflows.exports import Folders, exports_of, survey
+from mmrnet.workflows.inclusion import Inclusion, LeftOut, Member
 
 __all__ = ["BuiltCohort", "build_cohort"]
 
@@ -190,7 +196,7 @@ def build_cohort(
     )
     folder = out.absolute().parent.resolve()
     choices = _choices(table, options, labels.absolute().parent, folder)
-    enrolment = Enrolment(sheet, sites.to_dict(), matcher, choices)
+    enrolment = Inclusion(sheet, sites.to_dict(), matcher, choices)
     enrolment.admit(found, matches, clinical, modality)
     enrolment.account_for(matches)
     enrolment.require(on_images)

@@ -8,9 +8,9 @@ from itertools import islice
 from pathlib import Path
 
 from mmrnet.dicom import SelectionRules, Study, find_study, iter_studies, read_ct, write_nifti
-from mmrnet.dicom.volume_files import is_nifti
+from mmrnet.dicom.volume_files.scans import is_nifti
 from mmrnet.errors import ImageError, RunError
-from mmrnet.storage import safe_name, whole
+from mmrnet.storage import atomic_write, safe_name
 
 __all__ = ["Converted", "convert", "names_one_file"]
 
@@ -71,7 +71,7 @@ def convert(
         if target.exists() and any(map(target.samefile, one.files)):
             raise RunError(f"{target} is the input. Choose another --out.")
         volume = read_ct(one, rules=rules, series=series)
-        with whole(target) as draft:
+        with atomic_write(target) as draft:
             write_nifti(volume, draft)
             is_at_risk = target == out and out.is_file() and out.stat().st_size and not overwrite
             if is_at_risk and not filecmp.cmp(draft, out, shallow=False):

@@ -5,17 +5,17 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from mmrnet.core.cache_limit import cache_in_use
-from mmrnet.core.modality import Progress, silent
-from mmrnet.core.model import Model, load_model
-from mmrnet.core.model_folder import MANIFEST
 from mmrnet.errors import RunError, TableError
+from mmrnet.inference.predictor import Model, load_model
+from mmrnet.model.folder import MANIFEST
+from mmrnet.model.modality import Progress, silent
 from mmrnet.storage import digest
 from mmrnet.tables import read_cohort
+from mmrnet.training.cache_limit import cache_in_use
 from mmrnet.workflows.auditing import audit
-from mmrnet.workflows.description import describe
-from mmrnet.workflows.intake import pool_for, take_in
+from mmrnet.workflows.model_card import describe
 from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of, probabilities
+from mmrnet.workflows.preprocessing import pool_for, preprocess_cohort
 from mmrnet.workflows.run_folder import Run, claim, finish, locked
 from mmrnet.workflows.scoring import score_each
 
@@ -59,7 +59,7 @@ def evaluate(
     outputs = Outputs(folder, Path(cohort), table, subgroups, model.recipe.decision.by)
     baseline = [outputs.column(name) for name in clinical]
     with locked(folder), cache_in_use(), pool_for(table.patients, folder, scheduler) as pool:
-        intake = take_in(
+        intake = preprocess_cohort(
             table.patients,
             model.modality,
             model=model.manifest,

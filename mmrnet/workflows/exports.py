@@ -7,15 +7,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mmrnet.core.modality import Listing, Modality, Progress
 from mmrnet.ct.mask_files import is_mask
 from mmrnet.ct.modality import CtModality
 from mmrnet.dicom import choose_series
 from mmrnet.errors import ImageError, TableError
-from mmrnet.tables.cohort import site_key
-from mmrnet.tables.identifiers import Clues
+from mmrnet.model.modality import Listing, Modality, Progress
+from mmrnet.tables.cohorts.cohort import site_key
+from mmrnet.tables.cohorts.identifiers import Clues
+from mmrnet.tables.cohorts.roles import site_among
 from mmrnet.tables.messages import listed
-from mmrnet.tables.roles import site_among
 
 __all__ = ["Export", "Folders", "Found", "exports_of", "survey", "with_series"]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmrnet.dicom import Choice, SelectionRules, Series, Study, choose_series, iter_studies
-from mmrnet.dicom.selection import CROPPED
+from mmrnet.dicom.selection.choice import CROPPED
 from mmrnet.errors import ImageError
 
 __all__ = ["Inspection", "inspect"]

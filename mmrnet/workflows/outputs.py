@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from mmrnet.core.result import Result
 from mmrnet.errors import TableError
+from mmrnet.model.result import Result
 from mmrnet.report import REPORT_FILES, RunFacts
 from mmrnet.stats import levels_of, measurements, require_categories
 from mmrnet.tables import (
@@ -24,11 +24,11 @@ from mmrnet.tables import (
     refuse_identifiers,
     write_table,
 )
-from mmrnet.tables.identifiers import mistyped
-from mmrnet.tables.matching import Kind
-from mmrnet.tables.predictions import refuse_identifying_values
+from mmrnet.tables.cohorts.identifiers import mistyped
+from mmrnet.tables.cohorts.matching import Kind
+from mmrnet.tables.cohorts.predictions import refuse_identifying_values
 from mmrnet.workflows.auditing import audit
-from mmrnet.workflows.intake import Intake
+from mmrnet.workflows.preprocessing import PreprocessedCohort
 from mmrnet.workflows.reporting import parse_subgroups, report_run
 from mmrnet.workflows.run_folder import PREDICTIONS, RECORD, SPLITS, read_record
 
@@ -160,7 +160,7 @@ class Outputs:
         )
         report_run(self.folder, facts, self.subgroups)
 
-    def report_again(self, intake: Intake, clinical: Sequence[str]) -> None:
+    def report_again(self, intake: PreprocessedCohort, clinical: Sequence[str]) -> None:
         """Give a finished run's report the subgroups and the baseline now asked for."""
         if not (self.subgroups or clinical):
             return

@@ -9,21 +9,21 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from mmrnet.core.cache_limit import cache_in_use
-from mmrnet.core.decision import decision_for
-from mmrnet.core.gate import fit_gate, gate_sample
-from mmrnet.core.modality import Progress, silent
-from mmrnet.core.model import Model, load_model
-from mmrnet.core.model_folder import write_model
-from mmrnet.core.precision import Reference, with_precisions
-from mmrnet.core.recipe import DecisionConfig
-from mmrnet.core.runtime import exact_runtime
 from mmrnet.errors import RunError, TableError
 from mmrnet.execution import Pool
+from mmrnet.inference.predictor import Model, load_model
+from mmrnet.inference.runtime import exact_runtime
+from mmrnet.model.decision import decision_for
+from mmrnet.model.domain_gate import fit_gate, gate_sample
+from mmrnet.model.folder import write_model
+from mmrnet.model.modality import Progress, silent
+from mmrnet.model.recipe import DecisionConfig
 from mmrnet.stats.guarantee import CONFIDENCE, guaranteed_band, patients_needed
 from mmrnet.tables import read_cohort
-from mmrnet.workflows.intake import take_in
+from mmrnet.training.cache_limit import cache_in_use
+from mmrnet.training.precision_checks import Reference, with_precisions
 from mmrnet.workflows.outputs import Outputs
+from mmrnet.workflows.preprocessing import preprocess_cohort
 from mmrnet.workflows.scoring import score_each
 
 __all__ = ["Recalibrated", "calibrate"]
@@ -80,7 +80,7 @@ def calibrate(
     )
     outputs = Outputs(folder, Path(cohort), table, (), recipe.decision.by)
     with Pool() as pool:
-        intake = take_in(
+        intake = preprocess_cohort(
             table.patients, model.modality, model=model.manifest, pool=pool, progress=progress
         )
         labels = np.array([patient.label for patient in intake.patients], int)

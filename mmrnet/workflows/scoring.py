@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from mmrnet.core.cache import CachedCase
-from mmrnet.core.ensemble import Scores
-from mmrnet.core.modality import Progress
-from mmrnet.core.model import Model
 from mmrnet.execution import SCORING, Pool
+from mmrnet.inference.predictor import Model
+from mmrnet.inference.scorer import Scores
+from mmrnet.model.modality import Progress
+from mmrnet.training.cache import CachedCase
 
 __all__ = ["score_each"]
 

@@ -13,16 +13,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from mmrnet.core.cache_limit import cache_in_use
-from mmrnet.core.ensemble import Scores
-from mmrnet.core.modality import Modality, Progress, modality_named, modality_of, silent
-from mmrnet.core.model import Model
-from mmrnet.core.model_folder import Manifest, write_model
-from mmrnet.core.precision import Reference, with_precisions
-from mmrnet.core.recipe import Recipe, load_recipe
 from mmrnet.errors import TableError
 from mmrnet.gpus import usable_gpus
 from mmrnet.hardware import limit_threads
+from mmrnet.inference.predictor import Model
+from mmrnet.inference.scorer import Scores
+from mmrnet.model.folder import Manifest, write_model
+from mmrnet.model.modality import Modality, Progress, modality_named, modality_of, silent
+from mmrnet.model.recipe import Recipe, load_recipe
 from mmrnet.storage import checksum, digest
 from mmrnet.tables import (
     TRAIN,
@@ -34,14 +32,22 @@ from mmrnet.tables import (
     plan_splits,
     read_cohort,
 )
+from mmrnet.training.cache_limit import cache_in_use
+from mmrnet.training.precision_checks import Reference, with_precisions
 from mmrnet.workflows.auditing import audit
-from mmrnet.workflows.description import describe
-from mmrnet.workflows.intake import SEEN, Intake, exclusion_of, pool_for, take_in
+from mmrnet.workflows.model_card import describe
 from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of, probabilities
+from mmrnet.workflows.preprocessing import (
+    SEEN,
+    PreprocessedCohort,
+    exclusion_of,
+    pool_for,
+    preprocess_cohort,
+)
 from mmrnet.workflows.run_folder import SPLITS, WORK, Run, claim, finish, locked
 
 if TYPE_CHECKING:
-    from mmrnet.core.fitting import Fitted
+    from mmrnet.training.folds import Fitted
 
 __all__ = ["train"]
 
@@ -124,7 +130,7 @@ def train(
             "There is no GPU, so this recipe may take days. 'ct-quick' and 'slide-msi' suit a CPU."
         )
     with locked(folder), cache_in_use(), pool_for(table.patients, folder, scheduler) as pool:
-        intake = take_in(
+        intake = preprocess_cohort(
             table.patients, modality, pool=pool, progress=progress, time_limit_s=time_limit_s
         )
         known_to_finder = [
@@ -155,8 +161,8 @@ def train(
             return Run(folder)
         log.info("%s", plan.description)
 
-        from mmrnet.core.fitting import fit_all
-        from mmrnet.core.networks import Networks
+        from mmrnet.training.folds import fit_all
+        from mmrnet.training.networks import Networks
 
         work, labels = folder / WORK, np.array([patient.label for patient in intake.patients])
         strata = [
@@ -279,7 +285,12 @@ def _stored(recipe: Recipe) -> dict[str, Any]:
 
 
 def _model(
-    work: Path, modality: Modality, classes: Classes, intake: Intake, fit: Fit, fitted: "Fitted"
+    work: Path,
+    modality: Modality,
+    classes: Classes,
+    intake: PreprocessedCohort,
+    fit: Fit,
+    fitted: "Fitted",
 ) -> Model:
     used = np.concatenate([fit.folds[0].fit, fit.folds[0].held_out])
     cases = [case for index in used for case in intake.images[index]]

@@ -4,8 +4,8 @@ import pytest
 from nibabel.processing import resample_from_to
 from scipy import ndimage
 
-from mmrnet.core.modality import Prepared
 from mmrnet.ct.heatmap import write_heat_nifti
+from mmrnet.model.modality import Preprocessed
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -19,7 +19,7 @@ def test_the_heat_lands_where_nibabel_resamples_it_in_any_orientation(seed, tmp_
     source_to_mm[:3, 3] = [-20, -17, 20] - source_to_mm[:3, :3] @ shape / 2
     layout = np.vstack([to_mm, source_to_mm, [*shape, 1]])
     write_heat_nifti(
-        heat_zyx, Prepared(pixels=heat_zyx, layout=layout, source=""), tmp_path / "a.nii"
+        heat_zyx, Preprocessed(pixels=heat_zyx, layout=layout, source=""), tmp_path / "a.nii"
     )
     heat = nibabel.Nifti1Image(100 * heat_zyx.T, to_mm)
     expected = resample_from_to(heat, (shape, source_to_mm), order=1, mode="grid-constant")

@@ -5,10 +5,10 @@ import SimpleITK
 from dicom_writer import axial_affine
 
 from mmrnet import load_recipe
-from mmrnet.core.modality import silent
 from mmrnet.ct.mask_files import read_mask
 from mmrnet.ct.modality import CtModality
 from mmrnet.errors import ImageError
+from mmrnet.model.modality import silent
 
 AFFINE = axial_affine((2, 2, 4), (10, 10, -10))
 HU = np.full((40, 36, 20), -1000, np.int16)

@@ -8,11 +8,11 @@ from typer.testing import CliRunner
 
 import mmrnet
 from mmrnet.cli import app
-from mmrnet.core.modality import silent
 from mmrnet.ct.listing import list_studies
 from mmrnet.ct.phantom_cohort import write_phantom_cohort
 from mmrnet.dicom import SelectionRules, find_studies, read_ct
 from mmrnet.errors import IncompleteError
+from mmrnet.model.modality import silent
 from tests.dicom_writer import abdomen, axial_affine, make_slices, save
 
 STEP_MM = 10

@@ -9,7 +9,8 @@ from dicom_writer import assert_same, make_slices, noise_volume, save, write_ser
 from pydicom import uid
 from pydicom.dataset import Dataset
 
-from mmrnet.dicom import choose_series, find_studies, limits, read_ct
+from mmrnet.dicom import choose_series, find_studies, read_ct
+from mmrnet.dicom.reading import limits
 from mmrnet.errors import ImageError
 
 HU = noise_volume()

@@ -9,7 +9,8 @@ from contextlib import closing
 import pytest
 from dicom_writer import assert_same, make_slices, noise_volume, save, write_series
 
-from mmrnet.dicom import find_studies, find_study, index, iter_studies, read_ct
+from mmrnet.dicom import find_studies, find_study, iter_studies, read_ct
+from mmrnet.dicom.reading import index
 from mmrnet.errors import ImageError
 
 VOLUMES = {name: noise_volume(seed=seed) for seed, name in enumerate(["P1", "P2", "P3"])}

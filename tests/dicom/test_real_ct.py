@@ -8,7 +8,7 @@ import pytest
 from scipy.ndimage import map_coordinates
 
 from mmrnet.dicom import find_studies, read_ct, write_nifti
-from mmrnet.dicom.elements import Elements, Parsed, skim
+from mmrnet.dicom.reading.elements import Elements, Parsed, skim
 from mmrnet.errors import ImageError
 
 

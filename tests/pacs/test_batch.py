@@ -17,8 +17,8 @@ from PIL import Image
 from pydicom import Dataset, uid
 
 import mmrnet
-from mmrnet.core.model_folder import write_model
 from mmrnet.errors import RunError
+from mmrnet.model.folder import write_model
 from mmrnet.tables import read_table
 
 ANSWERS = {"ok", "out-of-domain"}

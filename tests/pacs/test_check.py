@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import mmrnet
 from mmrnet.pacs.folders import claimed
-from mmrnet.pacs.presence import is_present, present
+from mmrnet.pacs.operations.presence import is_present, present
 
 
 def figures(file):

@@ -14,7 +14,7 @@ from pydicom import uid
 
 import mmrnet
 from mmrnet.errors import RunError
-from mmrnet.pacs.ledger import Ledger
+from mmrnet.pacs.ledger.studies import Ledger
 from mmrnet.tables import read_table
 
 ANSWERS = {"ok", "out-of-domain"}

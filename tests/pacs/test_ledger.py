@@ -19,7 +19,7 @@ STORED = Path(__file__).parents[1] / "stored" / "version-1.tar.xz"
 # Dies at the last statement of the migration, with all the others made.
 KILLED_MIGRATION = """
 import os, pathlib, sqlite3
-from mmrnet.pacs.ledger import Ledger
+from mmrnet.pacs.ledger.studies import Ledger
 
 def connect(*arguments, plain=sqlite3.connect, **options):
     db = plain(*arguments, **options)

@@ -10,10 +10,10 @@ import pytest
 from dicom_writer import abdomen, as_multiframe, make_slices, save, write_series
 from pydicom import dcmread, uid
 
-from mmrnet.core.model import PHANTOM_WARNING
-from mmrnet.core.result import Result
 from mmrnet.dicom import choose_series, find_studies
-from mmrnet.dicom.results import is_own_result, read_issued, write_results, write_withdrawal
+from mmrnet.inference.predictor import PHANTOM_WARNING
+from mmrnet.model.result import Result
+from mmrnet.pacs.results.writing import is_own_result, read_issued, write_results, write_withdrawal
 
 SCORED = Result(
     path="study",

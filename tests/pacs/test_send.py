@@ -14,11 +14,16 @@ from dicom_writer import abdomen, write_series
 from pydicom import Dataset, dcmread, uid
 from pynetdicom import AE, build_context, evt
 
-from mmrnet.core.result import Result
 from mmrnet.dicom import find_studies
-from mmrnet.dicom.results import is_rejection_note, read_issued, write_results, write_withdrawal
 from mmrnet.errors import PeerError
+from mmrnet.model.result import Result
 from mmrnet.pacs.peers import Tls, parse_destination
+from mmrnet.pacs.results.writing import (
+    is_rejection_note,
+    read_issued,
+    write_results,
+    write_withdrawal,
+)
 from mmrnet.pacs.sender import send
 
 BOTH = (uid.ComprehensiveSRStorage, uid.SecondaryCaptureImageStorage)

@@ -18,13 +18,14 @@ from pynetdicom.dimse_primitives import C_STORE
 from pynetdicom.dsutils import encode
 from pynetdicom.pdu import P_DATA_TF
 
-from mmrnet.pacs import receiver
-from mmrnet.pacs.spool import Spool
+from mmrnet.pacs.receiving import receiver
+from mmrnet.pacs.receiving.spool import Spool
 
 CT = [(uid.CTImageStorage, uid.ExplicitVRLittleEndian)]
 LISTEN = """
 import pathlib, sys
-from mmrnet.pacs import receiver, spool
+from mmrnet.pacs.receiving import receiver
+from mmrnet.pacs.receiving import spool
 store = spool.Spool(pathlib.Path(sys.argv[1]))
 with receiver.receiving(store, ("127.0.0.1", 0), ae_title="N", callers=[], tls=None) as port:
     print(port, flush=True)

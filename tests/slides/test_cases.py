@@ -9,12 +9,12 @@ from safetensors.numpy import save_file
 from slide_writer import modality, prepare, section, write_outline, write_tiff, write_tiles
 
 from mmrnet import load_recipe
-from mmrnet.core.modality import silent
 from mmrnet.errors import ImageError, RecipeError
 from mmrnet.execution import Pool
+from mmrnet.model.modality import silent
 from mmrnet.tables import read_cohort
 from mmrnet.workflows.cohort_building import build_cohort
-from mmrnet.workflows.intake import take_in
+from mmrnet.workflows.preprocessing import preprocess_cohort
 from wsi_bridge.modality import SlideModality
 
 DOWNLOAD = {
@@ -63,7 +63,7 @@ def test_a_tcga_download_becomes_a_cohort_with_sites(download, tmp_path):
     built = build_cohort(download, tmp_path / "labels.csv", out, recipe=modality().recipe)
     assert built.excluded == {"not a diagnostic tumour slide": 3, "conflicting labels": 1}
     assert pd.read_csv(out).site.tolist() == ["3L", "A6", "A6"]
-    intake = take_in(read_cohort(out).patients, modality(), pool=Pool(), progress=silent)
+    intake = preprocess_cohort(read_cohort(out).patients, modality(), pool=Pool(), progress=silent)
     assert [len(cases) for cases in intake.images] == [1, 2]
 
 
@@ -75,7 +75,7 @@ def test_a_cohort_gives_each_slide_its_scale_and_outlines_and_outlasts_a_bad_one
     write_outline(tmp_path / "left.geojson", 0, 0, 128, 256)
     (tmp_path / "7.svs").write_bytes(b"")
     (tmp_path / "cohort.csv").write_text("\n".join(rows))
-    intake = take_in(
+    intake = preprocess_cohort(
         read_cohort(tmp_path / "cohort.csv").patients, modality(), pool=Pool(), progress=silent
     )
     assert [patient.id for patient, _ in intake.refused] == ["P7"]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mmrnet.core.modality import Evidence
+from mmrnet.model.modality import Evidence
 from wsi_bridge.modality import SlideModality
 from wsi_bridge.phantom import write_slide
 from wsi_bridge.recipe import SlideConfig, SlideRecipe

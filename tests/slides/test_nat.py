@@ -5,10 +5,10 @@ import pytest
 import timm
 import torch
 
-from mmrnet.core.encoder import new_encoder, save_weights
-from mmrnet.core.recipe import NetworkConfig
-from mmrnet.core.runtime import SavedEncoder, open_runtime
 from mmrnet.errors import RecipeError
+from mmrnet.inference.runtime import SavedEncoder, open_runtime
+from mmrnet.model.encoder import new_encoder, save_weights
+from mmrnet.model.recipe import NetworkConfig
 from mmrnet.storage import checksum
 from wsi_bridge.nat import NeighbourhoodAttention
 

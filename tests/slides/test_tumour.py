@@ -233,7 +233,7 @@ def test_nothing_about_class_folders_is_guessed(classes, tmp_path):
 def test_a_stopped_run_resumes_to_the_same_file_and_none_is_overwritten(
     classes, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("mmrnet.core.trainer.CHECKPOINT_EVERY_S", 0)
+    monkeypatch.setattr("mmrnet.training.trainer.CHECKPOINT_EVERY_S", 0)
     options = {**QUICK, "mpp": 4, "tumour": ["lesion"], "epochs": 12, "stain": "macenko"}
     unbroken, out = tmp_path / "a.safetensors", tmp_path / "b.safetensors"
     card = wsi_bridge.train_tumour(classes, unbroken, **options).card

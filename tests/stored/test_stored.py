@@ -14,9 +14,9 @@ import pytest
 from nodes import Pacs
 
 import mmrnet
-from mmrnet.core.cache import fingerprint
-from mmrnet.core.runtime import faster_runtimes
+from mmrnet.inference.runtime import faster_runtimes
 from mmrnet.tables import read_table
+from mmrnet.training.cache import fingerprint
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda file: file.name)

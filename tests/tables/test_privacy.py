@@ -4,7 +4,7 @@ import pytest
 
 from mmrnet.errors import TableError
 from mmrnet.tables import as_predictions
-from mmrnet.tables.clinical import clinical_columns
+from mmrnet.tables.cohorts.clinical import clinical_columns
 
 PERSONAL = {
     "Name, Vorname": "Aaa, Bbb|Ccc, Ddd|Eee, Fff|Ggg, Hhh|Iii, Jjj",

@@ -7,7 +7,7 @@ import pytest
 from mmrnet.errors import TableError
 from mmrnet.stats import levels_of, measurements
 from mmrnet.tables import parse_dates, parse_numbers
-from mmrnet.tables.criteria import Condition
+from mmrnet.tables.cohorts.inclusion_criteria import Condition
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from dicom_writer import axial_affine, make_slices, noise_volume, save
 from pydicom.uid import generate_uid
 
 import mmrnet
-from mmrnet.core.modality import modality_named
 from mmrnet.errors import ImageError, TableError
+from mmrnet.model.modality import modality_named
 from mmrnet.tables import Classes, read_cohort, read_table
 
 

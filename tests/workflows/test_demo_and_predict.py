@@ -14,12 +14,12 @@ import pytest
 from cohorts import command, usual_umask
 
 import mmrnet
-from mmrnet.core.device import seeded
-from mmrnet.core.encoder import new_encoder, save_weights
-from mmrnet.core.model_folder import write_model
 from mmrnet.ct.phantom import random_abdomen
 from mmrnet.dicom import read_ct, write_nifti
+from mmrnet.model.encoder import new_encoder, save_weights
+from mmrnet.model.folder import write_model
 from mmrnet.storage import checksum
+from mmrnet.training.device import seeded
 
 # Loaded by every Python process that the command starts, telemetry's helpers included.
 WATCH_SOCKETS = """

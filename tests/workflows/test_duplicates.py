@@ -11,11 +11,11 @@ from dicom_writer import abdomen, write_series
 from scipy import ndimage
 
 import mmrnet
-from mmrnet.core.duplicates import MAX_IDS, StudySignature, same_study
-from mmrnet.core.modality import silent
 from mmrnet.ct.modality import CtModality
+from mmrnet.model.duplicates import MAX_IDS, StudySignature, same_study
+from mmrnet.model.modality import silent
 from mmrnet.tables import read_cohort
-from mmrnet.workflows.intake import pool_for, take_in
+from mmrnet.workflows.preprocessing import pool_for, preprocess_cohort
 
 
 def anatomy(seed):
@@ -89,7 +89,7 @@ def test_two_parts_of_a_study_are_one_patient_through_the_whole(tmp_path):
     patients = read_cohort(tmp_path / "cohort.csv").patients
     modality = CtModality(mmrnet.load_recipe("mmrnet", {"ct.selection.phase": "any"}))
     with pool_for(patients, tmp_path, None) as pool:
-        intake = take_in(patients, modality, pool=pool, progress=silent)
+        intake = preprocess_cohort(patients, modality, pool=pool, progress=silent)
     assert len(intake.patients) == 1
 
 

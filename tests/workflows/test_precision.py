@@ -8,13 +8,13 @@ from cohorts import CHEAP, write_cohort
 from torch import nn
 
 import mmrnet
-from mmrnet.core import precision
-from mmrnet.core.device import seeded
-from mmrnet.core.encoder import new_encoder
-from mmrnet.core.quantise import by_harm, quantise, quantised, sparing
-from mmrnet.core.recipe import NetworkConfig
-from mmrnet.core.runtime import faster_runtimes
 from mmrnet.errors import RunError
+from mmrnet.inference.quantisation import by_harm, quantise, quantised, sparing
+from mmrnet.inference.runtime import faster_runtimes
+from mmrnet.model.encoder import new_encoder
+from mmrnet.model.recipe import NetworkConfig
+from mmrnet.training import precision_checks as precision
+from mmrnet.training.device import seeded
 
 needs_vnni = pytest.mark.skipif("openvino-int8" not in faster_runtimes(), reason="needs VNNI")
 
@@ -80,7 +80,9 @@ def test_int8_is_used_once_it_passes_and_float32_stays_at_hand(train, tmp_path):
 
 @needs_vnni
 def test_int8_that_moves_the_scores_is_left_out_and_cannot_be_forced(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("mmrnet.core.quantise.HEADROOM", 0.05)  # Clips nearly every activation.
+    monkeypatch.setattr(
+        "mmrnet.inference.quantisation.HEADROOM", 0.05
+    )  # Clips nearly every activation.
     tested = train()
     model = mmrnet.load_model(tmp_path / "run")
     assert not model.manifest.precisions["openvino-int8"].passed

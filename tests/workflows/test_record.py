@@ -12,8 +12,8 @@ from dicom_writer import abdomen, write_series
 from pydicom import dcmread, uid
 
 import mmrnet
-from mmrnet.core.model_folder import MANIFEST, write_model
 from mmrnet.errors import ModelError, TableError
+from mmrnet.model.folder import MANIFEST, write_model
 
 
 @pytest.fixture(scope="module")

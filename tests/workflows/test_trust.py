@@ -12,9 +12,9 @@ import pytest
 from cohorts import CHEAP, command, write_cohort
 
 import mmrnet
-from mmrnet.core.gate import fit_gate
 from mmrnet.ct.body import TOLERANCES
 from mmrnet.errors import RunError, TableError
+from mmrnet.model.domain_gate import fit_gate
 
 
 @pytest.fixture(scope="module")

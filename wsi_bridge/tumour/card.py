@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 from safetensors import SafetensorError, safe_open
 
-from mmrnet.core.recipe import Section
 from mmrnet.errors import ModelError, RecipeError
+from mmrnet.model.recipe import Section
 from wsi_bridge.recipe import Stain
 from wsi_bridge.tumour.outlines import names_tumour
 
@@ -36,7 +36,7 @@ class Card(Section):
         Measures on data that took no part in training. An imported network has none.
     seen, all_slides_known
         Hashes of the slides and patients that it was made from, to be compared with
-        `Prepared.origins`; and whether they cover all of its training data.
+        `Preprocessed.origins`; and whether they cover all of its training data.
     """
 
     format: Literal[1] = 1

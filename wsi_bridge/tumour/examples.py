@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from sklearn.model_selection import StratifiedGroupKFold
 
-from mmrnet.core.modality import Progress
 from mmrnet.errors import ImageError
-from mmrnet.storage import whole, write_json
+from mmrnet.model.modality import Progress
+from mmrnet.storage import atomic_write, write_json
 from wsi_bridge.tissue import map_tissue
 from wsi_bridge.tumour.sources import Cut, Source, cut
 
@@ -90,7 +90,7 @@ def store_examples(
     if not folder.exists():
         slides, strata, phantom = [], [], False
         cuts = cut(source, px, normalise=normalise, rng=np.random.default_rng(seed))
-        with whole(folder) as draft:
+        with atomic_write(folder) as draft:
             draft.mkdir()
             with (draft / "tiles").open("wb") as tiles, (draft / "targets").open("wb") as targets:
                 for done, piece in enumerate(cuts, 1):

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
-from mmrnet.core.runtime import Runtime, SavedEncoder, open_runtime
 from mmrnet.hardware import RuntimeName
+from mmrnet.inference.runtime import Runtime, SavedEncoder, open_runtime
 from mmrnet.storage import checksum
 from wsi_bridge.slide import resized
 from wsi_bridge.tumour.card import read_card

@@ -7,10 +7,10 @@ from typing import Any
 import timm
 
 import wsi_bridge.nat  # noqa: F401 (registers its networks)
-from mmrnet.core.device import seeded
-from mmrnet.core.encoder import new_encoder
-from mmrnet.core.recipe import NetworkConfig
 from mmrnet.errors import RecipeError
+from mmrnet.model.encoder import new_encoder
+from mmrnet.model.recipe import NetworkConfig
+from mmrnet.training.device import seeded
 from wsi_bridge.recipe import Stain
 from wsi_bridge.tumour.card import Card, tumour_classes
 from wsi_bridge.tumour.finder import Finder, load_finder

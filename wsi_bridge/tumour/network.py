@@ -7,9 +7,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional
 
-from mmrnet.core.encoder import Encoder
 from mmrnet.errors import ModelError, RecipeError, RunError
-from mmrnet.storage import whole
+from mmrnet.model.encoder import Encoder
+from mmrnet.storage import atomic_write
 from wsi_bridge.tumour.card import METADATA_KEY, Card, read_card
 
 __all__ = ["TumourNetwork", "check_target", "load_scorer", "save_finder"]
@@ -87,7 +87,7 @@ def check_target(target: Path, *, overwrite: bool) -> None:
 def save_finder(network: TumourNetwork, card: Card, target: Path) -> None:
     """Write weights and card as one safetensors file."""
     weights = {name: value.contiguous().clone() for name, value in network.state_dict().items()}
-    with whole(target) as draft:
+    with atomic_write(target) as draft:
         save_file(weights, draft, {METADATA_KEY: card.model_dump_json()})
 
 

@@ -14,15 +14,15 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from mmrnet.core.augment import augmented
-from mmrnet.core.device import best_device, seeded
-from mmrnet.core.encoder import new_encoder
-from mmrnet.core.modality import Progress, silent
-from mmrnet.core.recipe import AugmentConfig, NetworkConfig, TrainingConfig
-from mmrnet.core.runtime import torch_runtime
-from mmrnet.core.trainer import fit
 from mmrnet.errors import RecipeError
+from mmrnet.inference.runtime import torch_runtime
+from mmrnet.model.encoder import new_encoder
+from mmrnet.model.modality import Progress, silent
+from mmrnet.model.recipe import AugmentConfig, NetworkConfig, TrainingConfig
 from mmrnet.storage import cache_folder, digest
+from mmrnet.training.augmentation import augmented
+from mmrnet.training.device import best_device, seeded
+from mmrnet.training.trainer import fit
 from wsi_bridge.recipe import Stain
 from wsi_bridge.slide import MAX_SCAN_MPP, MIN_SCAN_MPP
 from wsi_bridge.tumour.card import Card, Kind

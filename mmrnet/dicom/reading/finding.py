@@ -1,0 +1,87 @@
+"""Find all the studies under a path, or one of them by its key."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from mmrnet.dicom.reading.catalogue import Catalogue
+from mmrnet.dicom.reading.index import Progress
+from mmrnet.dicom.reading.studies import Study
+
+_KEPT_CATALOGUES = 16
+_MIN_TRUST_S = 60
+_TRUST_FACTOR = 20  # Listing a path again takes at most a twentieth of the time.
+
+_lock = threading.Lock()
+_path_locks: "WeakValueDictionary[tuple, threading.Lock]" = WeakValueDictionary()
+_recent: dict[tuple, tuple[Catalogue, float]] = {}  # Each with the time at which it expires.
+
+
+def find_studies(path: Path | str) -> list[Study]:
+    """Return the studies in a folder, zip, DICOMDIR, DICOM file, or NIfTI, NRRD or MHA file.
+
+    Pixels are read only to tell whether two images at one position are copies.
+
+    Raises
+    ------
+    ImageError
+        If there is no study at all. A study without CT is returned like any other.
+    """
+    return list(iter_studies(path))
+
+
+def iter_studies(path: Path | str, *, progress: Progress | None = None) -> Iterator[Study]:
+    """Yield what `find_studies` returns, holding the headers of one study at a time.
+
+    Parameters
+    ----------
+    progress
+        Called with a stage, the count done and the total, which is 0 while files are listed.
+    """
+    progress = progress or _ignore
+    catalogue = Catalogue(Path(path), progress)
+    for done, entry in enumerate(catalogue.entries, 1):
+        yield catalogue.study(entry)
+        progress("Reading studies", done, len(catalogue.entries))
+
+
+def find_study(path: Path | str, key_or_uid: str) -> Study:
+    """Return the study under `path` that has this `Study.key` or study UID.
+
+    Calls for one path, from any thread, share one listing. It is made again once a folder or a
+    file of the study has changed.
+
+    Raises
+    ------
+    ImageError
+        If there is no such study, or if several have the UID.
+    """
+    path = Path(path)
+    slot = (os.getpid(), path, path.absolute())
+    with _lock:
+        path_lock = _path_locks.setdefault(slot, threading.Lock())
+    with path_lock:
+        catalogue, expiry = _recent.get(slot, (None, 0.0))
+        started = time.monotonic()
+        if catalogue is None or started > expiry or not catalogue.is_current(key_or_uid):
+            catalogue = Catalogue(path, _ignore)
+            _keep(slot, catalogue, max(_MIN_TRUST_S, _TRUST_FACTOR * (time.monotonic() - started)))
+    return catalogue.study(catalogue.entry(key_or_uid))
+
+
+def _keep(slot: tuple, catalogue: Catalogue, seconds: float) -> None:
+    now = time.monotonic()
+    with _lock:
+        _recent.pop(slot, None)
+        if len(catalogue.entries) > 1:
+            _recent[slot] = catalogue, now + seconds
+        for rank, (other, (_, expiry)) in enumerate(reversed(list(_recent.items()))):
+            if rank >= _KEPT_CATALOGUES or expiry < now:
+                del _recent[other]
+
+
+def _ignore(stage: str, done: int, total: int) -> None:
+    """Report no progress."""

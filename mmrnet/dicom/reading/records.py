@@ -1,0 +1,66 @@
+"""What is known of one file before its pixels are read, and its form as JSON."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from mmrnet.dicom.reading.files import Skipped, Source
+from mmrnet.dicom.reading.header import Frame, Header, Layout, SeriesTags, StudyTags, read_header
+from mmrnet.dicom.volume_files.scans import is_volume_file
+
+Record = Header | Skipped | Source  # A bare source is a NIfTI, NRRD or MHA file.
+
+
+def read_record(file: Source | Skipped) -> Record:
+    return file if isinstance(file, Skipped) or is_volume_file(file) else read_header(file)
+
+
+def record_version() -> str:
+    """Return a digest of the code that makes records, so that no change to it is overlooked."""
+    names = "authorship elements header image_kind limits phase records volume_files"
+    code = b"".join(Path(__file__).with_stem(name).read_bytes() for name in names.split())
+    return hashlib.sha256(code).hexdigest()[:16]
+
+
+def encode_files(files: Iterable[Source | Skipped]) -> list[bytes]:
+    """Read the record of each file, and return it as JSON without the file's path."""
+    return [json.dumps(_plain(read_record(file)), separators=(",", ":")).encode() for file in files]
+
+
+def _plain(record: Record) -> object:
+    if isinstance(record, Header):
+        return record.study, record.series, [frame[1:] for frame in record.frames]
+    if isinstance(record, Skipped):
+        return {name: text for name, text in record._asdict().items() if text and name != "source"}
+    return None
+
+
+def decode(source: Source, text: bytes) -> Record:
+    """Return the record of `source` from its JSON."""
+    plain = json.loads(text.decode())
+    if plain is None:
+        return source
+    if isinstance(plain, dict):
+        return Skipped(source, **plain)
+    study, series, frames = plain
+    return Header(
+        source,
+        _made(StudyTags, *study),
+        _made(SeriesTags, *series),
+        tuple(_frame(source, *frame) for frame in frames),
+    )
+
+
+@lru_cache(maxsize=256)
+def _made(kind: type, *values: object) -> Any:
+    """Let the files of a series share one copy."""
+    return kind(*values)
+
+
+def _frame(source: Source, number: int, offset: int, start: int, layout: list, *rest: Any) -> Frame:
+    values: list[Any] = [tuple(value) if type(value) is list else value for value in rest]
+    shared = _made(Layout, *layout[:-1], tuple(layout[-1]))
+    return Frame(source, number, offset, start, shared, *values)

@@ -1,0 +1,326 @@
+"""Turn the headers of one study into series, each one stack or a reason why it is none."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from mmrnet.dicom.reading import geometry, limits
+from mmrnet.dicom.reading.header import Frame, Header, SeriesTags
+from mmrnet.dicom.reading.image_kind import ImageKind
+from mmrnet.dicom.reading.passes import grouped, split_passes
+from mmrnet.dicom.reading.phase_tags import Phase, ap_is_arterial, phase_from_tags
+
+_SCOUT = re.compile(r"LOCALI[SZ]ER|SCOUT|SURVIEW|TOPOGRAM")
+_NOT_SLICES = re.compile(rf"{_SCOUT.pattern}|SCREEN ?SAVE")
+_PROJECTIONS = re.compile(r"(^|[ _])(MIP|MINIP|M(AX|IN)(_IP|IMUM)|VRT?|PJN|PROJECTION IMAGE)$")
+_MIN_STACK = 3  # Fewer frames beside a real stack are strays.
+_THICKEST_SLICE_MM = 10
+_OVERLAPPING_SLAB_MM = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Series:
+    """One stack of slices, or a set of files that is not one.
+
+    Attributes
+    ----------
+    id
+        What to pass as `series`: the series number, as "4"; "4.3" for one pass of series 4; or
+        "4+5" for one scan that came as two series.
+    plane
+        "axial", "coronal", "sagittal" or "oblique"; empty if there is no stack.
+    original
+        False for a reformat or other image derived from the scanner's slices.
+    kind, kev
+        Whether the images are conventional, a spectral result or projections, and the energy of
+        a monoenergetic image.
+    field_mm
+        The width of the field of view.
+    coverage_mm
+        The length scanned, along the normal of the slices.
+    time_s
+        The start of the acquisition, in seconds after midnight.
+    problem
+        Why the series cannot be read, or None.
+    damaged
+        True if it has a problem but is a real scan, which must not be passed over in silence.
+    incomplete
+        True if its problem is that images are missing.
+    images, images_listed
+        How many images share its series UID, and how many a DICOMDIR lists, or 0.
+    scout_heights_mm
+        For a scout, the lowest and the highest position that it shows.
+    notes
+        What was dropped from it, and what is done to it on reading.
+    parts
+        The series that were joined to make it, each with the frames that it gave.
+    """
+
+    id: str
+    modality: str = "CT"
+    uid: str = ""
+    frame_of_reference: str = ""
+    number: int | None = None
+    acquisition: int | None = None
+    description: str = ""
+    scanner: str = ""
+    kernel: str = ""
+    plane: str = ""
+    original: bool = True
+    kind: ImageKind = "conventional"
+    kev: float | None = None
+    field_mm: float = 0.0
+    slices: int = 0
+    thickness_mm: float | None = None
+    step_mm: float | None = None
+    coverage_mm: float = 0.0
+    time_s: float | None = None
+    phase: Phase = "unknown"
+    phase_evidence: str = "the tags do not say"
+    phase_is_named: bool = False
+    phantom: bool = False
+    problem: str | None = None
+    damaged: bool = False
+    incomplete: bool = False
+    images: int = 0
+    images_listed: int = 0
+    scout_heights_mm: tuple[float, ...] = ()
+    notes: tuple[str, ...] = ()
+    frames: tuple[Frame, ...] = field(default=(), repr=False)
+    parts: tuple["Series", ...] = field(default=(), repr=False)
+
+    def __str__(self) -> str:
+        name = f"series {self.id}" + (f" {self.description!r}" if self.description else "")
+        if not self.plane:
+            return f"{name} ({self.modality or 'no modality'})"
+        step = f" × {self.step_mm:.3g} mm" if self.step_mm else " slices"
+        phase = "" if self.phase == "unknown" else f", {self.phase}"
+        return f"{name} ({self.plane}, {self.slices}{step}{phase})"
+
+    def lacks(self, frame: Frame) -> bool:
+        """Tell whether a frame lies one step from a slice, at a place where the stack has none."""
+        first = self.frames[0]
+        if not geometry.has_geometry(frame) or not geometry.are_parallel(frame, first):
+            return False
+        depths = geometry.depths_of([frame, *self.frames], geometry.axes_of([first])[2])
+        return bool(0.8 < np.abs(depths[1:] - depths[0]).min() / (self.step_mm or 1) < 1.2)
+
+    def with_damage(self, problem: str, *, incomplete: bool = False) -> "Series":
+        if self.problem:
+            return self
+        return replace(self, problem=problem, damaged=True, incomplete=incomplete)
+
+
+def build_series(headers: Sequence[Header]) -> tuple[Series, ...]:
+    """Return the series of one study in order of their numbers, each with an id of its own."""
+    groups = grouped(headers, _series_key)
+    groups.sort(key=lambda group: (group[0].series.number is None, group[0].series.number or 0))
+    found: list[Series] = []
+    uses: Counter[str] = Counter()
+    for group in groups:
+        number = group[0].series.number
+        name = "s" if number is None else str(number)
+        uses[name] += 1
+        if number is None or uses[name] > 1:
+            name += f"{'' if number is None else '-'}{uses[name]}"
+        found += _series_of(group, name)
+    descriptions = {one.description for one in found}
+    return tuple(
+        replace(one, phase="arterial", phase_evidence=f"described as {one.description!r}")
+        if one.phase in ("enhanced", "unknown") and ap_is_arterial(one.description, descriptions)
+        else one
+        for one in found
+    )
+
+
+def _series_key(header: Header) -> tuple:
+    tags = header.series
+    if tags.uid:  # Some anonymisers give every series the same UID.
+        return tags.uid, tags.number, tags.modality
+    return tags.number, tags.modality, tags.description, header.source.folder
+
+
+def _series_of(headers: list[Header], name: str) -> Iterator[Series]:
+    tags = {header.source: header.series for header in headers}
+    frames = [frame for header in headers for frame in header.frames]
+    slices = [f for f in frames if geometry.has_geometry(f) and not _is_picture(f)]
+    stacks, copies = [], 0
+    for parallel in _parallel_sets(slices):
+        passes, dropped = split_passes(parallel)
+        stacks += passes
+        copies += dropped
+    kept = [stack for stack in stacks if len(stack) >= _MIN_STACK]
+    if not kept and len(stacks) == 1:
+        kept = stacks
+    if not kept:
+        blank = _described(name, headers[0].series)
+        problem = _why_no_stack(blank.modality, frames, slices)
+        blank = replace(blank, scout_heights_mm=_scout_heights(frames))
+        yield replace(blank, slices=len(frames) or len(headers), problem=problem)
+        return
+
+    strays = [f for stack in stacks if all(stack is not other for other in kept) for f in stack]
+    others = len(frames) - len(slices) + len(strays) + sum(not h.frames for h in headers)
+    notes = []
+    if others:
+        notes.append(
+            f"Dropped {others} image(s) of series {name}: a localiser, or without a place in "
+            "the stack."
+        )
+    if copies:
+        notes.append(f"Dropped {copies} repeated copies of slices of series {name}.")
+    if len(kept) > 1:
+        notes.append(f"Series {name} holds {len(kept)} separate stacks; one is read.")
+    suffixes = [stack[0].acquisition for stack in kept]
+    if None in suffixes or len(set(suffixes)) < len(kept):
+        suffixes = list(range(1, len(kept) + 1))
+    descriptions = Counter(tags[stack[0].source].description for stack in kept)
+    for stack, suffix in zip(kept, suffixes, strict=True):
+        own = tags[stack[len(stack) // 2].source]
+        series = _described(f"{name}.{suffix}" if len(kept) > 1 else name, own)
+        series = with_stack(replace(series, notes=tuple(notes), images=len(frames) - copies), stack)
+        known = series.time_s is not None and own.bolus_time is not None
+        phase, evidence, is_named = phase_from_tags(
+            description=own.description,
+            contrast=own.contrast,
+            delay_s=(series.time_s or 0) - (own.bolus_time or 0) if known else None,
+            shares_description=descriptions[own.description] > 1,
+        )
+        series = replace(series, phase=phase, phase_evidence=evidence, phase_is_named=is_named)
+        misfit = next((frame for frame in strays if _is_misfit(frame, series)), None)
+        if misfit:
+            series = series.with_damage(
+                f"{misfit.source} {misfit.damage or 'differs in size or pixel spacing'}"
+            )
+        yield series
+
+
+def _is_picture(frame: Frame) -> bool:
+    return any(_NOT_SLICES.search(part) for part in frame.image_type)
+
+
+def _scout_heights(frames: list[Frame]) -> tuple[float, ...]:
+    corners = [
+        frame.position[2]
+        + column * frame.spacing[1] * frame.orientation[2]
+        + row * frame.spacing[0] * frame.orientation[5]
+        for frame in frames
+        if frame.position and frame.spacing and frame.orientation and geometry.has_geometry(frame)
+        if _SCOUT.search(" ".join(frame.image_type))
+        for row, column in ((0, 0), (frame.layout.rows - 1, frame.layout.columns - 1))
+    ]
+    return (min(corners), max(corners)) if corners else ()
+
+
+def _parallel_sets(frames: list[Frame]) -> list[list[Frame]]:
+    sets: list[list[Frame]] = []
+    exact = grouped(frames, lambda frame: (frame.layout[:2], frame.spacing, frame.orientation))
+    for group in sorted(exact, key=len, reverse=True):
+        # Rotating projections have an orientation each, so the search is bounded.
+        home = next((s for s in sets[:32] if geometry.can_stack(s[0], group[0])), None)
+        if home is None:
+            sets.append(group)
+        else:
+            home.extend(group)
+    return sets
+
+
+def _why_no_stack(modality: str, frames: list[Frame], slices: list[Frame]) -> str:
+    if modality != "CT":
+        return f"it is {modality or 'of no stated modality'}, not CT"
+    if not frames:
+        return "it is a report or a screenshot"
+    if slices:
+        same = len({frame.position for frame in slices}) == 1
+        return f"its {len(slices)} images {'lie at one position' if same else 'form no stack'}"
+    if any(map(_is_picture, frames)):
+        return "it is a scout (localiser) or a screenshot"
+    return "its images lack a usable position, orientation or pixel spacing"
+
+
+def _described(name: str, tags: SeriesTags) -> Series:
+    return Series(
+        id=name,
+        modality=tags.modality,
+        uid=tags.uid,
+        frame_of_reference=tags.frame_of_reference,
+        number=tags.number,
+        description=tags.description,
+        scanner=tags.scanner,
+        phantom=tags.phantom,
+    )
+
+
+def with_stack(series: Series, frames: list[Frame]) -> Series:
+    """Fill in what the frames of one pass, sorted by depth, say."""
+    middle = frames[len(frames) // 2]
+    normal = geometry.axes_of(frames)[2]
+    depths = geometry.depths_of(frames, normal)
+    steps = np.diff(depths)
+    step = float(np.median(steps)) if len(steps) else middle.thickness
+    terms, thickness = middle.image_type, middle.thickness or 0
+    is_slab = thickness > _THICKEST_SLICE_MM or thickness >= max(
+        _OVERLAPPING_SLAB_MM, 2 * (step or 0)
+    )
+    series = replace(
+        series,
+        frames=tuple(frames),
+        slices=len(frames),
+        acquisition=middle.acquisition,
+        kernel=middle.kernel,
+        plane=geometry.plane_of(normal),
+        # Dual-energy scanners mark their routine slices DERIVED\PRIMARY\AXIAL.
+        original=terms[0] != "DERIVED" or terms[1:3] == ("PRIMARY", "AXIAL"),
+        kind="projection" if is_slab and terms[0] == "DERIVED" else middle.kind,
+        kev=middle.kev,
+        field_mm=float(np.multiply(middle.layout[:2], middle.spacing or 0).max()),
+        thickness_mm=middle.thickness,
+        step_mm=step,
+        coverage_mm=float(np.ptp(depths)) + (step or 0),
+        time_s=min((frame.time for frame in frames if frame.time is not None), default=None),
+    )
+    if all(frame.not_hu for frame in frames):
+        return replace(series, problem=f"its values are not HU but of {middle.not_hu}")
+    if any(_PROJECTIONS.search(part) for part in terms):
+        return replace(series, problem="it holds projections or renderings, not slices")
+    if len(steps) and np.ptp(depths) <= geometry.SAME_POSITION_MM:
+        return replace(series, problem=f"its {len(frames)} images lie at one position")
+    if not len(steps) and not (step and step <= limits.MAX_SPACING_MM):
+        return replace(series, problem="it is one image of unknown thickness")
+    if damage := _damage(frames, depths):
+        return series.with_damage(damage)
+    if gap := geometry.find_gap(frames, depths):
+        return series.with_damage(gap, incomplete=True)
+    if misplaced := geometry.find_misplaced(frames):
+        return series.with_damage(misplaced)
+    grid = geometry.plan_grid(frames)
+    notes = [*series.notes, *grid.notes]
+    if any(frame.layout.lossy for frame in frames):
+        notes.append("The images are marked as stored with lossy compression.")
+    if len(frames) == 1:
+        notes.append("The series is a single slice.")
+    series = replace(series, notes=tuple(notes))
+    too_large = limits.size_problem(grid.shape_zyx)
+    return series.with_damage(too_large) if too_large else series
+
+
+def _damage(frames: list[Frame], depths: np.ndarray) -> str | None:
+    for frame in frames:
+        if frame.damage or frame.not_hu:
+            return f"{frame.source} {frame.damage or 'is not in HU'}"
+    steps = np.diff(depths)
+    if len(steps) and steps.min() <= geometry.SAME_POSITION_MM:
+        at = int(steps.argmin())
+        return (
+            f"{frames[at].source} and {frames[at + 1].source.name} are different images at "
+            f"position {depths[at]:.1f} mm, and nothing tells which pass each belongs to"
+        )
+    return None
+
+
+def _is_misfit(stray: Frame, series: Series) -> bool:
+    """Tell whether a dropped frame lies where the stack lacks a slice, yet does not fit it."""
+    return not geometry.can_stack(stray, series.frames[0]) and series.lacks(stray)

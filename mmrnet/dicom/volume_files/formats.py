@@ -1,0 +1,160 @@
+"""Open a NIfTI, NRRD or MHA file, whether it holds a scan or a mask."""
+
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmrnet.dicom.reading import limits
+from mmrnet.dicom.reading.files import Source, brief
+from mmrnet.dicom.reading.geometry import LPS_TO_RAS
+from mmrnet.dicom.volume_files.geometry import forms_fault, grid_fault
+from mmrnet.errors import RunError
+from mmrnet.extras import require
+
+NIFTI_ENDINGS = (".nii", ".nii.gz")
+ENDINGS = (*NIFTI_ENDINGS, ".nrrd", ".nhdr", ".mha", ".mhd")
+_NIFTI_UNITS = {1: "m", 3: "um"}
+_MM_PER_UNIT = {"m": 1000.0, "cm": 10.0, "mm": 1.0, "": 1.0, "um": 0.001, "microns": 0.001}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class VolumeFile:
+    """A file whose header has been read.
+
+    Attributes
+    ----------
+    affine
+        From voxel [x, y, z] to RAS mm. It means nothing if there is a `geometry_fault`.
+    layers
+        How many values each voxel has.
+    load
+        Given a number of slices, returns at least those first ones, as [z, y, x, layer].
+    fields
+        The header's free text: NIfTI's `descrip`, or the key-value pairs of NRRD and MHA.
+    """
+
+    shape: tuple[int, ...]
+    affine: np.ndarray
+    geometry_fault: str | None
+    load: Callable[[int], np.ndarray]
+    layers: int = 1
+    fields: Mapping[str, str] = field(default_factory=dict)
+
+
+@contextmanager
+def as_value_error() -> Iterator[None]:
+    """Turn whatever opening or loading raises into a `ValueError` that says what is wrong."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except RunError as error:  # One stray file of a format that needs an extra stops nothing else.
+        raise ValueError(str(error)) from None
+    except Exception as error:  # nibabel, ITK and gzip raise errors of many types on damage.
+        if type(error) is ValueError:
+            raise
+        raise ValueError(f"it is damaged ({brief(error)})") from error
+
+
+def open_volume_file(file: Source) -> VolumeFile:
+    is_nifti = file.name.lower().endswith(NIFTI_ENDINGS)
+    opened = _open_nifti(file) if is_nifti else _open_with_itk(Path(file.path))
+    if too_large := limits.size_problem([*opened.shape[:2], opened.shape[2] * opened.layers]):
+        raise ValueError(too_large)
+    return opened
+
+
+def _three_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if len(shape) < 3 or min(shape) < 1 or any(side != 1 for side in shape[3:]):
+        raise ValueError(f"it is {len(shape)}-D ({' × '.join(map(str, shape))}), not one volume")
+    return shape[:3]
+
+
+def _open_nifti(file: Source) -> VolumeFile:
+    import nibabel
+    from isal import igzip
+
+    @contextmanager
+    def open_stream() -> Iterator[Any]:
+        with file.open() as stream:
+            yield igzip.open(stream) if file.name.lower().endswith(".gz") else stream
+
+    with open_stream() as stream:
+        is_version_2 = stream.read(8)[4:] == b"n+2\0"
+    kind = nibabel.Nifti2Header if is_version_2 else nibabel.Nifti1Header
+    with open_stream() as stream:  # Unchecked, because the checks turn a spacing of 0 into 1.
+        header: Any = kind(stream.read(kind.template_dtype.itemsize), check=False)
+    if header["magic"].item() not in (b"n+1", b"n+2"):
+        raise ValueError("it is not a NIfTI file")
+    dtype, shape = header.get_data_dtype(), _three_axes(header.get_data_shape())
+    if dtype.kind not in "iuf":
+        raise ValueError("its voxels are colours or vectors, not single numbers")
+
+    def load(slices: int) -> np.ndarray:
+        values = np.empty((slices, shape[1], shape[0], 1), dtype)
+        with open_stream() as stream:
+            stream.read(max(header.get_data_offset(), header.single_vox_offset))
+            if any(stream.readinto(plane.view(np.uint8)) < plane.nbytes for plane in values):
+                raise ValueError("it is cut short")
+            stream.read(1)  # The gzip checksum is tested on reaching the end.
+        slope, intercept = header.get_slope_inter()
+        if slope in (None, 1) and not intercept:
+            return values.astype(dtype.newbyteorder("="), copy=False)
+        return values.astype(np.float32) * np.float32(slope) + np.float32(intercept or 0)
+
+    affine, fault = _nifti_geometry(header, shape)
+    fields = {"descrip": header["descrip"].item().decode("latin-1")}
+    return VolumeFile(shape=shape, affine=affine, geometry_fault=fault, load=load, fields=fields)
+
+
+def _nifti_geometry(header: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, str | None]:
+    header["pixdim"][0] = -1 if header["pixdim"][0] < 0 else 1
+    forms = [header.get_qform()] if header["qform_code"] > 0 else []
+    forms += [header.get_sform()] if header["sform_code"] > 0 else []
+    if not forms:
+        return np.eye(4), "it records no orientation (its qform and sform codes are 0)"
+    for form in forms:
+        form[:3] *= _MM_PER_UNIT[_NIFTI_UNITS.get(int(header["xyzt_units"]) % 8, "mm")]
+    fault = grid_fault(forms[-1], shape)
+    return forms[-1], fault or (forms_fault(*forms) if len(forms) == 2 else None)
+
+
+def _open_with_itk(path: Path) -> VolumeFile:
+    itk = require("SimpleITK", extra="nrrd", purpose=f"Reading {path.name}")
+    # ITK supplies a spacing of 1 and an orientation where the file has none, and ignores units.
+    with path.open("rb") as file:
+        text = file.read(65_536).decode("latin-1")
+    if text.startswith("NRRD"):
+        needed = ["space directions:", "space: *(left|right|LP|RA|LA)"]
+    else:
+        needed = ["Element(Spacing|Size) *=", "(TransformMatrix|Orientation|Rotation) *="]
+    units = re.search("(?mi)^space units:(.*)", text)
+    unit, *other_units = set(re.findall('"(.*?)"', units[1].lower()) if units else ()) or {"mm"}
+    reader = itk.ImageFileReader()
+    reader.SetFileName(str(path))
+    reader.ReadImageInformation()
+    shape, axes = _three_axes(reader.GetSize()), reader.GetDimension()
+    affine = np.eye(4)
+    affine[:3, :3] = (np.reshape(reader.GetDirection(), (axes, axes)) * reader.GetSpacing())[:3, :3]
+    affine[:3, 3] = reader.GetOrigin()[:3]
+    fault: str | None
+    if not all(re.search(f"(?mi)^{line}", text) for line in needed):
+        fault = "it records no spacing or no anatomical orientation"
+    elif other_units or unit not in _MM_PER_UNIT:
+        fault = f"its unit of length ({', '.join(sorted([unit, *other_units]))}) is not known"
+    else:
+        affine[:3] *= _MM_PER_UNIT[unit]
+        fault = grid_fault(affine, shape)
+    return VolumeFile(
+        shape=shape,
+        affine=LPS_TO_RAS @ affine,
+        geometry_fault=fault,
+        load=lambda _: itk.GetArrayFromImage(reader.Execute()).reshape(*shape[::-1], -1),
+        layers=reader.GetNumberOfComponents(),
+        fields={key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()},
+    )

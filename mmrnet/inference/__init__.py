@@ -1,0 +1,1 @@
+"""Running a model: runtimes, 8-bit quantisation and the one scorer."""

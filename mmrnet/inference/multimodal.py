@@ -1,0 +1,129 @@
+"""Two models of different modalities, joined by the Gaussian process."""
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from mmrnet.errors import ImageError, ModelError, RunError
+from mmrnet.hardware import RuntimeName
+from mmrnet.inference.predictor import Model, load_model
+from mmrnet.model.decision import Decision
+from mmrnet.model.folder import FUSED, MANIFEST, read_sealed, seal_of, write_sealed
+from mmrnet.model.modality import modality_of
+from mmrnet.model.recipe import DecisionConfig
+from mmrnet.model.result import Result
+from mmrnet.notices import NO_SIGNAL_WARNING, PHANTOM_WARNING
+from mmrnet.storage import atomic_write
+from mmrnet.tables.cohorts.identifiers import id_key
+
+__all__ = ["Joint", "MultimodalModel", "load_fused"]
+
+
+class Joint(BaseModel, frozen=True, extra="forbid"):
+    """The id of each member, by its modality, and the decision on their probabilities."""
+
+    members: dict[str, str]
+    decision: Decision
+
+
+class MultimodalModel:
+    """Use `load_fused` to get one. Its classes bear the names of its first member's."""
+
+    def __init__(
+        self, members: Mapping[str, Model], decision: Decision, model_id: str = ""
+    ) -> None:
+        self.members, self.decision = members, decision
+        self.joint = Joint(
+            members={name: one.id for name, one in members.items()}, decision=decision
+        )
+        self.id = model_id or seal_of(self.joint)
+        self.classes = next(iter(members.values())).manifest.classes
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What every output of this model must say."""
+        applies = {
+            PHANTOM_WARNING: any(one.manifest.phantom for one in self.members.values()),
+            NO_SIGNAL_WARNING: not self.decision.calibration.informative,
+        }
+        return tuple(warning for warning in applies if applies[warning])
+
+    def predict(self, *paths: str | os.PathLike[str], out: Path | None = None) -> Result:
+        """Return the result of one patient, given a path to each kind of image that they have.
+
+        With one kind, or if the other is refused or out of domain, the answer is that kind's own.
+        """
+        results: dict[str, Result] = {}
+        for path in map(Path, paths):
+            if not path.exists():
+                raise ImageError(f"{path} does not exist.")
+            kind = modality_of([path])
+            name = next((n for n, one in self.members.items() if type(one.modality) is kind), None)
+            found = self.members[name].predict(path, out=out) if name else []
+            if not name or name in results or len(found) != 1:
+                raise RunError(
+                    f"{path} does not fit: a fused model takes one patient at a time, with at most "
+                    f"one case of each of {' and '.join(self.members)}."
+                )
+            results[name] = found[0]
+        ids = {id_key(one.identifiers.get("patient_id", "")) for one in results.values()} - {""}
+        if len(ids) > 1:
+            raise ImageError("The images bear different patient ids. Give one patient's.")
+        result = self.combined([results[name] for name in self.members if name in results])
+        if out:
+            result.save(Path(out))
+        return result
+
+    def combined(self, results: Sequence[Result]) -> Result:
+        """Join the members' results, given in the members' order."""
+        usable = [result for result in results if result.status == "ok"]
+        if len(usable) < len(self.members):
+            own = (usable or results)[0]
+            others = [f"Not used: {result.reason}" for result in results if result is not own]
+            theirs = next(
+                one.manifest.classes for one in self.members.values() if one.id == own.model
+            )
+            calls = {theirs.negative: self.classes.negative, theirs.positive: self.classes.positive}
+            return replace(
+                own, call=calls.get(own.call, own.call), warnings=(*own.warnings, *others)
+            )
+        views = {
+            name: one.probability or 0.0 for name, one in zip(self.members, usable, strict=True)
+        }
+        warnings = (w for result in usable for w in result.warnings if w != NO_SIGNAL_WARNING)
+        return self.decision.result(
+            views,
+            self.classes,
+            DecisionConfig(),
+            path=" + ".join(result.path for result in usable),
+            warnings=tuple(dict.fromkeys([*self.warnings, *warnings])),
+            source=" + ".join(str(result.source) for result in usable),
+            identifiers=usable[0].identifiers,
+            target=self.classes.target,
+            model=self.id,
+        )
+
+    def write(self, folder: Path) -> None:
+        """Make a folder that holds the joint and a copy of each member."""
+        with atomic_write(folder) as draft:
+            for name, member in self.members.items():
+                (draft / name).mkdir(parents=True)
+                for file in (member.folder / MANIFEST, *member.files.values()):
+                    shutil.copyfile(file, draft / name / file.name)  # Its id must stay the same.
+            write_sealed(self.joint, draft / FUSED)
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def load_fused(folder: str | os.PathLike[str], *, runtime: RuntimeName = "auto") -> MultimodalModel:
+    """Open a fused model's folder, or the run folder around it."""
+    path = Path(folder)
+    path = path / "model" if (path / "model" / FUSED).is_file() else path
+    model_id, joint = read_sealed(path / FUSED, Joint)
+    members = {name: load_model(path / name, runtime=runtime) for name in joint.members}
+    if {name: member.id for name, member in members.items()} != joint.members:
+        raise ModelError(f"The model in {path} is damaged: a member was replaced. Copy it again.")
+    return MultimodalModel(members, joint.decision, model_id)

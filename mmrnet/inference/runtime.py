@@ -1,0 +1,151 @@
+"""Running a saved encoder: OpenVINO on a CPU, torch on CUDA and as the reference."""
+
+import logging
+import platform
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, get_args
+
+import numpy as np
+
+from mmrnet.errors import RunError
+from mmrnet.gpus import usable_gpus
+from mmrnet.hardware import RuntimeName, is_out_of_memory
+from mmrnet.inference.openvino_runtime import OpenVinoRuntime, processor_features
+
+if TYPE_CHECKING:
+    from mmrnet.model.encoder import Encoder
+
+__all__ = [
+    "Runtime",
+    "SavedEncoder",
+    "exact_runtime",
+    "faster_runtimes",
+    "open_runtime",
+    "torch_runtime",
+]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedEncoder:
+    """An encoder's weights on disk, their checksum, and the images that it takes.
+
+    `int8` is the file of its 8-bit form, if it has one, and the checksum then covers that too.
+    """
+
+    weights: Path
+    checksum: str
+    image_shape: tuple[int, int, int]
+    int8: Path | None = None
+
+    def load(self) -> "Encoder":
+        from mmrnet.model.encoder import load_encoder
+
+        return load_encoder(self.weights)
+
+
+class Runtime(Protocol):
+    """Turns uint8 images (n, height, width, channels) into float32 features (n, features)."""
+
+    name: RuntimeName
+
+    def __call__(self, images: np.ndarray) -> np.ndarray: ...
+
+
+def faster_runtimes() -> list[RuntimeName]:
+    """Return the runtimes below float32 that this machine computes natively, fastest first."""
+    able = processor_features()
+    has: dict[RuntimeName, bool] = {
+        "cuda-float16": bool(usable_gpus()),
+        # Without VNNI, sums of 8-bit products saturate, unlike those that were checked.
+        "openvino-int8": bool(able.get("avx512_vnni") or able.get("avx_vnni")),
+        "openvino-bfloat16": bool(able.get("avx512_bf16")),
+    }
+    return [name for name in has if has[name]]
+
+
+def exact_runtime() -> RuntimeName:
+    """Return this machine's fastest runtime in float32."""
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return "openvino-float32" if is_x86 and not usable_gpus() else torch_runtime()
+
+
+def torch_runtime() -> RuntimeName:
+    """Return the fastest runtime in float32 that needs no conversion of the network."""
+    return "cuda-float32" if usable_gpus() else "torch"
+
+
+def _preferred(approved: Collection[str]) -> RuntimeName:
+    """Return the fastest runtime that is native to this machine and approved, or else float32."""
+    exact = exact_runtime()
+    device = exact.partition("-")[0]
+    usable = (one for one in faster_runtimes() if one in approved and one.startswith(device))
+    return next(usable, exact)
+
+
+def open_runtime(
+    encoder: SavedEncoder, name: RuntimeName = "auto", approved: Collection[str] = ()
+) -> Runtime:
+    """Make an encoder ready to run.
+
+    A runtime below float32 must be among those `approved` for the model and native to the machine.
+    `auto` takes the fastest that is, and otherwise float32.
+    """
+    if name not in get_args(RuntimeName):
+        raise ValueError(f"runtime must be one of {get_args(RuntimeName)}, got {name!r}")
+    usable = [one for one in faster_runtimes() if one in approved]
+    if name == "auto":
+        try:
+            return open_runtime(encoder, _preferred(approved), approved)
+        except RunError as error:
+            log.warning("%s Using torch, which is slower.", error)
+            name = "torch"
+    if name not in (*usable, exact_runtime(), "openvino-float32", "torch"):
+        raise RunError(
+            f"This machine lacks {name}, or the model has not passed its check in it. "
+            "Leave the runtime on 'auto'."
+        )
+    return OpenVinoRuntime(encoder, name) if name.startswith("openvino") else _Torch(encoder, name)
+
+
+class _Torch:
+    def __init__(self, encoder: SavedEncoder, name: RuntimeName) -> None:
+        import torch
+
+        from mmrnet.training.device import best_device
+
+        self.name, self.half = name, name == "cuda-float16"
+        self.device = torch.device("cpu") if name == "torch" else best_device()
+        self.at_once = 8 if name == "torch" else 128
+        try:
+            self.module = encoder.load().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        except torch.OutOfMemoryError as error:
+            raise RunError("The GPU has no room for the model's networks.") from error
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        features = self._run(images, half=self.half)
+        if self.half and not np.isfinite(features).all():  # float16 overflows at 65,504.
+            return self._run(images, half=False)
+        return features
+
+    def _run(self, images: np.ndarray, *, half: bool) -> np.ndarray:
+        import torch
+
+        with (
+            torch.inference_mode(),
+            torch.autocast(self.device.type, torch.float16, enabled=half),
+            # By default a GPU's float32 convolutions keep only ten bits of each number.
+            torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+        ):
+            while True:
+                try:
+                    batches = torch.tensor(images).split(self.at_once)
+                    features = [self.module(batch.to(self.device)).float() for batch in batches]
+                    return torch.cat(features).cpu().numpy()
+                except RuntimeError as error:
+                    if self.at_once == 1 or not is_out_of_memory(error):
+                        raise
+                    self.at_once //= 2

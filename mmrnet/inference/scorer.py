@@ -1,0 +1,104 @@
+"""A model's networks, loaded when they are first needed."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from mmrnet.hardware import RuntimeName
+from mmrnet.inference.runtime import SavedEncoder, open_runtime
+from mmrnet.model.domain_gate import FeatureMoments, feature_moments
+from mmrnet.model.folder import int8_name, weight_names
+from mmrnet.model.modality import Bag, weights_of
+from mmrnet.model.recipe import Recipe
+
+if TYPE_CHECKING:
+    from mmrnet.model.head import Head
+
+__all__ = ["Scorer", "Scores"]
+
+
+class Scores(NamedTuple):
+    """For each view: its score, its look for the gate, and each image's score from 0 to 1."""
+
+    views: dict[str, float]
+    look: FeatureMoments
+    images: dict[str, np.ndarray]
+    runtime: RuntimeName = "torch"
+
+
+class Scorer:
+    """Runs every fold's network of each view, and averages them. Threads take turns."""
+
+    def __init__(
+        self,
+        files: Mapping[str, Path],
+        checksums: Mapping[str, str],
+        recipe: Recipe,
+        image_shape: tuple[int, int, int],
+        runtime: RuntimeName,
+        approved: Collection[str],
+    ) -> None:
+        def saved(name: str) -> SavedEncoder:
+            return SavedEncoder(
+                weights=files[name],
+                int8=files.get(int8_name(name)),
+                checksum=checksums[name] + checksums.get(int8_name(name), ""),
+                image_shape=image_shape,
+            )
+
+        def head(name: str) -> "Head":
+            from mmrnet.model.head import load_head
+
+            return load_head(recipe.head, files[name])
+
+        self._recipe, self._turn = recipe, threading.Lock()
+        self._runtime = cache(lambda name: open_runtime(saved(name), runtime, approved))
+        self._module = cache(lambda name: saved(name).load())
+        self._head = cache(head)
+
+    def score(self, bags: Sequence[Mapping[str, Bag]], fold: int | None = None) -> Scores:
+        """Score the bags of one patient's cases together, by one fold's networks or by all."""
+        views, images = {}, {}
+        look: dict[str, np.ndarray] = {}
+        with self._turn:
+            for view in bags[0]:
+                own, folds = [one[view] for one in bags], []
+                for encoder, heads in self._networks(view, fold).items():
+                    run = self._runtime(encoder)
+                    features = np.concatenate([run(bag.images) for bag in own])
+                    look.setdefault(view, feature_moments(features))
+                    for head in heads:
+                        marks = head.marks(features)
+                        pooled = head.view_score(marks, weights_of(own))
+                        folds.append([pooled, *(1 + np.tanh(marks[:, 0] / 2)) / 2])
+                means = np.mean(folds, axis=0)
+                views[view], images[view] = float(means[0]), means[1:]
+        return Scores(views, look, images, run.name)
+
+    def start(self, views: Sequence[str]) -> RuntimeName:
+        """Make every network ready to run, and return the name of the runtime."""
+        with self._turn:
+            runtimes = [self._runtime(one) for view in views for one in self._networks(view)]
+        return runtimes[0].name
+
+    def maps(self, view: str, images: np.ndarray) -> np.ndarray:
+        """Return the class activation maps (n, height, width) of some of a view's images."""
+        from mmrnet.inference.activation_maps import activation_maps
+
+        with self._turn:
+            networks = self._networks(view).items()
+            maps = [activation_maps(self._module(name), heads, images) for name, heads in networks]
+        return np.mean(maps, axis=0)
+
+    def _networks(self, view: str, only: int | None = None) -> dict[str, list["Head"]]:
+        """Return the heads on each encoder: one, or every fold's on a frozen one."""
+        networks = defaultdict(list)
+        for fold in range(self._recipe.split.folds) if only is None else [only]:
+            encoder, head = weight_names(view, fold, frozen=self._recipe.network.frozen)
+            networks[encoder].append(self._head(head))
+        return networks

@@ -1,0 +1,106 @@
+"""The domain gate: is this case anything like those that the model was made from?"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from pydantic import BaseModel
+
+from mmrnet.model.modality import Tolerance
+
+__all__ = ["FeatureMoments", "Gate", "feature_moments", "fit_gate", "gate_sample"]
+
+FALSE_REJECTIONS = 0.01
+# A distance of 1 is the usual one between two images of the development patients. A case whose
+# mean image is nearer than this always passes, however alike those patients happen to be.
+LEAST_LIMIT = 1.0
+DISTANCE_MARGIN = 1.3
+FEW_PATIENTS = 10
+NEAR = 0.9
+MAX_PATIENTS = 2000  # Their looks are held in memory together.
+
+FeatureMoments = Mapping[str, np.ndarray]
+"""For each view, the mean and the mean square of a case's features: (2, features)."""
+
+
+def feature_moments(features: np.ndarray) -> np.ndarray:
+    """Sum up a bag's features (images, features) for the gate."""
+    return np.stack([features.mean(axis=0), np.square(features).mean(axis=0)])
+
+
+def gate_sample(patients: int) -> np.ndarray:
+    """Return the indices of the patients whose looks a gate is fitted on: all, or a sample."""
+    return np.linspace(0, patients - 1, min(patients, MAX_PATIENTS)).round().astype(int)
+
+
+class Gate(BaseModel, frozen=True, extra="forbid"):
+    """Limits on the modality's measures, and on how far each view's features may lie from usual."""
+
+    ranges: dict[str, tuple[float, float]]
+    centre: dict[str, tuple[float, ...]]
+    spread: dict[str, tuple[float, ...]]
+    limit: float
+
+    def objection(
+        self,
+        measures: Sequence[Mapping[str, float]],
+        look: FeatureMoments,
+        tolerances: Mapping[str, Tolerance],
+    ) -> str | None:
+        """Say how a patient's cases depart from the model's, or return None."""
+        faults = [
+            f"{name} is {own[name]:.0f}{tolerances[name].unit}, against {low:.0f} to {high:.0f}"
+            for own in measures
+            for name, (low, high) in self.ranges.items()
+            if name in own and not low <= own[name] <= high
+        ]
+        distance = _distance(look, self.centre, self.spread)
+        if distance > self.limit:
+            faults.append(f"its features lie {distance / self.limit:.2f} times as far as allowed")
+        return f"Unlike the model's training images: {'; '.join(faults)}." if faults else None
+
+
+def fit_gate(
+    measures: Sequence[Mapping[str, float]],
+    looks: Sequence[FeatureMoments],
+    tolerances: Mapping[str, Tolerance],
+) -> Gate:
+    """Fit on development cases' measures, and on the looks of patients held out from the networks.
+
+    Each limit is a far quantile of these patients, with a margin. It is never nearer to their
+    median than the measure's tolerance, so a few or similar patients stop only gross departures.
+    """
+    tail = FALSE_REJECTIONS / (2 * len(tolerances) + 1)
+    ranges = {}
+    for name, tolerance in tolerances.items():
+        if values := [own[name] for own in measures if name in own]:
+            scaled = np.log(values) if tolerance.is_ratio else values
+            reach = np.log(tolerance.reach) if tolerance.is_ratio else tolerance.reach
+            low, middle, high = np.quantile(scaled, [tail, 0.5, 1 - tail])
+            ends = [min(low - reach / 3, middle - reach), max(high + reach / 3, middle + reach)]
+            least, most = np.exp(ends) if tolerance.is_ratio else ends
+            if tolerance.wary_below:
+                least = max(least, min(tolerance.wary_below, NEAR * np.quantile(values, tail)))
+            ranges[name] = least, most
+    centre, spread = {}, {}
+    for view in looks[0]:
+        mean, square = np.mean([look[view] for look in looks], axis=0, dtype=float)
+        deviation = np.sqrt((square - mean**2).clip(min=0))
+        # The floor keeps a feature that these patients never light from deciding alone.
+        floored = deviation + 0.1 * np.median(deviation[deviation > 0] if deviation.any() else 1)
+        centre[view], spread[view] = _short(mean), _short(floored)
+    # Few patients may leave whole kinds of ordinary ones unseen.
+    margin = DISTANCE_MARGIN * (1 + FEW_PATIENTS / len(looks))
+    far = np.quantile([_distance(look, centre, spread) for look in looks], 1 - tail)
+    limit = max(LEAST_LIMIT, margin * far)
+    return Gate(ranges=ranges, centre=centre, spread=spread, limit=limit)
+
+
+def _distance(
+    look: FeatureMoments, centre: Mapping[str, tuple], spread: Mapping[str, tuple]
+) -> float:
+    squares = [np.mean(((look[view][0] - centre[view]) / spread[view]) ** 2) for view in look]
+    return float(np.sqrt(np.mean(squares or [0])))
+
+
+def _short(values: np.ndarray) -> tuple[float, ...]:
+    return tuple(float(f"{value:.6g}") for value in values)

@@ -1,0 +1,257 @@
+"""The settings of a run: one validated, immutable value, read from YAML and saved with the model.
+
+Defaults marked "paper" are those of "CT-based deep learning model for the prediction of DNA
+mismatch repair deficient colorectal cancer: a diagnostic study".
+"""
+
+import re
+from collections.abc import Mapping
+from importlib.metadata import entry_points
+from importlib.resources import files
+from importlib.resources.abc import Traversable
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+import yaml
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from mmrnet.errors import RecipeError
+from mmrnet.model.modality import DEFAULT_MODALITY, modality_named
+from mmrnet.stats import Targets
+from mmrnet.tables import SplitConfig
+
+__all__ = [
+    "AugmentConfig",
+    "FusionConfig",
+    "HeadConfig",
+    "KernelName",
+    "NetworkConfig",
+    "Recipe",
+    "Section",
+    "TrainingConfig",
+    "load_recipe",
+    "parse_recipe",
+    "parse_yaml",
+]
+
+DEFAULT_RECIPE = "mmrnet"
+
+KernelName = Literal["squared-exponential", "exponential", "matern-3/2", "matern-5/2"]
+
+
+class Section(BaseModel):
+    """A part of a recipe. Unknown keys are errors."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class NetworkConfig(Section):
+    """The encoder: any timm name. A frozen one is run once for each image, and never trained.
+
+    `arguments` go to timm. `features="stages"` adds, to the network's own output, the mean and the
+    spread of each channel of each stage, which describe texture.
+    """
+
+    name: str = "resnet101"  # paper
+    arguments: dict[str, str] = {}
+    pretrained: bool = True
+    weights: Path | None = None
+    frozen: bool = False
+    trainable_share: float = Field(default=1, gt=0, le=1)
+    features: Literal["output", "stages"] = "output"
+
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def _as_text(cls, arguments: object) -> object:
+        return (
+            {k: str(v) for k, v in arguments.items()} if isinstance(arguments, dict) else arguments
+        )
+
+
+class HeadConfig(Section):
+    """How image features become a view's score."""
+
+    pooling: Literal["mean", "weighted", "top-k", "attention"] = "mean"
+    top_fraction: float = Field(default=0.25, gt=0, le=1)
+    hidden: tuple[PositiveInt, ...] = ()
+    dropout: float = Field(default=0, ge=0, lt=1)
+
+    @property
+    def trains_on_bags(self) -> bool:
+        return self.pooling in ("top-k", "attention")
+
+
+class AugmentConfig(Section):
+    """The largest random change of each kind. Shift, brightness and hue are shares of the range.
+
+    `flip` is off for CT, where the side that a tumour is on is part of the evidence.
+    """
+
+    rotate_deg: float = Field(default=10, ge=0, le=180)
+    shift: float = Field(default=0.05, ge=0, lt=1)
+    zoom: float = Field(default=0.1, ge=0, lt=1)
+    flip: bool = False
+    brightness: float = Field(default=0.05, ge=0, lt=1)
+    contrast: float = Field(default=0.1, ge=0, lt=1)
+    saturation: float = Field(default=0, ge=0, lt=1)
+    hue: float = Field(default=0, ge=0, le=0.5)
+    blur_px: float = Field(default=0, ge=0, le=5)
+
+
+class TrainingConfig(Section):
+    """The optimiser and what it is fed. A batch is made of bags, each from one patient.
+
+    The classes, and with `balance_by` each class in each level of that column, weigh the same:
+    through the loss, or through how often they are drawn.
+    """
+
+    epochs: PositiveInt = 100  # paper
+    batch_size: int = Field(default=128, ge=2)  # paper
+    optimizer: Literal["sgd", "adam", "adamw", "rmsprop"] = "sgd"  # paper
+    learning_rate: PositiveFloat = 0.001  # paper
+    schedule: Literal["cosine", "constant"] = "cosine"
+    weight_decay: NonNegativeFloat = 0.005  # paper
+    momentum: float = Field(default=0.9, ge=0, lt=1)
+    balance: Literal["loss", "batches"] = "loss"
+    balance_by: str | None = None
+    images_per_patient: PositiveInt = 32
+    images_per_bag: PositiveInt = 4
+    images_per_pass: int | None = Field(default=None, ge=4)
+    mixed_precision: bool = True
+    augment: AugmentConfig = AugmentConfig()
+
+
+class FusionConfig(Section):
+    """How the views' scores are joined."""
+
+    method: Literal["gp", "mean"] = "gp"  # paper
+    kernel: KernelName = "squared-exponential"  # paper
+    length_scale: PositiveFloat | Literal["learned"] = 1.0  # paper
+
+
+class DecisionConfig(Targets, frozen=True):
+    """Which rule makes the calls: Youden's single cut-off, or the double threshold."""
+
+    rule: Literal["youden", "double"] = "youden"  # paper
+
+    @property
+    def targets(self) -> Targets:
+        return Targets(**self.model_dump(exclude={"rule"}))
+
+
+class Recipe(Section):
+    """Everything that shapes a model. Each modality adds a section in a subclass."""
+
+    modality: str = DEFAULT_MODALITY
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    exclude_labels: tuple[str, ...] = ()
+    network: NetworkConfig = NetworkConfig()
+    head: HeadConfig = HeadConfig()
+    training: TrainingConfig = TrainingConfig()
+    split: SplitConfig = SplitConfig()
+    fusion: FusionConfig = FusionConfig()
+    decision: DecisionConfig = DecisionConfig()
+    gate: bool = True
+    precision: Literal["auto", "float32"] = "auto"
+
+    @model_validator(mode="after")
+    def _pooling_has_a_bag(self) -> Self:
+        if self.head.trains_on_bags and self.training.images_per_bag < 2:
+            raise ValueError(f"{self.head.pooling} pooling needs training.images_per_bag above 1")
+        return self
+
+
+def load_recipe(
+    recipe: str | Path = DEFAULT_RECIPE, settings: Mapping[str, object] | None = None
+) -> Recipe:
+    """Read a built-in recipe or a YAML file, and apply `settings`, whose keys are dotted.
+
+    A file may start from a built-in recipe with `extends: NAME`.
+
+    Examples
+    --------
+    >>> load_recipe("mmrnet", {"training.epochs": 3}).training.epochs
+    3
+    """
+    values = _read(recipe)
+    for key, value in (settings or {}).items():
+        *sections, name = key.split(".")
+        change = {name: value}
+        for section in reversed(sections):
+            change = {section: change}
+        values = _merged(values, change)
+    return parse_recipe(values)
+
+
+def parse_recipe(values: Mapping[str, Any]) -> Recipe:
+    """Validate plain data as the recipe of the modality that it names."""
+    modality = modality_named(str(values.get("modality", Recipe().modality)))
+    try:
+        return modality.recipe_type.model_validate(values)
+    except ValidationError as error:
+        faults = [
+            f"{'.'.join(map(str, fault['loc']))} is not a recipe key"
+            if fault["type"] == "extra_forbidden"
+            else f"{'.'.join(map(str, fault['loc'][:3])) or 'recipe'}: {fault['msg']}"
+            for fault in error.errors()
+        ]
+        raise RecipeError(
+            f"{'; '.join(faults)}. The manual's Recipes page lists the keys."
+        ) from None
+
+
+def parse_yaml(text: str | bytes, *, name: str) -> Any:
+    """Parse YAML, leaving values as text for the recipe to type: the site `007` is not 7."""
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.YAMLError as error:
+        raise RecipeError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+class _TextLoader(yaml.SafeLoader):
+    yaml_implicit_resolvers: ClassVar[dict] = {}  # type: ignore[misc]
+
+
+_TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("^(null|~|)$"), [*"n~", ""])
+
+
+def _read(recipe: str | Path, *, built_in_only: bool = False) -> dict[str, Any]:
+    built_in = _recipes_of("mmrnet")
+    if str(recipe) not in built_in:
+        for modality in entry_points(group="mmrnet.modalities"):
+            built_in |= _recipes_of(modality.module.partition(".")[0])
+    source = built_in.get(str(recipe)) or Path(recipe)
+    if str(recipe) not in built_in and (built_in_only or not source.is_file()):
+        raise RecipeError(
+            f"No recipe {str(recipe)!r}. Built-in recipes: {', '.join(sorted(built_in))}."
+        )
+    values = parse_yaml(source.read_bytes(), name=str(recipe)) or {}
+    if not isinstance(values, dict):
+        raise RecipeError(f"{recipe} must hold keys and values, such as 'seed: 1'.")
+    if "extends" in values:
+        return _merged(_read(str(values.pop("extends")), built_in_only=True), values)
+    return values
+
+
+def _recipes_of(package: str) -> dict[str, Traversable]:
+    folder = files(package) / "recipes"
+    entries = folder.iterdir() if folder.is_dir() else ()
+    return {one.name.removesuffix(".yaml"): one for one in entries if one.name.endswith(".yaml")}
+
+
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_sections = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both_sections else value
+    return merged

@@ -1,0 +1,1 @@
+"""The SQLite record of what has been found, scored and delivered."""

@@ -1,0 +1,1 @@
+"""The status and health of a batch or a node."""

@@ -1,0 +1,1 @@
+"""What a batch and a node share: finding, holding and scoring studies."""

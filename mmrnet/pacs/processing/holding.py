@@ -1,0 +1,263 @@
+"""Weigh the evidence that a study is not all here, and what that means for its earlier result."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+from mmrnet.dicom import Study, read_ct
+from mmrnet.dicom.reading.files import list_files
+from mmrnet.dicom.reading.header import Header
+from mmrnet.dicom.reading.phase_tags import TIMED_PHASES, phase_in_words, plain_words
+from mmrnet.dicom.reading.records import read_record
+from mmrnet.dicom.reading.series import Series
+from mmrnet.dicom.selection.choice import SelectionRules, choose_series
+from mmrnet.dicom.selection.region import regions_of
+from mmrnet.errors import ImageError, IncompleteError
+from mmrnet.inference.predictor import Model
+from mmrnet.model.modality import Preprocessed
+from mmrnet.pacs.ledger.rows import Basis
+from mmrnet.training.cache import fingerprint
+
+if TYPE_CHECKING:
+    from mmrnet.ct.recipe import CtRecipe
+
+FEWEST_SLICES = 3  # A series of fewer images is a scout or a screenshot.
+
+_NOT_AXIAL_SLICES = re.compile(
+    r"\b(cor|sag|coronal\w*|sagitt?al\w*|mip|vrt|scout|topogram\w*|surview|locali[sz]er"
+    r"|dose (report|info)|patient protocol|(pre)?monitoring|smart prep)\b"
+)
+_REMEDY = "If the rest does not come, send the whole study again."
+_NO_USABLE_SERIES = "No series that the model can use has come yet."
+_WIDER_SHARE = 1.25
+
+_Slices = dict[str, set[str]]
+
+
+class Reports(NamedTuple):
+    """What others say of a study.
+
+    Attributes
+    ----------
+    counts, descriptions
+        The archive's, by series UID. `counts` is None if it gives none or could not be asked.
+    transfer
+        Why the spool knows that images are missing.
+    """
+
+    counts: Mapping[str, int] | None = None
+    descriptions: Mapping[str, str] = {}
+    transfer: str | None = None
+    is_unreachable: bool = False
+
+
+class Finding(NamedTuple):
+    """What to do with a study.
+
+    Attributes
+    ----------
+    fault
+        Why its images must give no call. Unless more come, it is refused.
+    awaited
+        What may yet come. If it does not, the study is answered as it is.
+    is_disproved
+        The earlier answer was made from a part of its series.
+    is_intact
+        Nothing speaks against the earlier answer, so no refusal need take its place.
+    is_remnant
+        These are late images beside an answer that they do not improve on.
+    """
+
+    basis: Basis | None = None
+    fault: str = ""
+    awaited: str = ""
+    is_disproved: bool = False
+    is_intact: bool = False
+    is_remnant: bool = False
+
+
+def _short_hash(*values: object) -> str:
+    return hashlib.blake2s(repr(values).encode(), digest_size=3).hexdigest()
+
+
+def shortfall(basis: Basis, counts: Mapping[str, int] | None) -> str:
+    """Say so if the archive has more images of the series behind an answer than were scored."""
+    for uid in basis.slices if basis.pixels and counts else ():
+        here, there = basis.files.get(uid, 0), (counts or {}).get(uid, 0)
+        if here < there:
+            return f"Only {here} of the {there} images of its series in the PACS came. {_REMEDY}"
+    return ""
+
+
+def weigh(
+    model: Model,
+    study: Study,
+    prepared: Preprocessed | ImageError,
+    reports: Reports,
+    *,
+    earlier: Basis | None,
+    is_deleted: bool,
+) -> Finding:
+    """Judge a DICOM study. `is_deleted` says that we deleted the images behind `earlier`."""
+    rules = cast("CtRecipe", model.recipe).ct.selection
+    here, files = _slices(study), _files(study)
+    before = {uid: set(text.split()) for uid, text in earlier.slices.items()} if earlier else {}
+    lacking = {uid for uid, slices in before.items() if not slices <= here.get(uid, set())}
+    known = _merged(earlier.files, files) if earlier and is_deleted else files
+    gone = lacking if is_deleted else set()
+    sequels = {one.id for one in study.series if gone and earlier and _continues(one, earlier)}
+    is_disproved = is_intact = False
+    if earlier and earlier.pixels:
+        has_grown = any(not here.get(uid, set()) <= slices for uid, slices in before.items())
+        is_disproved = has_grown or bool(sequels or shortfall(earlier, reports.counts))
+        is_intact = not is_disproved and (is_deleted or not lacking)
+    seen = {uid: here.get(uid, set()) | before[uid] for uid in gone}
+    unanswered = Basis(_packed(here | seen), known)
+    if earlier:
+        unanswered = unanswered._replace(span_mm=earlier.span_mm, scan=earlier.scan)
+    finding = Finding(unanswered, is_disproved=is_disproved, is_intact=is_intact)
+
+    # The archive's counts can show that a broken transfer cut no series short. A series of which
+    # nothing came is then awaited like any other, since it may never be routed here.
+    counts = reports.counts or {}
+    is_mirrored = bool(counts) and all(counts.get(uid) == known.get(uid) for uid in here)
+    transfer = f"{reports.transfer} {_REMEDY}" if reports.transfer and not is_mirrored else ""
+    deleted = "More images came after its others had been deleted. Send the whole study again."
+    if isinstance(prepared, ImageError):
+        fault = transfer
+        if isinstance(prepared, IncompleteError):
+            fault = f"{prepared.missing} {_REMEDY}"
+        if gone and is_intact:
+            return finding._replace(fault=fault, is_remnant=not (fault and here.keys() - before))
+        awaited = _NO_USABLE_SERIES if _lacks_a_series(study, rules) else ""
+        awaited = awaited or _awaited_series(study, known, reports, phase="")
+        return finding._replace(fault=deleted if gone else fault, awaited=awaited)
+
+    basis = _answer(study, prepared, here, known)
+    if earlier and is_intact and basis.pixels == earlier.pixels:
+        return finding._replace(basis=basis)
+    is_fragment = not gone.isdisjoint(basis.slices) or prepared.identifiers["series"] in sequels
+    if earlier and is_intact and gone and (is_fragment or not _is_better(basis, earlier, rules)):
+        return finding._replace(is_remnant=True)
+    if fault := deleted if is_fragment else shortfall(basis, reports.counts) or transfer:
+        return finding._replace(fault=fault)
+    acquisition = model.manifest.acquisition
+    awaited = _NO_USABLE_SERIES if model.modality.objection(prepared, acquisition) else ""
+    is_early = (basis.phase, rules.phase) == ("arterial", "portal venous")
+    if not awaited and is_early and rules.phase in acquisition.get("phase", {}):
+        awaited = "Its arterial series has come, and no portal venous one."
+    phase = basis.phase if basis.phase == rules.phase else ""
+    awaited = awaited or _awaited_series(study, known, reports, phase=phase)
+    return finding._replace(basis=basis, awaited=awaited)
+
+
+def _parts(series: Series) -> tuple[Series, ...]:
+    return series.parts or (series,)
+
+
+def _slices(study: Study) -> _Slices:
+    """A slice goes by its place, since a PACS may send it again under a new instance UID."""
+    slices: _Slices = defaultdict(set)
+    for part in (part for series in study.series for part in _parts(series)):
+        for frame in part.frames:
+            place = [round(mm, 1) + 0.0 for mm in frame.position or ()]
+            slices[part.uid].add(_short_hash(place, frame.acquisition))
+    return dict(slices)
+
+
+def _packed(slices: _Slices) -> dict[str, str]:
+    return {uid: " ".join(sorted(own)) for uid, own in slices.items()}
+
+
+def _files(study: Study) -> dict[str, int]:
+    """Count as an archive does: a stack leaves out localisers and copies, and this does not."""
+    instances: dict[str, set[object]] = defaultdict(set)
+    for source in (source for file in study.files for source in list_files(file, {})):
+        header = read_record(source)
+        if isinstance(header, Header) and header.study.uid in study.study_uids:
+            name = header.frames[0].sop_uid if header.frames else ""
+            instances[header.series.uid].add(name or header.source)
+    return {uid: len(own) for uid, own in instances.items()}
+
+
+def _merged(first: Mapping[str, int], second: Mapping[str, int]) -> dict[str, int]:
+    return {uid: max(first.get(uid, 0), second.get(uid, 0)) for uid in {*first, *second}}
+
+
+def _answer(study: Study, prepared: Preprocessed, here: _Slices, files: dict[str, int]) -> Basis:
+    chosen = next(one for one in study.series if one.id == prepared.identifiers["series"])
+    return Basis(
+        slices=_packed({part.uid: here[part.uid] for part in _parts(chosen)}),
+        files=files,
+        pixels=fingerprint(prepared),
+        phase=str(prepared.facts.get("phase", "")),
+        span_mm=_span_mm(chosen),
+        scan=_scan(chosen),
+    )
+
+
+def _span_mm(series: Series) -> tuple[float, float]:
+    heights = [frame.position[2] for frame in series.frames if frame.position]
+    return min(heights), max(heights)
+
+
+def _scan(series: Series) -> str:
+    made = series.frame_of_reference, series.plane, series.kernel, series.thickness_mm
+    is_abdomen = "abdomen" in (regions_of(series) or {"abdomen"})
+    return _short_hash(*made, series.original, series.kind, series.phase, is_abdomen)
+
+
+def _continues(late: Series, earlier: Basis) -> bool:
+    """Tell whether a series goes on where the scored one ends, as a second part of one scan."""
+    if late.slices < FEWEST_SLICES or not late.frames or _scan(late) != earlier.scan:
+        return False
+    (low, high), (first, last) = _span_mm(late), earlier.span_mm
+    overlap_mm = min(high, last) - max(low, first)
+    return -2.1 * (late.step_mm or 0) <= overlap_mm < min(high - low, last - first) / 2
+
+
+def _is_better(late: Basis, earlier: Basis, rules: SelectionRules) -> bool:
+    """Choose between two series, of which the earlier is known only by its basis."""
+    if (late.phase == rules.phase) != (earlier.phase == rules.phase):
+        return late.phase == rules.phase
+    (low, high), (first, last) = late.span_mm, earlier.span_mm
+    covers_it = min(high, last) - max(low, first) >= 0.9 * (last - first)
+    return late.phase == earlier.phase and covers_it and high - low > _WIDER_SHARE * (last - first)
+
+
+def _lacks_a_series(study: Study, rules: SelectionRules) -> bool:
+    """Tell whether a CT study was refused for what it lacks, as a lone scout is."""
+    try:
+        choose_series(study, rules)
+    except ImageError:
+        own = [one for one in study.series if one.modality == "CT"]
+        return bool(own) and not any(one.damaged for one in own)
+    with suppress(ImageError):
+        return read_ct(study, rules=rules).enhanced is False
+    return False
+
+
+def _awaited_series(study: Study, files: Mapping[str, int], reports: Reports, *, phase: str) -> str:
+    """Say so if the archive has more of a series that might be chosen.
+
+    `phase` is the wanted one if a series in that phase is here, and is otherwise empty.
+    """
+    is_multiframe = any(frame.number for one in study.series for frame in one.frames[:2])
+    reformats = {one.uid for one in study.series if one.plane not in ("", "axial")}
+    missing = 0
+    for uid, count in (reports.counts or {}).items():
+        description = reports.descriptions.get(uid, "")
+        named = phase_in_words(description)
+        is_no_rival = (
+            (count < FEWEST_SLICES and not is_multiframe)
+            or uid in reformats
+            or _NOT_AXIAL_SLICES.search(plain_words(description))
+            or (phase and named != phase and named in (*TIMED_PHASES, "unenhanced"))
+        )
+        missing += count > files.get(uid, 0) and not is_no_rival
+    if not missing:
+        return ""
+    return f"{missing} series that the PACS has of this study had not come, or not in full."

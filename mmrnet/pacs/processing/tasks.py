@@ -1,0 +1,287 @@
+"""What a worker process is asked: to find the cases under a path, and to score one."""
+
+import heapq
+import pickle
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, cast
+
+from pydicom import dcmread
+
+from mmrnet.dicom import Study
+from mmrnet.dicom.reading.files import Skipped, Source, list_files, stamp_of
+from mmrnet.dicom.reading.records import read_record
+from mmrnet.errors import ImageError, ModelError, RecipeError, RunError
+from mmrnet.execution import Lost
+from mmrnet.hardware import is_out_of_memory
+from mmrnet.inference.predictor import Model, Subtype
+from mmrnet.model.modality import Case, Preprocessed
+from mmrnet.model.result import Result
+from mmrnet.pacs.eligibility import Order
+from mmrnet.pacs.folders import sync
+from mmrnet.pacs.ledger.rows import ANSWERS, Basis, Delivery, Sighting
+from mmrnet.pacs.processing.holding import Finding, Reports, weigh
+from mmrnet.pacs.results.issued import Issued
+from mmrnet.pacs.results.outbox import issued_json, numbered
+from mmrnet.storage import digest
+from mmrnet.training.cache import fingerprint
+
+_SAMPLED_IMAGES = 16
+_CODES = ("ProcedureCodeSequence", "RequestedProcedureCodeSequence")
+_DESCRIPTIONS = ("StudyDescription", "RequestedProcedureDescription")
+
+
+class _NoFaultOfTheStudyError(OSError):
+    pass
+
+
+class Found(NamedTuple):
+    """A case, packed so that an archive's fit in memory, or else why there is none to score.
+
+    `state` goes with `refusal`, and is `killed` if the search for cases was ended from outside.
+    """
+
+    study: Sighting
+    identifiers: Mapping[str, str]
+    packed: bytes = b""
+    refusal: str = ""
+    state: str = "refused"
+    series_uids: frozenset[str] = frozenset()
+
+
+class Scored(NamedTuple):
+    """What became of a case.
+
+    Attributes
+    ----------
+    result
+        None if the study's earlier result stands.
+    content
+        A digest of what the result tells a reader.
+    delivery
+        Its DICOM form, if that was written.
+    hold
+        Why the study is held. Its result is then a refusal.
+    """
+
+    result: Result | None
+    finding: Finding
+    content: str = ""
+    facts: Mapping[str, object] = {}
+    delivery: Delivery | None = None
+    hold: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Find:
+    """Answered with a `Found` for each case under `path`, and each folder of ruined images."""
+
+    path: Path
+    stamp: str
+    subtype: Subtype
+    time_limit_s: float
+
+    def __call__(self, model: Model) -> list[Found]:
+        cases = []
+        with suppress(ImageError):  # If that is for damage, it is reported below.
+            cases = model.modality.find(self.path, {})
+        return [*(_found(case, self.subtype) for case in cases), *self._ruins(cases)]
+
+    def set_aside(self, reason: str, state: str) -> Found:
+        """Return the stand-in for whatever lies at a path that could not be searched."""
+        study = Sighting(_key(self.path), self.path, self.stamp)
+        return Found(study, {}, refusal=reason, state=state)
+
+    def _ruins(self, cases: Sequence[Case]) -> Iterator[Found]:
+        files = {str(file) for case in cases for file in case.files}
+        above = {folder for case in cases for folder in case.path.parents}
+        own = {case.path for case in cases} - above  # Folders that hold nobody else's.
+        taken = {file.parent for case in cases if case.path.is_dir() for file in case.files}
+        for file in list_files(self.path, {}) if self.path.exists() else ():
+            source = file.source if isinstance(file, Skipped) else file
+            if source.path in files:
+                continue
+            path = Path(source.path)
+            is_whole = path.suffix.lower() == ".zip" or path == self.path or path.is_dir()
+            place = path if is_whole else path.parent
+            if place in taken or not own.isdisjoint(path.parents):
+                continue
+            if isinstance(record := read_record(file), Skipped) and record.damage:
+                taken.add(place)
+                reason = f"{source} {record.damage}. Export the study again."
+                yield Found(Sighting(_key(place), place, digest(source)), {}, refusal=reason)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """Answered with `Scored`, or with None if the files have changed since they were found.
+
+    If the result is news after `last`, it is written as DICOM to `folder`, if one is given.
+    A study that may not be all here is held, unless `is_final` says that its time has run out.
+    """
+
+    found: Found
+    subtype: Subtype
+    folder: Path | None
+    last: Delivery | None
+    reports: Reports
+    earlier: Basis | None
+    is_deleted: bool
+    is_final: bool
+    time_limit_s: float
+
+    def __call__(self, model: Model) -> Scored | None:
+        case = unpack(self.found)
+        prepared: Preprocessed | ImageError
+        try:
+            prepared = model.modality.prepare(case)
+        except ImageError as error:
+            prepared = error
+        finding = Finding()
+        if isinstance(study := case.handle, Study) and study.study_uids:
+            earlier, is_deleted = self.earlier, self.is_deleted
+            finding = weigh(
+                model, study, prepared, self.reports, earlier=earlier, is_deleted=is_deleted
+            )
+        if _stamp(case, self.subtype) != self.found.study.stamp:
+            return None
+        doubt = finding.fault or finding.awaited
+        hold = "" if self.is_final or finding.is_remnant else doubt
+        is_refused = finding.fault or (doubt and isinstance(prepared, ImageError))
+        if finding.is_remnant or (finding.is_intact and (hold or is_refused)):
+            return Scored(None, finding, hold=hold)
+        if hold:
+            return Scored(model.refusal(str(case.path), hold, case.identifiers), finding, hold=hold)
+        try:
+            refusal = finding.fault or (isinstance(prepared, ImageError) and str(prepared))
+            return self._scored(model, case, refusal or cast("Preprocessed", prepared), finding)
+        except OSError as error:  # A full disk is no fault of the study.
+            raise _NoFaultOfTheStudyError(
+                error.errno, error.strerror or "A result could not be written"
+            ) from None
+
+    def _scored(
+        self, model: Model, case: Case, prepared: Preprocessed | str, finding: Finding
+    ) -> Scored:
+        pixels, facts = "", {}
+        if isinstance(prepared, str):
+            result = model.refusal(str(case.path), prepared, case.identifiers)
+        else:
+            result, scores = model.predict_prepared(case, prepared, subtype=self.subtype)
+            if finding.awaited and result.status == "ok":
+                result = replace(result, warnings=(*result.warnings, finding.awaited))
+            pixels = fingerprint(prepared)
+            facts = {**prepared.facts, "fingerprint": pixels}
+        # Rounded, so that another processor's last bits are no news.
+        figure = result.probability and round(result.probability, 3)
+        study, last = self.found.study, self.last
+        # Nor are images that played no part. A ledger of format 1 does not say which did.
+        is_alike = last and not last.grounds and last.pixels in (pixels, "")
+        images = last.images if last and is_alike else study.images
+        content = digest([model.id, study.key, images, result.status, result.call, figure])
+        scored = Scored(result, finding, content, facts)
+        if not (self.folder and is_news(result.status, content, last)):
+            return scored
+
+        from mmrnet.pacs.results.writing import write_results
+
+        files = write_results(
+            result,
+            case.handle,
+            self.folder,
+            positive=model.manifest.classes.positive,
+            picture=None if isinstance(prepared, str) else model.picture(prepared, scores),
+            replaces=Issued.model_validate_json(last.issued) if last and last.issued else None,
+        )
+        if not files:
+            return scored
+        issued = issued_json(numbered(files))
+        sync(self.folder, self.folder.parent)
+        content = digest([model.id, study.key, study.images, result.status, result.call, figure])
+        name = self.folder.name
+        delivery = Delivery(study.key, model.id, study.images, content, name, pixels, issued)
+        return scored._replace(content=content, delivery=delivery)
+
+
+def unpack(found: Found) -> Case:
+    return pickle.loads(zlib.decompress(found.packed))
+
+
+def image_hashes(case: Case) -> set[str]:
+    """Return a short hash of the UID of each CT image of a case."""
+    series = case.handle.series if isinstance(case.handle, Study) else ()
+    uids = {frame.sop_uid for one in series for frame in one.frames} - {""}
+    return {digest(uid)[:12] for uid in uids}
+
+
+def perform(model: Model, task: Find | Score) -> object:
+    """Return a task's answer, or `Lost` if it raises. A fault of the model or disk ends all."""
+    try:
+        return task(model)
+    except (ModelError, RecipeError, RunError, _NoFaultOfTheStudyError):
+        raise
+    except Exception as error:  # Decoders raise errors of many types on damage.
+        return Lost(
+            "ran out of memory"
+            if is_out_of_memory(error)
+            else f"failed with {type(error).__name__}"
+        )
+
+
+def is_news(state: str, content: str, last: Delivery | None) -> bool:
+    """Tell whether a PACS should hear of a result. A refusal is news only if it withdraws one."""
+    if last is None or last.grounds:
+        return state in ANSWERS
+    return state not in ("set-aside", "held") and content != last.content
+
+
+def _key(*identity: object) -> str:
+    return digest(identity)[:16]
+
+
+def _stamp(case: Case, subtype: Subtype) -> str:
+    if not isinstance(subtype, str):
+        subtype = {name: subtype[name] for name in case.names if name in subtype}
+    return digest([subtype, [(file, stamp_of(str(file))) for file in case.files]])
+
+
+def _found(case: Case, subtype: Subtype) -> Found:
+    patient, uid = (case.identifiers.get(name, "") for name in ("patient_id", "study_uid"))
+    key = _key(patient, uid) if uid else _key(patient, case.path, case.options)
+    study = Sighting(key, case.path, _stamp(case, subtype), uid)
+    series_uids = frozenset[str]()
+    if isinstance(case.handle, Study):
+        series_uids = frozenset(series.uid for series in case.handle.series)
+        frames = [frame for series in case.handle.series for frame in series.frames]
+        images = sorted({(frame.sop_uid, frame.number) for frame in frames})
+        order = _order(case.handle, frames[0].source) if frames and uid else None
+        study = study._replace(
+            images=digest(images),
+            image_count=len(images),
+            date=str(case.handle.date or ""),
+            sample=" ".join(heapq.nsmallest(_SAMPLED_IMAGES, image_hashes(case))),
+            order=order,
+        )
+    changed_ns = 0
+    with suppress(OSError):  # A file has gone, which its stamp shows.
+        changed_ns = max((file.stat().st_ctime_ns for file in case.files), default=0)
+    packed = zlib.compress(pickle.dumps(case), 1)
+    study = study._replace(changed_ns=changed_ns)
+    return Found(study, dict(case.identifiers), packed, series_uids=series_uids)
+
+
+def _order(study: Study, image: Source) -> Order:
+    codes, descriptions = [], [study.description]
+    # pydicom raises errors of many types on damage. What it cannot read makes nobody eligible.
+    with suppress(Exception), image.open() as stream:
+        tags = [*_CODES, *_DESCRIPTIONS, "RequestAttributesSequence"]
+        header = dcmread(stream, stop_before_pixels=True, force=True, specific_tags=tags)
+        for part in (header, *header.get("RequestAttributesSequence", ())):
+            items = [item for keyword in _CODES for item in part.get(keyword, ())]
+            codes += [str(item.get("CodeValue") or item.get("LongCodeValue")) for item in items]
+            descriptions += [str(item.get("CodeMeaning") or "") for item in items]
+            descriptions += [str(part.get(keyword) or "") for keyword in _DESCRIPTIONS]
+    return Order(study.accession, codes, sorted(set(descriptions) - {""}))

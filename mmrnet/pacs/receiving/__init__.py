@@ -1,0 +1,1 @@
+"""Receiving images by C-STORE into the spool."""

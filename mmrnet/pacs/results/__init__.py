@@ -1,0 +1,1 @@
+"""Results as DICOM objects, and their delivery to the archive."""

@@ -1,0 +1,157 @@
+"""What a result says to a clinician, in the words that its report and its capture share."""
+
+import datetime
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from mmrnet.dicom.reading.studies import Study
+from mmrnet.pacs.results.issued import Issued
+
+RESEARCH_NOTICE = "For research use only. Not for diagnosis. A prediction, not a tissue test."
+INDETERMINATE = "indeterminate"
+
+_NO_RESULT = {
+    "out-of-domain": "No result: outside the model's domain",
+    "refused": "No result: could not be scored",
+    "withdrawn": "No result: the earlier one is withdrawn",
+}
+# Whatever follows, up to a space or the punctuation before one.
+_REST_OF_PATH = r"\S*?(?=[.,:;)'\"]*(?:\s|$))"
+
+
+class Answer(Protocol):
+    """The part of a `Result` that is written as DICOM."""
+
+    @property
+    def path(self) -> str: ...
+    @property
+    def status(self) -> str: ...
+    @property
+    def probability(self) -> float | None: ...
+    @property
+    def call(self) -> str: ...
+    @property
+    def threshold(self) -> float | None: ...
+    @property
+    def band_low(self) -> float | None: ...
+    @property
+    def band_high(self) -> float | None: ...
+    @property
+    def rule(self) -> str: ...
+    @property
+    def reason(self) -> str | None: ...
+    @property
+    def warnings(self) -> tuple[str, ...]: ...
+    @property
+    def source(self) -> str | None: ...
+    @property
+    def identifiers(self) -> Mapping[str, str]: ...
+    @property
+    def target(self) -> str: ...
+    @property
+    def model(self) -> str: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResultSummary:
+    """A result without what a clinician must not see: paths, and figures that mean nothing.
+
+    `cut_offs` holds the one cut-off, the two ends of the uncertain band, or nothing.
+    """
+
+    status: str
+    target: str
+    positive: str
+    call: str
+    probability: float | None
+    cut_offs: tuple[float, ...]
+    reason: str
+    warnings: tuple[str, ...]
+    source: str
+    model: str
+    time: datetime.datetime
+    replaces: Issued | None
+
+    @property
+    def number(self) -> int:
+        return self.replaces.number + 1 if self.replaces else 1
+
+    @property
+    def is_mmr(self) -> bool:
+        return self.target == "MMR"
+
+    @property
+    def title(self) -> str:
+        return f"CT-predicted {self.target} status" if self.target else "CT-predicted status"
+
+    @property
+    def headline(self) -> str:
+        if self.status in _NO_RESULT:
+            return _NO_RESULT[self.status]
+        return "Indeterminate" if self.call == INDETERMINATE else f"Predicted {self.call}"
+
+
+def summarise(
+    result: Answer, study: Study, *, positive: str, replaces: Issued | None
+) -> ResultSummary:
+    scored = result.status == "ok"
+    bounds = (result.band_low, result.band_high) if result.rule == "double" else (result.threshold,)
+    reason, source, *warnings = (
+        _without_paths(text or "", study, result.path)
+        for text in (result.reason, result.source, *result.warnings)
+    )
+    return ResultSummary(
+        status=result.status,
+        target=result.target or "MMR" * ("mmr" in positive.lower()),
+        positive=positive,
+        call=result.call if scored else INDETERMINATE,
+        probability=result.probability if scored else None,
+        cut_offs=tuple(bound for bound in bounds if scored and bound is not None),
+        reason=reason,
+        warnings=tuple(filter(None, warnings)),
+        source=source,
+        model=result.model,
+        time=datetime.datetime.now().astimezone(),
+        replaces=replaces,
+    )
+
+
+def withdrawal_of(earlier: Issued, reason: str) -> ResultSummary:
+    return ResultSummary(
+        status="withdrawn",
+        target="",
+        positive="",
+        call=INDETERMINATE,
+        probability=None,
+        cut_offs=(),
+        reason=reason,
+        warnings=(),
+        source="",
+        model=earlier.model,
+        time=datetime.datetime.now().astimezone(),
+        replaces=earlier,
+    )
+
+
+def _without_paths(text: str, study: Study, root: str) -> str:
+    """Known paths go first, the longest before its folders, since they may hold spaces."""
+    files = {str(frame.source) for series in study.series for frame in series.frames}
+    folders = {file.rpartition("/")[0] for file in files}
+    known = {*files, *folders, *map(str, study.files), str(study.path), str(study), root}
+    quoted = sorted((path for path in known if path and path in text), key=len, reverse=True)
+    # A bare name, such as "CT" or "4", is a path only where it opens the text or goes on as one.
+    patterns = [
+        name if "/" in path or path == str(study) else rf"^{name}(?=:)|{name}/"
+        for path, name in ((path, re.escape(path)) for path in quoted)
+    ]
+    any_path = "|".join([*patterns, r"(?:/|[A-Z]:\\)\S"])
+    whole_study = {str(study), str(study.path), root}
+    text = re.sub(
+        rf"(?<![^\s('\"])(?:{any_path}){_REST_OF_PATH}",
+        lambda match: "the study" if match[0] in whole_study else "a file",
+        text,
+    )
+    text = re.sub(r"^(a file|the study)", lambda match: match[0].capitalize(), text)
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())

@@ -1,0 +1,1 @@
+"""Cohorts: patients, labels, matching, inclusion criteria and splits."""

@@ -1,0 +1,375 @@
+"""The cohort table: each patient's images, label and clinical facts."""
+
+import datetime
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pandas as pd
+
+from mmrnet.errors import TableError
+from mmrnet.tables.cohorts.identifiers import id_key, whole_numbers
+from mmrnet.tables.cohorts.ihc import ihc_columns
+from mmrnet.tables.cohorts.label_columns import (
+    label_cells,
+    named_label_columns,
+    usual_label_columns,
+)
+from mmrnet.tables.cohorts.labels import Classes, is_msi_low, map_labels, value_key
+from mmrnet.tables.cohorts.patients import find_patients, patient_columns
+from mmrnet.tables.cohorts.targets import same_target
+from mmrnet.tables.columns import find_column, key, optional_column, words
+from mmrnet.tables.headers import holds_places
+from mmrnet.tables.messages import cell_error, listed, source_of
+from mmrnet.tables.reading import read_table
+from mmrnet.tables.values import parse_dates, parse_ids
+
+TRAIN = "train"
+LABEL_TARGET = "label_target"
+"""The column that names what `label` is the status of."""
+
+_REQUIRED = ("patient_id", "path", "label")
+_OPTIONAL = ("site", "split", "date", LABEL_TARGET)
+_SELECTORS = ("study", "series")
+FILE_COLUMNS = ("mask", "outlines")
+"""The columns that hold paths, which are relative to the folder of their table."""
+_IMAGE_COLUMNS = (*_SELECTORS, *FILE_COLUMNS, "mpp", "segment")
+RESERVED = (*_REQUIRED, *_OPTIONAL, *_IMAGE_COLUMNS)
+"""The columns that mean something to the reader of a cohort table."""
+_TRAIN_SPELLINGS = {
+    name + ending for name in (TRAIN, "training") for ending in ("", "set", "cohort")
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class CohortRow:
+    """An absolute path to images, and the row's other cells under names such as `series`."""
+
+    path: Path
+    cells: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Patient:
+    """One id at one site.
+
+    `split` is "train", the name of a test cohort, or None where the table does not say. `date`
+    is the earliest of the patient's rows. `facts` has every clinical column under the table's own
+    header, `site` included, with "" where no row fills it.
+    """
+
+    id: str
+    label: int
+    site: str = ""
+    split: str | None = None
+    date: datetime.date | None = None
+    rows: tuple[CohortRow, ...] = ()
+    facts: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exclusion:
+    """A patient or a row that is left out. `path` is None where the table gives none.
+
+    `kind` is a short category that holds no identifier, which `reason` may.
+    """
+
+    patient_id: str
+    site: str
+    path: Path | None
+    reason: str
+    kind: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cohort:
+    """The usable patients in the table's order, and sentences on how the table was read."""
+
+    patients: tuple[Patient, ...]
+    classes: Classes
+    notes: tuple[str, ...]
+    excluded: tuple[Exclusion, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Entry:
+    """One row of the table, parsed."""
+
+    number: int
+    id: str
+    site: str
+    label: int | None
+    split: str
+    date: datetime.date | None
+    path: Path | None
+    cells: dict[str, str]
+
+    def excluded(self, reason: str, kind: str) -> Exclusion:
+        return Exclusion(
+            patient_id=self.id, site=self.site, path=self.path, reason=reason, kind=kind
+        )
+
+
+def read_cohort(
+    path: Path | str,
+    *,
+    positive: str | None = None,
+    classes: Classes | None = None,
+    exclude: Sequence[str] = (),
+    label: Sequence[str] = (),
+) -> Cohort:
+    """Read a table with `patient_id`, `path`, `label` and optionally `split`, `date` and `site`.
+
+    `positive` and `classes` are those of `map_labels`. Patients with a label in `exclude` are
+    left out. `label` names another column to take the labels from, or the four columns of the
+    stains for MLH1, PMS2, MSH2 and MSH6. The paths are not opened.
+
+    Raises
+    ------
+    TableError
+        If a column is missing or unreadable, no patient is usable, the labels are of another
+        target than `classes`, or the table could put one patient on both sides of a split.
+    """
+    path = Path(path)
+    label = [label] if isinstance(label, str) else label
+    table = read_table(path, expect=[*_REQUIRED, *label])
+    try:
+        named = optional_column(table, "patient_id") or next(iter(patient_columns(table)), None)
+        headers = {
+            "patient_id": named or find_column(table, "patient_id"),
+            "path": find_column(table, "path"),
+        }
+    except TableError as error:
+        raise TableError(f"{error} 'mmrnet cohort' makes this table from a spreadsheet.") from None
+    headers |= {name: found for name in _OPTIONAL if (found := optional_column(table, name))}
+    blank = pd.Series("", table.index, dtype=str)
+    column = {name: table[headers[name]] if name in headers else blank for name in _OPTIONAL}
+    ids = parse_ids(table[headers["patient_id"]])
+    # A footnote or a total under the table has no id, and what stands in its cells is no label.
+    sources = named_label_columns(table, label) or _label_columns(table)
+    given = label_cells(table[sources].where(ids != "", "", axis=0), sources, positive)
+    labels = given.texts
+    unwanted = {*map(value_key, exclude)}
+    is_unwanted = labels.map(
+        lambda text: (
+            value_key(text) in unwanted or (is_msi_low(text) and any(map(is_msi_low, exclude)))
+        )
+    ).astype(bool)
+    mapped = map_labels(
+        labels.mask(is_unwanted, ""),
+        header=given.header,
+        positive=given.positive,
+        classes=classes,
+        target=_stated_target(column[LABEL_TARGET]) if key(given.header) == "label" else "",
+    )
+    sites = patient_sites(column["site"], ids.map(id_key))
+    people = find_patients(
+        table, headers["patient_id"], sites=sites, labels=mapped.labels, skip=sources
+    )
+    _require_sites(sites, ids)
+    parsed = zip(
+        table.to_dict("index").items(),
+        people.ids.where(ids != "", "").tolist(),
+        sites.tolist(),
+        mapped.labels.tolist(),
+        map(split_name, column["split"].tolist()),
+        parse_dates(column["date"].where(ids != "", "")).tolist(),
+        strict=True,
+    )
+    by_patient = defaultdict(list)
+    for (number, cells), id_, site, class_, split, date in parsed:
+        images = image_path(cells[headers["path"]], path.parent)
+        by_patient[id_, site].append(
+            _Entry(
+                number=number,
+                id=id_,
+                site=site,
+                label=class_,
+                split=split,
+                date=date,
+                path=images,
+                cells=cells,
+            )
+        )
+
+    others = {
+        header: "_".join(words(header)) or header
+        for header in table.columns
+        if header
+        not in (headers["patient_id"], headers["path"], headers.get(LABEL_TARGET), *sources)
+    }
+    if "mask" not in others.values():
+        # Without a mask, a segment is one of the colon or the liver.
+        others |= {header: "table_segment" for header in others if others[header] == "segment"}
+    patients, excluded = [], []
+    for entries in by_patient.values():
+        left_out = _exclusions(entries)
+        if any(is_unwanted[entry.number] for entry in entries):
+            why = "the recipe leaves this label out"
+            left_out = [entry.excluded(why, "label not in the task") for entry in entries]
+        excluded += left_out
+        if len(left_out) < len(entries):
+            patients.append(_patient(entries, others, path))
+    if not patients:
+        raise TableError(
+            f"{path.name} has no usable patient; for one, {excluded[0].reason}. "
+            "Each needs an id, a path and one label."
+        )
+    notes = (*given.notes, *mapped.notes, *_check_splits(patients, "split" in headers, path))
+    if merged := people.ids[(people.ids != whole_numbers(ids)) & (ids != "")].nunique():
+        notes += (f"{merged} patient(s) stand under several ids, and each counts as one patient.",)
+    if repeated := _ids_at_several_sites(patients):
+        if not holds_places(column["site"].tolist()):
+            raise TableError(
+                f"{path.name}: 'site' seems to hold organs, which would make two patients of one. "
+                "Keep 'site' for hospitals, and rename this column to 'location'."
+            )
+        notes += (f"{repeated} id(s) occur at several sites and count as separate patients.",)
+    return Cohort(
+        patients=tuple(patients), classes=mapped.classes, notes=notes, excluded=tuple(excluded)
+    )
+
+
+def _label_columns(table: pd.DataFrame) -> list[str]:
+    if header := optional_column(table, "label"):
+        return [header]
+    stains = ihc_columns(table.columns)
+    if stains and usual_label_columns(table) == stains:
+        return stains
+    raise TableError(
+        f"{source_of(table)} has no column 'label'. Name the column of the labels with "
+        f"--label COLUMN; the headers are {listed(table.columns, limit=20)}."
+    )
+
+
+def _stated_target(column: pd.Series) -> str:
+    names = list(filter(None, column.unique()))
+    if not all(same_target(name, names[0]) for name in names):
+        raise TableError(
+            f"{source_of(column)} holds labels of several targets: {listed(names)}. "
+            "Make one table for each."
+        )
+    return names[0] if names else ""
+
+
+def _require_sites(sites: pd.Series, ids: pd.Series) -> None:
+    keys = ids.map(id_key)
+    for row in ids.index[(sites == "") & (keys != "") & keys.isin(keys[sites != ""])]:
+        where = listed(sorted(set(sites[keys == keys[row]]) - {""}))
+        raise cell_error(ids, row, f"has no site here but is at {where}. Fill in the site.")
+
+
+def patient_sites(column: pd.Series, ids: pd.Series) -> pd.Series:
+    """Give each site one spelling, and a blank cell the one site of the patient's other rows."""
+    sites = one_spelling(column.tolist())
+    named = defaultdict(set)
+    for id_, site in zip(ids.tolist(), sites, strict=True):
+        if id_ and site:
+            named[id_].add(site)
+    only = {id_: min(own) for id_, own in named.items() if len(own) == 1}
+    filled = [site or only.get(id_, "") for id_, site in zip(ids, sites, strict=True)]
+    return pd.Series(filled, column.index, dtype=str)
+
+
+def one_spelling(sites: list[str]) -> list[str]:
+    """Spell each site the same way throughout."""
+    spelling = {site_key(text): text for text in sorted(set(sites), reverse=True)}
+    return [spelling[site_key(text)] for text in sites]
+
+
+def site_key(site: str) -> str:
+    """Reduce a site's name to what its spellings share."""
+    return " ".join(words(site)) or site
+
+
+def split_name(text: str) -> str:
+    """Return a cohort's name in lower case, with any spelling of "train" as that."""
+    return TRAIN if key(text) in _TRAIN_SPELLINGS else " ".join(text.lower().split())
+
+
+def image_path(text: str, folder: Path) -> Path | None:
+    """Return the absolute path that a cell of a table in `folder` names."""
+    if not text:
+        return None
+    # Unlike the methods of Path, these two never raise for a link loop or an unknown user.
+    expanded = os.path.expanduser(text.strip('"').replace("\\", "/"))  # noqa: PTH111
+    return Path(os.path.realpath(folder / expanded))
+
+
+def _exclusions(entries: list[_Entry]) -> list[Exclusion]:
+    """Return an exclusion for each of one patient's rows that cannot be used."""
+    labels = {entry.label for entry in entries} - {None}
+    if not entries[0].id:
+        return [
+            entry.excluded(f"row {entry.number} has no patient id", "no id") for entry in entries
+        ]
+    if not labels:
+        return [entry.excluded(f"row {entry.number} has no label", "no label") for entry in entries]
+    if len(labels) > 1:
+        rows = ", ".join(str(entry.number) for entry in entries if entry.label is not None)
+        return [
+            entry.excluded(f"rows {rows} have conflicting labels", "conflicting labels")
+            for entry in entries
+        ]
+    return [
+        one.excluded(f"row {one.number} has no path", "no images")
+        for one in entries
+        if not one.path
+    ]
+
+
+def _patient(entries: list[_Entry], others: Mapping[str, str], table: Path) -> Patient:
+    first = entries[0]
+    splits = sorted({entry.split for entry in entries} - {""})
+    if len(splits) > 1:
+        raise TableError(
+            f"{table.name}: patient {first.id!r} is in the splits {listed(splits)} (rows "
+            f"{', '.join(str(entry.number) for entry in entries)}). Give all their rows one split."
+        )
+    rows: dict[tuple[object, ...], CohortRow] = {}
+    for entry in entries:
+        if entry.path:
+            cells = {name: entry.cells[header] for header, name in others.items()}
+            for name in FILE_COLUMNS:
+                if file := image_path(cells.get(name, ""), table.parent):
+                    cells[name] = str(file)
+            row = CohortRow(path=entry.path, cells=cells)
+            rows.setdefault(_images_of(row), row)
+    facts = {
+        header: first.site
+        if name == "site"
+        else next(filter(None, (entry.cells[header] for entry in entries)), "")
+        for header, name in others.items()
+        if name not in ("split", "date", *_IMAGE_COLUMNS)
+    }
+    return Patient(
+        id=first.id,
+        site=first.site,
+        label=next(entry.label for entry in entries if entry.label is not None),
+        split=splits[0] if splits else None,
+        date=min((entry.date for entry in entries if entry.date), default=None),
+        rows=tuple(rows.values()),
+        facts=facts,
+    )
+
+
+def _images_of(row: CohortRow) -> tuple[object, ...]:
+    return (row.path, *(row.cells.get(name) for name in _SELECTORS))
+
+
+def _check_splits(patients: list[Patient], has_column: bool, table: Path) -> tuple[str, ...]:
+    blank = [patient.id for patient in patients if patient.split is None]
+    if has_column and len(blank) == len(patients):
+        return ("The 'split' column is empty and is ignored.",)
+    if has_column and blank:
+        raise TableError(
+            f"{table.name}: 'split' is blank for {listed(blank)}. "
+            "Write 'train' or a test cohort's name for every patient, or remove the column."
+        )
+    return ()
+
+
+def _ids_at_several_sites(patients: list[Patient]) -> int:
+    return sum(count > 1 for count in Counter(patient.id for patient in patients).values())

@@ -1,0 +1,1 @@
+"""Fitting a model: the trainer, batches, augmentation, folds and the cache."""

@@ -1,0 +1,66 @@
+"""A frozen encoder's features of each patient, computed once and kept in the cache."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from mmrnet.execution import SCORING, Pool
+from mmrnet.inference.runtime import Runtime, SavedEncoder, open_runtime
+from mmrnet.model.modality import Modality, Progress
+from mmrnet.storage import atomic_write, cache_folder, checksum, digest
+from mmrnet.training.cache import CachedCase
+
+__all__ = ["encode_cohort"]
+
+
+def encode_cohort(
+    weights: Path,
+    modality: Modality,
+    images: Sequence[Sequence[CachedCase]],
+    *,
+    pool: Pool,
+    progress: Progress,
+) -> list[dict[str, Path]]:
+    """Return each patient's file of features for each view, making those that are absent."""
+    saved = SavedEncoder(
+        weights=weights, checksum=checksum(weights), image_shape=modality.image_shape
+    )
+    folder, files = cache_folder("features"), []
+    for cases in images:
+        key = digest([saved.checksum, modality.settings, [case.file.name for case in cases]])
+        files.append({view: folder / f"{key}-{view}.npy" for view in modality.views})
+    pairs = zip(images, files, strict=True)
+    absent = [(cases, own) for cases, own in pairs if not all(map(_is_whole, own.values()))]
+    for done, _ in enumerate(pool.map(_Encode(saved, modality), absent, SCORING), 1):
+        progress("Encoding images", done, len(absent))
+    return files
+
+
+class _Encode:
+    def __init__(self, encoder: SavedEncoder, modality: Modality) -> None:
+        self._encoder, self._modality = encoder, modality
+
+    def __reduce__(self) -> tuple:
+        return _Encode, (self._encoder, self._modality)  # Another process opens its own runtime.
+
+    def __call__(self, patient: tuple[Sequence[CachedCase], dict[str, Path]]) -> None:
+        cases, files = patient
+        bags = [self._modality.bags(case.open()) for case in cases]
+        for view, file in files.items():
+            with atomic_write(file) as draft:
+                np.save(draft, np.concatenate([self._run(bag[view].images) for bag in bags]))
+
+    @cached_property
+    def _run(self) -> Runtime:
+        return open_runtime(self._encoder)
+
+
+def _is_whole(file: Path) -> bool:
+    try:
+        np.load(file, mmap_mode="r")
+        file.touch()  # The least recently used are pruned first.
+    except (OSError, ValueError, EOFError):
+        return False
+    return True

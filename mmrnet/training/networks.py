@@ -1,0 +1,188 @@
+"""Training one network, for one view and one fold, with a tuned or a frozen encoder."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+from mmrnet.execution import Pool
+from mmrnet.inference.runtime import SavedEncoder, open_runtime, torch_runtime
+from mmrnet.model.domain_gate import feature_moments
+from mmrnet.model.encoder import Encoder, new_encoder, save_weights
+from mmrnet.model.folder import SHARED_ENCODER, weight_names
+from mmrnet.model.head import Head
+from mmrnet.model.modality import Modality, Progress, weights_of
+from mmrnet.model.recipe import AugmentConfig, Recipe
+from mmrnet.tables import Fold
+from mmrnet.training.augmentation import augmented
+from mmrnet.training.batches import BagBatches
+from mmrnet.training.cache import CachedCase
+from mmrnet.training.device import best_device, seeded
+from mmrnet.training.features import encode_cohort
+from mmrnet.training.trainer import fit
+
+__all__ = ["Networks"]
+
+
+STANDARDISING_PATIENTS = 1000
+
+
+class Networks:
+    """Trains and runs the networks of one cohort. A patient is an index into `images`.
+
+    A frozen encoder is saved in `work` and run over the cohort here, once; its networks are then
+    heads alone. `strata` gives each patient's level of `training.balance_by`, or "".
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        modality: Modality,
+        images: Sequence[Sequence[CachedCase]],
+        labels: np.ndarray,
+        *,
+        strata: Sequence[str],
+        work: Path,
+        pool: Pool,
+        progress: Progress,
+    ) -> None:
+        self.recipe, self.modality, self.images, self.labels = recipe, modality, images, labels
+        self.groups = np.array([f"{y} {s}" for y, s in zip(labels, strata, strict=True)])
+        self.frozen = recipe.network.frozen
+        self._draws_evenly = recipe.training.balance == "batches" or any(strata)
+        weights = work / SHARED_ENCODER
+        self.shared_weights = [weights] if self.frozen else []
+        if self.frozen:
+            if not weights.exists():
+                with seeded(recipe.seed):
+                    save_weights(new_encoder(recipe.network, modality.image_shape), weights)
+            self._feature_files = encode_cohort(
+                weights, modality, images, pool=pool, progress=progress
+            )
+
+    def steps(self, fold: Fold) -> int:
+        """Return how many steps one network of this fold takes."""
+        return len(self._batches("", fold.fit, 0)) * self.recipe.training.epochs
+
+    def train(
+        self,
+        view: str,
+        number: int,
+        fold: Fold,
+        patients: Sequence[int],
+        *,
+        folder: Path,
+        checkpoint: Path,
+        seed: int,
+        on_step: Callable[[int], None],
+        on_look: Callable[[np.ndarray], None],
+    ) -> tuple[list[float], list[dict[str, float]]]:
+        """Train a network and save it in `folder`. Return its scores of `patients`, and its losses.
+
+        `on_look` is given `feature_moments` each of those patients in turn.
+        """
+        recipe, shape = self.recipe, self.modality.image_shape
+        encoder_name, head_name = weight_names(view, number, frozen=self.frozen)
+        module: nn.Module
+        with seeded(seed):
+            if self.frozen:
+                rng = np.random.default_rng(seed)
+                some = fold.fit[:: math.ceil(len(fold.fit) / STANDARDISING_PATIENTS)]
+                sample = np.concatenate([self._draw(view, patient, 8, rng) for patient in some])
+                module = head = Head(recipe.head, sample.shape[1])
+                head.standardise(sample)
+            else:
+                encoder = new_encoder(recipe.network, shape)
+                head = Head(recipe.head, encoder.width(shape))
+                module = _Tuned(encoder, head, recipe.training.augment)
+
+        prevalence = 0.5 if self._draws_evenly else self.labels[fold.fit].mean()
+
+        def balanced_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+            labels = labels[:, None].expand_as(logits)
+            weights = torch.where(labels > 0, 0.5 / prevalence, 0.5 / (1 - prevalence))
+            return functional.binary_cross_entropy_with_logits(logits, labels, weights)
+
+        history = fit(
+            module,
+            self._batches(view, fold.fit, seed),
+            balanced_loss,
+            recipe.training,
+            held_out=self._batches(view, fold.held_out, seed),
+            seed=seed,
+            checkpoint=checkpoint,
+            device=torch.device("cpu") if self.frozen else best_device(),
+            on_step=on_step,
+        )
+        if not self.frozen:
+            save_weights(encoder, folder / encoder_name)
+            # Converting a network for OpenVINO would not pay for a single pass.
+            saved = SavedEncoder(weights=folder / encoder_name, checksum="", image_shape=shape)
+            run = open_runtime(saved, torch_runtime())
+        marks, weights = {}, {}
+        for patient in patients:
+            bags = []
+            if not self.frozen or recipe.head.pooling == "weighted":
+                bags = [self.modality.bags(case.open())[view] for case in self.images[patient]]
+            parts = (
+                [self._features(view, patient)] if self.frozen else [run(b.images) for b in bags]
+            )
+            features = np.concatenate(parts)
+            marks[patient], weights[patient] = head.marks(features), weights_of(bags)
+            on_look(feature_moments(features))
+        head.level_counts([marks[p] for p in fold.held_out.tolist()], np.random.default_rng(seed))
+        save_weights(head, folder / head_name)
+        scores = [head.view_score(marks[patient], weights[patient]) for patient in patients]
+        return scores, history
+
+    def frozen_look(self, patient: int) -> dict[str, np.ndarray]:
+        """Return a patient's look through the frozen encoder, to which every patient is new."""
+        return {
+            view: feature_moments(self._features(view, patient)) for view in self.modality.views
+        }
+
+    def _batches(self, view: str, patients: np.ndarray, seed: int) -> BagBatches:
+        _, group, sizes = np.unique(self.groups[patients], return_inverse=True, return_counts=True)
+        return BagBatches(
+            lambda patient, count, rng: self._draw(view, patient, count, rng),
+            patients,
+            self.labels,
+            self.recipe.training,
+            seed=seed,
+            shares=len(patients) / len(sizes) / sizes[group] if self._draws_evenly else None,
+        )
+
+    def _draw(self, view: str, patient: int, count: int, rng: np.random.Generator) -> np.ndarray:
+        if self.frozen:
+            features = self._features(view, patient)
+            return features[np.resize(rng.permutation(len(features)), count)]
+        cases = self.images[patient]
+        return self.modality.draw(cases[int(rng.integers(len(cases)))].open(), view, count, rng)
+
+    def _features(self, view: str, patient: int) -> np.ndarray:
+        return _mapped(self._feature_files[patient][view])
+
+
+class _Tuned(nn.Module):
+    """An encoder and a head trained together on bags (bags, images, height, width, channels)."""
+
+    def __init__(self, encoder: Encoder, head: Head, augment: AugmentConfig) -> None:
+        super().__init__()
+        self.encoder = encoder.to(memory_format=torch.channels_last)
+        self.head, self.augment = head, augment
+
+    def forward(self, bags: torch.Tensor) -> torch.Tensor:
+        images = bags.flatten(0, 1)
+        if self.training:
+            images = augmented(images, self.augment)
+        return self.head(self.encoder(images).unflatten(0, bags.shape[:2]))
+
+
+@lru_cache(maxsize=128)  # Each map holds a file open.
+def _mapped(file: Path) -> np.ndarray:
+    return np.asarray(np.load(file, mmap_mode="r"))

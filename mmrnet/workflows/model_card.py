@@ -1,0 +1,162 @@
+"""A model's card and methods, written from its real settings."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from importlib.metadata import version
+
+from mmrnet.inference.predictor import Model
+from mmrnet.model.recipe import Recipe
+from mmrnet.report import RunFacts
+from mmrnet.workflows.preprocessing import PreprocessedCohort
+
+__all__ = ["describe"]
+
+_OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSProp"}
+_SHOWN_FACTS = ("phase", "scanner")
+_POOLINGS = {
+    "mean": "the mean of its images' probabilities",
+    "weighted": "the weighted mean of its images' probabilities",
+    "top-k": "the mean logit of its highest-scoring images",
+    "attention": "a gated-attention mean of its images' logits",
+}
+
+
+def describe(
+    model: Model,
+    intake: PreprocessedCohort,
+    *,
+    notes: tuple[str, ...],
+    split: str = "",
+    runtime: str = "",
+) -> RunFacts:
+    """Return what a report says of a model, and of the images that it was run on.
+
+    `split` says how the patients were divided. `runtime` is what ran the saved model on them.
+    """
+    recipe, manifest, decision = model.recipe, model.manifest, model.manifest.decision
+    network, folds = recipe.network, recipe.split.folds
+    start = (
+        "given" if network.weights else "published pretrained" if network.pretrained else "random"
+    )
+    kept = "frozen, with a head trained on its features" if network.frozen else "fine-tuned"
+    if start == "random" and not network.frozen:
+        kept = "trained"
+    if network.trainable_share < 1 and not network.frozen:
+        kept += f" in the last {network.trainable_share:.0%} of its weight tensors"
+    networks = (
+        f"For each view ({', '.join(model.modality.views)}), {network.name} with {start} weights "
+        f"was {kept}{f', in each of {folds} folds' if folds > 1 else ''}."
+    )
+    scores = "cross-fitted held-out scores" if decision.fusion.method == "gp" else "held-out scores"
+    calibration = (
+        "" if manifest.recalibration else f"Probabilities come from Platt scaling of the {scores}."
+    )
+    rule = f"Positive from a probability of {decision.threshold:.4g}"
+    if recipe.decision.rule == "double":
+        bands = decision.bands if recipe.decision.by else {"all patients": decision.band}
+        rule = "Indeterminate " + "; ".join(
+            f"from {band.low:.4g} to {band.high:.4g} for {level}" for level, band in bands.items()
+        )
+    if not decision.calibration.informative:
+        rule = "It makes no call."
+    limits = []
+    for name, (low, high) in manifest.gate.ranges.items():
+        unit = model.modality.tolerances[name].unit
+        low, high = (max(low, 0), min(high, 100)) if "share" in name else (low, high)
+        limits.append(f"{name} is from {low:.0f} to {high:.0f}{unit}")
+    usual = "; ".join([*limits, "and " * bool(limits) + "its features are usual"])
+    gate = f"A case is declined unless: {usual}." if recipe.gate else "Off"
+    precisions = [f"{name}: {check}." for name, check in manifest.precisions.items()]
+    subjects = "phantoms" if manifest.phantom else "patients"
+    libraries = ", ".join(
+        f"{name} {version(name)}" for name in ("mmrnet", "torch", "timm", "gpytorch")
+    )
+    return RunFacts(
+        classes=manifest.classes,
+        targets=recipe.decision.targets,
+        warnings=model.warnings,
+        notes=notes,
+        cut_offs_from="the patients of the recalibration"
+        if manifest.recalibration
+        else "development patients whom the networks had not been trained on",
+        methods=(
+            split,
+            model.modality.description,
+            _images_read(intake),
+            networks,
+            _training(recipe),
+            f"A view's score was {_POOLINGS[recipe.head.pooling]}.",
+            decision.fusion.note,
+            calibration,
+            manifest.recalibration,
+            f"Patients were scored by the runtime {runtime}."
+            if runtime
+            else "Scoring was in float32.",
+        ),
+        card={
+            "Model id": model.id,
+            "Intended use": "Research only. It does not replace a test on tissue.",
+            **({"Target": f"{manifest.classes.target} status"} if manifest.classes.target else {}),
+            "Output": f"The probability of {manifest.classes.positive}",
+            "Input": model.modality.description,
+            "Made from": f"{manifest.patients} {subjects}",
+            **{
+                f"Development images by {name}": _counted(counts)
+                for name, counts in manifest.acquisition.items()
+                if name in _SHOWN_FACTS
+            },
+            "Made with": f"mmrnet {manifest.mmrnet_version}, preprocessing version "
+            f"{manifest.preprocessing_version}",
+            "Networks": networks,
+            "Fusion": decision.fusion.note,
+            "Decision": rule,
+            "Domain gate": gate,
+            "Precision": " ".join([*precisions, "Otherwise float32."]) if precisions else "float32",
+            **({"Recalibration": manifest.recalibration} if manifest.recalibration else {}),
+            "Limits": "Accuracy is known only for patients and scanners like those tested.",
+            "Software of this run": libraries,
+        },
+    )
+
+
+def _images_read(intake: PreprocessedCohort) -> str:
+    """Say what was really read, where that is more than the recipe tells."""
+    sentences = []
+    phases = Counter(case.about["facts"].get("phase", "") for own in intake.images for case in own)
+    if any(phases):
+        sentences.append(f"The series that were read had these phases: {_counted(phases)}.")
+    if several := [len(own) for own in intake.images if len(own) > 1]:
+        sentences.append(
+            f"{len(several)} of {len(intake.images)} patients had more than one series, study or "
+            f"slide (up to {max(several)}). The images of all of them were pooled into one score."
+        )
+    return " ".join(sentences)
+
+
+def _counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name or 'not known'} ({n})" for name, n in Counter(counts).most_common())
+
+
+def _training(recipe: Recipe) -> str:
+    training = recipe.training
+    bag = min(training.images_per_bag, training.batch_size)
+    images = math.ceil(training.images_per_patient / bag) * bag
+    loss = "class-balanced cross-entropy"
+    if training.balance_by or training.balance == "batches":
+        within = f" in each level of {training.balance_by}" if training.balance_by else ""
+        loss = f"cross-entropy, drawing each class{within} equally often,"
+    momentum = f", momentum {training.momentum:g}" if training.optimizer == "sgd" else ""
+    falling = " falling along a cosine" if training.schedule == "cosine" else ""
+    text = (
+        f"Training minimised {loss} for {training.epochs} epoch(s) of {images} images a patient, "
+        f"in batches of up to {training.batch_size // bag * bag}, by "
+        f"{_OPTIMIZERS[training.optimizer]} (rate {training.learning_rate:g}{falling}{momentum}, "
+        f"weight decay {training.weight_decay:g}, seed {recipe.seed}), and kept the last epoch."
+    )
+    changes = ", ".join(
+        name if limit is True else f"{name} {limit:g}" for name, limit in training.augment if limit
+    )
+    if changes and not recipe.network.frozen:
+        text += f" Images were augmented at random, up to: {changes}."
+    return text

@@ -1,0 +1,168 @@
+"""Joining a CT model and a slide model, on patients who are new to both."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from mmrnet.errors import ModelError, TableError
+from mmrnet.execution import Pool
+from mmrnet.inference.multimodal import MultimodalModel
+from mmrnet.inference.predictor import Model, load_model
+from mmrnet.model.decision import fit_decision
+from mmrnet.model.modality import Progress, silent
+from mmrnet.model.recipe import Recipe
+from mmrnet.model.result import Result
+from mmrnet.report import RunFacts
+from mmrnet.storage import digest
+from mmrnet.tables import (
+    Cohort,
+    Exclusion,
+    Patient,
+    SplitConfig,
+    map_labels,
+    plan_splits,
+    read_cohort,
+    same_target,
+)
+from mmrnet.training.cache_limit import cache_in_use
+from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of
+from mmrnet.workflows.preprocessing import exclusion_of, preprocess_cohort
+from mmrnet.workflows.run_folder import Run, claim, finish, locked
+from mmrnet.workflows.scoring import score_each
+
+__all__ = ["fuse"]
+
+FOLDS = 5
+
+
+def fuse(
+    cohorts: Sequence[str | os.PathLike[str]],
+    models: Sequence[Model | str | os.PathLike[str]],
+    out: str | os.PathLike[str],
+    *,
+    label: Sequence[str] = (),
+    positive: str | None = None,
+    subgroups: Sequence[str] = (),
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Run:
+    """Fit a fusion of two models, and report it by five-fold cross-validation.
+
+    `cohorts` are a table for each of `models`, in the same order. A patient must be in both under
+    one id and site, with one label, and be new to both models. `out/model` is the fused model.
+    """
+    loaded = [one if isinstance(one, Model) else load_model(one) for one in models]
+    members = {model.recipe.modality: model for model in loaded}
+    if not len(members) == len(loaded) == len(cohorts) == 2:
+        raise ModelError("Give two models of different modalities, and a cohort table for each.")
+    classes = [model.manifest.classes for model in loaded]
+    try:
+        names = [classes[1].negative, classes[1].positive]
+        agree = map_labels(names, header="label", classes=classes[0]).labels.tolist() == [0, 1]
+    except TableError:
+        agree = False
+    if not (agree and same_target(classes[0].target, classes[1].target)):
+        targets = " and ".join(
+            f"{one.target} {one.positive} against {one.negative}".strip() for one in classes
+        )
+        raise ModelError(f"The models predict {targets}. Train both on the same labels.")
+    folder = Path(out)
+    tables = [
+        read_cohort(
+            Path(cohort),
+            label=label,
+            positive=positive,
+            classes=model.manifest.classes,
+            exclude=model.recipe.exclude_labels,
+        )
+        for cohort, model in zip(cohorts, loaded, strict=True)
+    ]
+    outputs = Outputs(folder, Path(cohorts[0]), tables[0], subgroups, None)
+    with locked(folder), cache_in_use(), Pool() as pool:
+        excluded: list[Exclusion] = []
+        first, second = (
+            _scored(*pair, excluded, pool, progress) for pair in zip(tables, loaded, strict=True)
+        )
+        pairs = {}
+        for key, (patient, result) in {**second, **first}.items():
+            if key not in first or key not in second:
+                why = ("There is no usable case of the other modality.", "one modality only")
+            elif second[key][0].label != patient.label:
+                why = ("The two tables give different labels.", "conflicting labels")
+            else:
+                pairs[key] = (replace(patient, split=None), [result, second[key][1]])
+                continue
+            excluded.append(exclusion_of(patient, *why))
+        patients = [patient for patient, _ in pairs.values()]
+        results = [own for _, own in pairs.values()]
+        try:
+            plan = plan_splits(patients, SplitConfig(outer_folds=FOLDS), seed=0)
+        except TableError as error:
+            raise TableError(
+                f"{len(patients)} new patients have both modalities. {error}"
+            ) from None
+        scores = np.array([[result.probability for result in own] for own in results])
+        labels = np.array([patient.label for patient in patients])
+        run_key = digest(
+            [[model.id for model in loaded], list(pairs), scores.round(6).tolist(), labels.tolist()]
+        )
+        if claim(folder, run_key, [*OUTPUTS, "model"], overwrite=overwrite):
+            return Run(folder)
+
+        def fitted(without: Sequence[int] | np.ndarray) -> MultimodalModel:
+            kept = np.setdiff1d(np.arange(len(labels)), without).astype(int)
+            return MultimodalModel(members, fit_decision(scores[kept], labels[kept], Recipe()))
+
+        tested = []
+        for number, fit in enumerate(plan.outer, 1):
+            for split, indices in fit.test.items():
+                model = fitted(indices)
+                tested += [
+                    Tested(patients[i], split, model.combined(results[i]), str(number))
+                    for i in indices
+                ]
+        final = fitted([])
+        facts = RunFacts(
+            classes=final.classes,
+            warnings=final.warnings,
+            cut_offs_from="the patients of the other folds",
+            card={
+                "Model id": final.id,
+                "Members": ", ".join(f"{name} {model.id}" for name, model in members.items()),
+                "Fusion": final.decision.fusion.note,
+            },
+            methods=(
+                "Two frozen models' calibrated probabilities were the views, on patients new to "
+                f"both. Fusion, calibration and cut-off were tested in {FOLDS} folds.",
+                final.decision.fusion.note,
+            ),
+            excluded=outputs.exclusions(excluded, patients),
+        )
+        ids = sorted({case.result.model for case in tested})
+        with finish(folder, run_key, {"models": ids, "facts": facts.model_dump(mode="json")}):
+            final.write(folder / "model")
+            outputs.write(tested, excluded, facts)
+    return Run(folder)
+
+
+def _scored(
+    table: Cohort, model: Model, excluded: list[Exclusion], pool: Pool, progress: Progress
+) -> dict[tuple[str, str], tuple[Patient, Result]]:
+    """Return each new, usable patient's result by id and site, and add the rest to `excluded`."""
+    intake = preprocess_cohort(
+        table.patients, model.modality, model=model.manifest, pool=pool, progress=progress
+    )
+    excluded += [*table.excluded, *intake.excluded]
+    scored = {}
+    each = score_each(model, intake.images, pool, progress)
+    for patient, cases, scores in zip(intake.patients, intake.images, each, strict=True):
+        images = [case.open() for case in cases]
+        result = model.result(path_of(patient), images, scores)
+        if result.status == "ok":
+            scored[patient.id, patient.site] = patient, result
+        else:
+            excluded.append(exclusion_of(patient, str(result.reason), result.status))
+    return scored

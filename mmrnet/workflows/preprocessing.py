@@ -1,0 +1,172 @@
+"""Reading a cohort's images into the cache, and setting aside the patients who cannot be used."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date
+from functools import partial
+from pathlib import Path
+
+from mmrnet.errors import ImageError
+from mmrnet.execution import READING, Lost, Pool
+from mmrnet.model.duplicates import same_study
+from mmrnet.model.folder import Manifest
+from mmrnet.model.modality import Modality, Progress
+from mmrnet.storage import digest
+from mmrnet.tables import CohortRow, Exclusion, Patient
+from mmrnet.training.cache import CachedCase, preprocess_once
+
+__all__ = ["PreprocessedCohort", "exclusion_of", "pool_for", "preprocess_cohort"]
+
+log = logging.getLogger(__name__)
+
+LOGGED_EXCLUSIONS = 5
+SAMPLED_PATHS = 20
+READING_LIMIT_S = 600
+FINDING_LIMIT_S = 3600  # Where a network looks for the tumour as the images are read.
+UNUSABLE = "unusable images"
+SEEN = "used to make the model"
+COPY = "copy of another patient"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreprocessedCohort:
+    """`images[i]` belongs to `patients[i]`. `refused` are those whose images could not be read."""
+
+    patients: list[Patient]
+    images: list[list[CachedCase]]
+    refused: list[tuple[Patient, str]]
+    excluded: list[Exclusion]
+
+    @property
+    def key(self) -> str:
+        """A hash of the patients and their images. Moving the files does not change it."""
+        people = [[p.id, p.site, p.label, p.split, p.date, dict(p.facts)] for p in self.patients]
+        images = [[case.fingerprint for case in cases] for cases in self.images]
+        return digest([people, images, [one.patient_id for one in self.excluded]])
+
+
+def pool_for(patients: Sequence[Patient], out: Path, scheduler: object) -> Pool:
+    """Return a pool whose workers must see the output folder and a sample of the images."""
+    sample = patients[:: max(1, len(patients) // SAMPLED_PATHS)]
+    return Pool(scheduler, shared=[out, *(patient.rows[0].path for patient in sample)])
+
+
+def preprocess_cohort(
+    patients: Sequence[Patient],
+    modality: Modality,
+    *,
+    model: Manifest | None = None,
+    pool: Pool,
+    progress: Progress,
+    time_limit_s: float | None = None,
+) -> PreprocessedCohort:
+    """Prepare every row of every patient. A bad one is listed, and stops nothing.
+
+    The same images, or any images of the same study, count once: of the ids that share them, a
+    training patient or else the earliest is kept, and none if their labels disagree. Patients that
+    `model` was made from are left out.
+    """
+    rows = [(index, row) for index, patient in enumerate(patients) for row in patient.rows]
+    images: list[dict[str, CachedCase]] = [{} for _ in patients]
+    faults: list[list[str]] = [[] for _ in patients]
+    excluded: list[Exclusion] = []
+
+    def exclude(patient: Patient, row: CohortRow, reason: str, kind: str) -> None:
+        if len(excluded) < LOGGED_EXCLUSIONS:
+            what = "a study of " * (kind == UNUSABLE and len(patient.rows) > 1)
+            log.warning("Left out %s%s: %s", what, patient.id, reason)
+        excluded.append(
+            Exclusion(
+                patient_id=patient.id, site=patient.site, path=row.path, reason=reason, kind=kind
+            )
+        )
+
+    limit_s = time_limit_s or (FINDING_LIMIT_S if modality.assets else READING_LIMIT_S)
+    # Always in other processes, so that a decoder that crashes or hangs costs only its own row.
+    outcomes = pool.isolated(
+        partial(_read, modality), [row for _, row in rows], READING, limit_s=lambda _: limit_s
+    )
+    for done, ((index, row), (_, outcome)) in enumerate(zip(rows, outcomes, strict=True), 1):
+        if isinstance(outcome, Lost):
+            outcome = f"The process that read {row.path} {outcome.what}, twice. Export it again."
+        if isinstance(outcome, str):
+            faults[index].append(outcome)
+            exclude(patients[index], row, outcome, UNUSABLE)
+        else:
+            images[index][outcome.fingerprint] = outcome
+        progress("Reading images", done, len(rows))
+
+    kept = []
+    sharing, seen = _overlaps([list(own.values()) for own in images], model)
+    for index, (patient, own) in enumerate(zip(patients, images, strict=True)):
+        others = [patients[other] for other in sorted(sharing[index])]
+        if index in seen:
+            reason = "The model was made with these images, or others of the same study."
+            exclude(patient, patient.rows[0], reason, SEEN)
+        elif rival := next((other for other in others if other.label != patient.label), None):
+            reason = f"The same images as {rival.id}, who has the other label."
+            exclude(patient, patient.rows[0], reason, COPY)
+        elif (first := min([patient, *others], key=_precedence)) is not patient:
+            reason = f"The same images as {first.id}, or others of the same study."
+            exclude(patient, patient.rows[0], reason, COPY)
+        elif own:
+            kept.append((patient, [own[fingerprint] for fingerprint in sorted(own)]))
+    return PreprocessedCohort(
+        patients=[patient for patient, _ in kept],
+        images=[own for _, own in kept],
+        refused=[(p, " ".join(faults[i])) for i, p in enumerate(patients) if not images[i]],
+        excluded=excluded,
+    )
+
+
+def exclusion_of(patient: Patient, reason: str, kind: str) -> Exclusion:
+    """Return the record of a patient who is left out whole."""
+    path = patient.rows[0].path
+    return Exclusion(patient_id=patient.id, site=patient.site, path=path, reason=reason, kind=kind)
+
+
+def _overlaps(
+    images: Sequence[Sequence[CachedCase]], model: Manifest | None
+) -> tuple[list[set[int]], set[int]]:
+    """Return the patients who share a study with each, and those who share one with the model.
+
+    Two series that do not overlap are of one study all the same if each matches a third.
+    """
+    from scipy.cluster.hierarchy import DisjointSet  # Here, so that the readers start sooner.
+
+    cases = [(patient, case) for patient, own in enumerate(images) for case in own]
+    owners = defaultdict(set)
+    for patient, case in cases:
+        for fingerprint in case.fingerprints:
+            owners[fingerprint].add(patient)
+    # The model's own studies take the negative numbers.
+    known = [(-n, one) for n, one in enumerate(model.signatures if model else (), 1)]
+    alike = same_study([*((patient, case.signature) for patient, case in cases), *known])
+    seen = {patient for patient, others in alike.items() if min(others, default=0) < 0}
+    seen.update(*(owners.get(mark, ()) for mark in (model.fingerprints if model else ())))
+    sharing = [{other for other in alike.get(n, ()) if other >= 0} for n in range(len(images))]
+    for patient, case in cases:
+        sharing[patient].update(*(owners[fingerprint] for fingerprint in case.fingerprints))
+    groups = DisjointSet(range(len(images)))
+    for patient, others in enumerate(sharing):
+        for other in others:
+            groups.merge(patient, other)
+    sharing = [groups.subset(patient) for patient in range(len(images))]
+    return sharing, seen.union(*(sharing[patient] for patient in seen))
+
+
+def _read(modality: Modality, row: CohortRow) -> CachedCase | str:
+    options = {name: row.cells[name] for name in modality.options if row.cells.get(name)}
+    try:
+        cases = modality.find(row.path, options)
+        if len(cases) > 1:
+            return f"{row.path} holds {len(cases)} studies. Give each row the path of one."
+        return preprocess_once(modality, cases[0])
+    except ImageError as error:
+        return str(error)
+
+
+def _precedence(patient: Patient) -> tuple[bool, date, str, str]:
+    return patient.split != "train", patient.date or date.max, patient.site, patient.id
