@@ -14,11 +14,12 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import mmrnet
-from mmrnet.ct.modality import CtModality
+from mmrnet.ct.modality import CT
 from mmrnet.execution import Pool
-from mmrnet.model.modality import silent
+from mmrnet.gpus import best_device
+from mmrnet.progress import silent
 from mmrnet.tables import Fold, read_cohort
-from mmrnet.training.device import best_device, half_precision
+from mmrnet.training.device import half_precision
 from mmrnet.training.networks import Networks
 from mmrnet.workflows.preprocessing import preprocess_cohort
 
@@ -50,7 +51,7 @@ def our_epoch(networks: Networks, folder: Path) -> float:
 
     options = {"folder": folder, "checkpoint": folder / "checkpoint", "seed": 0}
     try:
-        networks.train("axial", 0, fold, [], on_step=on_step, on_look=print, **options)
+        networks.train("axial", 0, fold, [], on_step=on_step, on_moments=print, **options)
     except _EnoughError:
         return ends[-1] - ends[-2]
     raise RuntimeError("the recipe has too few epochs")
@@ -60,7 +61,9 @@ def plain_epoch(networks: Networks, folder: Path) -> float:
     rng = np.random.default_rng(0)
     for patient, (case, *_) in enumerate(networks.images):
         (own := folder / "png" / str(networks.labels[patient])).mkdir(parents=True, exist_ok=True)
-        for n, image in enumerate(networks.modality.draw(case.open(), "axial", IMAGES_EACH, rng)):
+        for n, image in enumerate(
+            networks.preprocessor.draw(case.open(), "axial", IMAGES_EACH, rng)
+        ):
             cv2.imwrite(str(own / f"{patient}-{n}.png"), image)
     changes = [
         transforms.RandomAffine(10, (0.05, 0.05), (0.9, 1.1)),
@@ -86,15 +89,17 @@ def time_epochs(work: Path) -> tuple[float, float, str]:
     """Return the plain loop's seconds, ours, and what was run. Ours also takes a held-out loss."""
     sizes = {"training.images_per_patient": IMAGES_EACH, "training.batch_size": BATCH}
     recipe = mmrnet.load_recipe("mmrnet", {"network.pretrained": False, **sizes})
-    modality, cohort = CtModality(recipe), read_cohort(subjects.phantom_cohort(work))
+    preprocessor, cohort = CT.preprocessor(recipe, None), read_cohort(subjects.phantom_cohort(work))
     with Pool() as pool, tempfile.TemporaryDirectory() as name:
-        intake = preprocess_cohort(cohort.patients, modality, pool=pool, progress=silent)
-        chosen = np.resize(np.arange(len(intake.patients)), PATIENTS)
+        usable = preprocess_cohort(
+            cohort.patients, CT.finder(recipe), preprocessor, pool=pool, progress=silent
+        )
+        chosen = np.resize(np.arange(len(usable.patients)), PATIENTS)
         networks = Networks(
             recipe,
-            modality,
-            [intake.images[index] for index in chosen],
-            np.array([intake.patients[index].label for index in chosen]),
+            preprocessor,
+            [usable.images[index] for index in chosen],
+            np.array([usable.patients[index].label for index in chosen]),
             strata=[""] * PATIENTS,
             work=Path(name),
             pool=pool,

@@ -26,6 +26,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from wsi_bridge.geometry import TileGeometry
+
 MPP, PATCH_PX, JPEG_PX, BATCH = 0.5, 512, 256, 32
 BRIEF_TRAINING = {
     "training.epochs": 5,
@@ -95,25 +97,27 @@ def macenko(tile: np.ndarray) -> np.ndarray:
     return pixels.clip(0, 255).T.reshape(tile.shape).astype(np.uint8)
 
 
-def with_openslide(slide: Path, layout: np.ndarray, px: int, encode: Callable) -> np.ndarray:
+def with_openslide(slide: Path, tiles_at: TileGeometry, px: int, encode: Callable) -> np.ndarray:
     import openslide
 
     with openslide.OpenSlide(slide) as reader:
         tiles = []
-        for _, x, y, side, _ in layout.astype(int).tolist():
+        for x, y, side in np.column_stack(tiles_at[1:3]).astype(int).tolist():
             tile = macenko(np.array(reader.read_region((x, y), 0, (side, side)).convert("RGB")))
             tiles.append(cv2.resize(tile, (px, px), interpolation=cv2.INTER_AREA))
     starts = range(0, len(tiles), BATCH)
     return np.concatenate([encode(np.stack(tiles[i : i + BATCH])) for i in starts])
 
 
-def with_lazyslide(slide: Path, layout: np.ndarray, px: int, encode: Callable) -> np.ndarray:
+def with_lazyslide(slide: Path, tiles_at: TileGeometry, px: int, encode: Callable) -> np.ndarray:
     import lazyslide
     import wsidata
 
     wsi = wsidata.open_wsi(slide, store=None, attach_thumbnail=False)
-    spec = wsidata.TileSpec.from_wsidata(wsi, px, mpp=MPP * layout[0, 3] / px)
-    wsidata.io.add_tiles(wsi, "tiles", layout[:, 1:3].astype(int), spec, np.zeros(len(layout), int))
+    spec = wsidata.TileSpec.from_wsidata(wsi, px, mpp=MPP * tiles_at.sides_px[0] / px)
+    wsidata.io.add_tiles(
+        wsi, "tiles", tiles_at.corners_xy.astype(int), spec, np.zeros(len(tiles_at.files), int)
+    )
     return lazyslide.tl.feature_extraction(
         wsi, encode, transform=np.array, batch_size=BATCH, pbar=False, return_features=True
     )
@@ -126,24 +130,25 @@ def measure(side: str, slide: Path, folder: Path) -> dict[str, float]:
     import torch
 
     import mmrnet
+    from mmrnet.gpus import best_device
     from mmrnet.model.encoder import load_encoder
     from mmrnet.model.folder import weight_names
     from mmrnet.model.head import load_head
     from mmrnet.model.recipe import load_recipe
-    from mmrnet.training.device import best_device
-    from wsi_bridge.modality import SlideModality
+    from wsi_bridge.modality import SLIDES
 
     model = mmrnet.load_model(folder)
     # Training read two tiles of each patient; prediction takes the default recipe's sample.
-    model.modality = SlideModality(load_recipe(SlideModality.default_recipe))
+    model.preprocessor = SLIDES.preprocessor(load_recipe(SLIDES.default_recipe), None)
     start = time.perf_counter()
-    prepared = model.modality.prepare(model.modality.find(slide, {})[0])
-    facts = {"tiles": len(prepared.pixels), "prepare_s": time.perf_counter() - start}
+    preprocessed = model.preprocessor.preprocess(model.finder.find(slide, {})[0])
+    facts = {"tiles": len(preprocessed.pixels), "prepare_s": time.perf_counter() - start}
 
+    first_few = TileGeometry(*(part[:4] for part in preprocessed.geometry))
     if side == "mmrnet":
-        model.score([replace(prepared, pixels=prepared.pixels[:4], layout=prepared.layout[:4])])
+        model.score([replace(preprocessed, pixels=preprocessed.pixels[:4], geometry=first_few)])
         start = time.perf_counter()
-        model.result(str(slide), [prepared], model.score([prepared]))
+        model.result(str(slide), [preprocessed], model.score([preprocessed]))
         facts["call_s"] = time.perf_counter() - start
         start = time.perf_counter()
         score = model.predict(slide)[0].views["tiles"]
@@ -157,11 +162,11 @@ def measure(side: str, slide: Path, folder: Path) -> dict[str, float]:
             return encoder(torch.as_tensor(tiles).to(best_device())).cpu()
 
         run = with_openslide if side == "openslide" else with_lazyslide
-        px = model.modality.image_shape[0]
-        run(slide, prepared.layout[:4], px, encode)
+        px = model.preprocessor.image_shape[0]
+        run(slide, first_few, px, encode)
         start = time.perf_counter()
-        features = run(slide, prepared.layout, px, encode)
-        score = np.mean([head.view_score(head.marks(features)) for head in heads])
+        features = run(slide, preprocessed.geometry, px, encode)
+        score = np.mean([head.view_score(head.image_logits(features)) for head in heads])
         model.manifest.decision.probability(np.array([[score]]))
     return {
         "seconds": time.perf_counter() - start,

@@ -87,11 +87,11 @@ def study(options: argparse.Namespace) -> Iterator[str]:
     exact = mmrnet.load_model(options.model, runtime=exact_runtime())
     engines = [name for name in ("openvino", "onnxruntime") if find_spec(name) and not gpus_gb()]
     plains = {name: PlainStack(options.model, name) for name in ("eager", *engines)}
-    prepared = model.modality.prepare(model.modality.find(options.study, {})[0])
+    preprocessed = model.preprocessor.preprocess(model.finder.find(options.study, {})[0])
     ours_s, exact_s, floor_s, plain_s, *others_s = in_turns(
         lambda: model.predict(options.study),
         lambda: exact.predict(options.study),
-        lambda: model.score([prepared]),
+        lambda: model.score([preprocessed]),
         *(lambda plain=plain: plain.predict(options.study) for plain in plains.values()),
     )
     note = f"the networks alone take {floor_s:.3g} s"
@@ -105,8 +105,8 @@ def cohort(options: argparse.Namespace) -> Iterator[str]:
     from plain_stack import PlainStack
 
     series = [subjects.phantom_series(options.work, n) for n in range(4 * min(cpu_count(), 8))]
-    plain, modality = PlainStack(options.model), mmrnet.load_model(options.model).modality
-    modality.prepare(modality.find(series[0], {})[0])
+    plain, model = PlainStack(options.model), mmrnet.load_model(options.model)
+    model.preprocessor.preprocess(model.finder.find(series[0], {})[0])
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, MMRNET_CACHE=folder):
         lines = [f"{n},{path.absolute()},{n % 2}" for n, path in enumerate(series)]
         (table := Path(folder, "cohort.csv")).write_text(
@@ -115,7 +115,9 @@ def cohort(options: argparse.Namespace) -> Iterator[str]:
         patients = read_cohort(table).patients
         with Pool() as pool:
             ours_s = seconds(
-                lambda: preprocess_cohort(patients, modality, pool=pool, progress=lambda *_: 0)
+                lambda: preprocess_cohort(
+                    patients, model.finder, model.preprocessor, pool=pool, progress=lambda *_: 0
+                )
             )
         plain_s = seconds(lambda: [plain.convert_and_slice(one, Path(folder)) for one in series])
     yield row(f"Preparing {len(series)} studies", plain_s, ours_s, "8x")

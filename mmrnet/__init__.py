@@ -6,8 +6,6 @@ from mmrnet.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from mmrnet.errors import MmrnetError
-    from mmrnet.inference.multimodal import load_fused
-    from mmrnet.inference.predictor import Model, load_model
     from mmrnet.model.recipe import load_recipe
     from mmrnet.model.result import Result
     from mmrnet.pacs.batching import batch
@@ -24,6 +22,8 @@ if TYPE_CHECKING:
     from mmrnet.workflows.inspection import inspect
     from mmrnet.workflows.monitoring import monitor
     from mmrnet.workflows.multimodal import fuse
+    from mmrnet.workflows.multimodal_model import load_fused
+    from mmrnet.workflows.prediction import Model, load_model
     from mmrnet.workflows.recalibration import calibrate
     from mmrnet.workflows.reporting import write_report
     from mmrnet.workflows.training import train
@@ -57,9 +57,9 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     {
-        "inference.multimodal": ["load_fused"],
+        "workflows.multimodal_model": ["load_fused"],
         "workflows.multimodal": ["fuse"],
-        "inference.predictor": ["Model", "load_model"],
+        "workflows.prediction": ["Model", "load_model"],
         "model.recipe": ["load_recipe"],
         "model.result": ["Result"],
         "errors": ["MmrnetError"],

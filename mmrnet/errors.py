@@ -1,5 +1,7 @@
 """The errors that bad data raises. A bad argument raises `ValueError` or `TypeError` instead."""
 
+from mmrnet.codes import Message, Reason
+
 __all__ = [
     "ImageError",
     "IncompleteError",
@@ -19,12 +21,25 @@ class MmrnetError(Exception):
 class ImageError(MmrnetError):
     """A case's images are missing, damaged, or not of a kind that can be read rightly."""
 
+    code = Reason.UNREADABLE
+
+    def __init__(self, text: str, code: Reason | None = None) -> None:
+        super().__init__(text)
+        self.code = code or self.code
+
+    @property
+    def reason(self) -> Message:
+        """The message with its code, for a result."""
+        return Message(self.code, str(self))
+
 
 class IncompleteError(ImageError):
     """Only a part of a study is there. The rest may be on its way.
 
     `missing` says what shows this, without the study's path and without a remedy.
     """
+
+    code = Reason.INCOMPLETE
 
     def __init__(self, message: str, missing: str = "") -> None:
         super().__init__(message)

@@ -7,8 +7,12 @@ import warnings
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-__all__ = ["Gpu", "gpu_faults", "gpus_gb", "usable_gpus"]
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["Gpu", "best_device", "gpu_faults", "gpus_gb", "usable_gpus"]
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +46,16 @@ def gpus_gb() -> dict[str, float]:
     return {
         names[gpu.index] if any(names) else str(gpu.index): gpu.free_gb for gpu in usable_gpus()
     }
+
+
+def best_device() -> "torch.device":
+    """Return the CPU, or the usable GPU with the most free memory, made torch's current one."""
+    import torch
+
+    for gpu in usable_gpus():
+        torch.cuda.set_device(gpu.index)
+        return torch.device("cuda", gpu.index)
+    return torch.device("cpu")
 
 
 @cache

@@ -10,6 +10,9 @@ import numpy as np
 import pandas as pd
 from scipy import ndimage
 
+from mmrnet import load_recipe
+from mmrnet.ct.modality import CT
+
 CHEAP = {
     "network.name": "test_resnet",
     "network.pretrained": False,
@@ -59,6 +62,12 @@ def usual_umask():
         yield
     finally:
         os.umask(before)
+
+
+def ct(**settings):
+    """The finder and the preprocessor of the default recipe with these changes."""
+    recipe = load_recipe("mmrnet", settings)
+    return CT.finder(recipe), CT.preprocessor(recipe, None)
 
 
 def command(*arguments, **options):

@@ -13,8 +13,8 @@ from pydicom import Dataset, uid
 from pynetdicom import AE, build_context, evt
 
 import mmrnet
-from mmrnet.pacs.peers import protect_replies
 from mmrnet.model.folder import write_model
+from mmrnet.pacs.peers import protect_replies
 
 LOOPBACK = "127.0.0.1"
 STUDY_ROOT_FIND = "1.2.840.10008.5.1.4.1.2.2.1"

@@ -8,7 +8,8 @@ import pydicom
 import tifffile
 from pydicom.uid import ExplicitVRLittleEndian, VLWholeSlideMicroscopyImageStorage, generate_uid
 
-from wsi_bridge.modality import SlideModality
+from wsi_bridge.case_finder import SlideFinder
+from wsi_bridge.preprocessor import SlidePreprocessor
 from wsi_bridge.recipe import SlideRecipe
 
 GLASS = 240
@@ -97,13 +98,16 @@ def write_tiles(folder, count=3, name="{}.png"):
     return folder
 
 
-def modality(**settings):
+find = SlideFinder().find
+
+
+def preprocessor(**settings):
     """Tiles of 64 µm, so that a section of 1024 px has eight rows of eight."""
     slide = {"tile_px": TILE_PX, "image_px": 64, "stain": "none", **settings}
-    return SlideModality(SlideRecipe.model_validate({"slide": slide}))
+    return SlidePreprocessor(SlideRecipe.model_validate({"slide": slide}))
 
 
-def prepare(path, options=None, **settings):
-    reader = modality(**settings)
-    (case,) = reader.find(path, options or {})
-    return reader.prepare(case)
+def preprocess(path, options=None, **settings):
+    reader = preprocessor(**settings)
+    (case,) = find(path, options or {})
+    return reader.preprocess(case)

@@ -12,18 +12,20 @@ LAYERS = [
     "stats",
     "report",
     "dicom",
-    "core",
+    "model",
+    "inference",
+    "training",
     "ct",
-    "workflows",
     "pacs",
+    "workflows",
     "cli",
 ]
 
 
 def test_imports_point_one_way():
     assert {file.parent.name for file in PACKAGE.glob("*/*.py")} == set(LAYERS)
-    for file in [*PACKAGE.glob("*/*.py"), *PACKAGE.glob("[!_]*.py")]:
-        own = LAYERS.index(file.parent.name) if file.parent != PACKAGE else -1
+    for file in [*PACKAGE.glob("*/**/*.py"), *PACKAGE.glob("[!_]*.py")]:
+        own = LAYERS.index(file.relative_to(PACKAGE).parts[0]) if file.parent != PACKAGE else -1
         for node in ast.walk(ast.parse(file.read_bytes())):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             for name in [node.module] if isinstance(node, ast.ImportFrom) else names:

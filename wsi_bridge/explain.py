@@ -10,11 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
-from mmrnet.model.modality import Case, Preprocessed
+from mmrnet.model.cases import Case, Preprocessed
 from mmrnet.report.canvas import COLOURS, house_style, shortened
 from mmrnet.storage import atomic_write, write_json
-from wsi_bridge.cases import Trace, traces
 from wsi_bridge.recipe import SlideConfig
+from wsi_bridge.whole_slides import Trace, traces
 
 __all__ = ["explain"]
 
@@ -26,7 +26,7 @@ DPI = 150
 
 def explain(
     case: Case,
-    prepared: Preprocessed,
+    preprocessed: Preprocessed,
     scores: Mapping[str, np.ndarray],
     stem: Path,
     config: SlideConfig,
@@ -40,10 +40,10 @@ def explain(
     Parameters
     ----------
     scores
-        For the one view, a score from 0 to 1 for each tile of `prepared`.
+        For the one view, a score from 0 to 1 for each tile of `preprocessed`.
     """
     (values,) = scores.values()
-    if prepared.phantom and "phantom" not in notice:
+    if preprocessed.phantom and "phantom" not in notice:
         notice += " The slide is a phantom."
 
     def save(figure: Figure, ending: str) -> None:
@@ -52,14 +52,14 @@ def explain(
             figure.savefig(draft, dpi=DPI, bbox_inches="tight", metadata={"Disclaimer": notice})
 
     with house_style():
-        save(_top_tiles(case, prepared, values), "-top-tiles")
-        for trace in traces(case, config) if case.handle.slides else ():
-            number = f"-slide{trace.index + 1}" if len(case.handle.slides) > 1 else ""
-            own = prepared.layout[:, 0] == trace.index
-            squares = _squares(prepared.layout[own, 1:3], trace.side)
+        save(_top_tiles(case, preprocessed, values), "-top-tiles")
+        for trace in traces(case, config) if case.content.slides else ():
+            number = f"-slide{trace.index + 1}" if len(case.content.slides) > 1 else ""
+            own = preprocessed.geometry.files == trace.index
+            squares = _squares(preprocessed.geometry.corners_xy[own], trace.side)
             save(_heatmap(trace, squares, values[own]), f"{number}-heatmap")
             save(_filters(trace), f"{number}-filters")
-            objects = _objects(squares, values[own], prepared.layout[own, 4], notice)
+            objects = _objects(squares, values[own], preprocessed.geometry.weights[own], notice)
             write_json(objects, Path(f"{stem}{number}.geojson"))
 
 
@@ -115,17 +115,18 @@ def _filters(trace: Trace) -> Figure:
     return figure
 
 
-def _top_tiles(case: Case, prepared: Preprocessed, scores: np.ndarray) -> Figure:
+def _top_tiles(case: Case, preprocessed: Preprocessed, scores: np.ndarray) -> Figure:
     best = np.argsort(-scores, kind="stable")[:TOP_TILES]
     figure = _panels(len(best), 4, 2)
     for panel, index in zip(figure.axes, best, strict=True):
-        file, x, y = (round(value) for value in prepared.layout[index, :3])
-        if case.handle.tiles:
-            place = case.handle.tiles[file].name
+        file = preprocessed.geometry.files[index]
+        x, y = map(round, preprocessed.geometry.corners_xy[index])
+        if case.content.tiles:
+            place = case.content.tiles[file].name
             place = shortened(place if len(place) <= 26 else f"…{place[-25:]}")
         else:
-            place = f"slide {file + 1}, " * (len(case.handle.slides) > 1) + f"x {x}, y {y}"
-        panel.imshow(prepared.pixels[index])
+            place = f"slide {file + 1}, " * (len(case.content.slides) > 1) + f"x {x}, y {y}"
+        panel.imshow(preprocessed.pixels[index])
         panel.set_title(f"{scores[index]:.2f}\n{place}", fontsize="small")
     figure.suptitle(f"The {len(best)} highest scores of {len(scores)} tiles, as the model saw them")
     return figure

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 import tifffile
 
-from mmrnet.model.modality import Progress, silent
+from mmrnet.progress import Progress, silent
 from mmrnet.storage import atomic_write, write_json
 from mmrnet.tables import write_table
-from wsi_bridge.cases import PHANTOM_MARK
+from wsi_bridge.whole_slides import PHANTOM_MARK
 
 __all__ = ["STAINS", "write_demo", "write_slide"]
 

@@ -6,24 +6,24 @@ they are known, `tile_mpp` and `stain`.
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from mmrnet.codes import Caution, Message
 from mmrnet.errors import ImageError, RecipeError
-from mmrnet.model.modality import Preprocessed
+from mmrnet.model.cases import Facts, Preprocessed
 from mmrnet.storage import digest
 from wsi_bridge.finding import MAX_TILE_PX
+from wsi_bridge.geometry import TileGeometry
 from wsi_bridge.pyramids import on_white
 from wsi_bridge.recipe import SlideConfig
 from wsi_bridge.slide import resized
 from wsi_bridge.stain import stain_measures
 
-__all__ = ["Facts", "mismatch", "read_ready_cut", "settled_config", "slide_facts"]
-
-Facts = Mapping[str, str | float]
+__all__ = ["mismatch", "read_ready_cut", "settled_config", "slide_facts"]
 
 SCALE_TOLERANCE = 0.12
 _STATE_THEM = "--set slide.ready_cut.mpp=MICRONS --set slide.ready_cut.stain=macenko (or none)"
@@ -38,10 +38,7 @@ def slide_facts(config: SlideConfig) -> dict[str, str | float]:
 def read_ready_cut(
     folder: Path, files: Sequence[Path], config: SlideConfig, mpp: float | None
 ) -> Preprocessed:
-    """Read up to `max_tiles` of the files, resized and otherwise as they are.
-
-    The first column of the layout is each tile's index in `files`.
-    """
+    """Read up to `max_tiles` of the files, resized and otherwise as they are."""
     # By hash, because the first names of a sorted folder lie in one corner of the slide.
     order = sorted(range(len(files)), key=lambda i: digest(files[i].name))
     tiles: dict[int, np.ndarray] = {}
@@ -61,12 +58,18 @@ def read_ready_cut(
     kept = sorted(tiles)
     known = {"tile_mpp": mpp or config.ready_cut.mpp, "stain": config.ready_cut.stain}
     pixels = np.stack([tiles[index] for index in kept])
+    note = f"Skipped {skipped} unreadable, blank or oblong image(s)."
     return Preprocessed(
         pixels=pixels,
         measures=stain_measures(pixels),
-        layout=np.array([[index, 0, 0, sides[index], 1] for index in kept], float),
+        geometry=TileGeometry(
+            np.array(kept),
+            np.zeros((len(kept), 2)),
+            np.array([sides[n] for n in kept]),
+            np.ones(len(kept)),
+        ),
         source=f"{len(kept)} ready-cut tiles",
-        warnings=(f"Skipped {skipped} unreadable, blank or oblong image(s).",) if skipped else (),
+        warnings=(Message(Caution.IMAGES_SKIPPED, note),) if skipped else (),
         facts={
             "input": "tiles",
             "tiles": len(kept),

@@ -9,9 +9,9 @@ import cv2
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mmrnet.model.modality import Tolerance
+from mmrnet.model.cases import Measure
 
-__all__ = ["TOLERANCES", "Macenko", "fit_macenko", "optical_density", "stain_measures"]
+__all__ = ["MEASURES", "Macenko", "fit_macenko", "optical_density", "stain_measures"]
 
 # The customary target: a column for each stain, the 99th percentile of its amount, and the light.
 REFERENCE_STAINS = np.array([[0.5626, 0.2159], [0.7201, 0.8012], [0.4062, 0.5581]])
@@ -27,7 +27,9 @@ MIN_ANGLE_DEG = 5
 MAX_GAIN = 4.0
 # H&E absorbs green most. Brown, blue and grey stains do not, and normalising would hide that.
 # Past this lead, H&E slides differ only as laboratories do.
-TOLERANCES = {"the lead of green in the light absorbed": Tolerance(8, "%")}
+MEASURES = {
+    "green_excess_percent": Measure("the excess of green absorption over red and blue", 8, "%")
+}
 FULL_LEAD_PERCENT = 15
 
 
@@ -84,11 +86,11 @@ def fit_macenko(tiles: np.ndarray, light: ArrayLike = REFERENCE_LIGHT) -> Macenk
 
 
 def stain_measures(tiles: np.ndarray, light: ArrayLike = REFERENCE_LIGHT) -> dict[str, float]:
-    """Return the figure of `TOLERANCES` for tiles that are not yet normalised."""
+    """Return the figure of `MEASURES` for tiles that are not yet normalised."""
     pixels = np.ascontiguousarray(tiles[:, ::8, ::8]).reshape(1, -1, 3)
     absorbed = optical_density(pixels, light)[0].clip(0, 2).mean(axis=0, dtype=float) + 1e-9
     red, green, blue = 100 * absorbed / absorbed.sum()
-    return dict.fromkeys(TOLERANCES, float(min(green - max(red, blue), FULL_LEAD_PERCENT)))
+    return dict.fromkeys(MEASURES, float(min(green - max(red, blue), FULL_LEAD_PERCENT)))
 
 
 def _extreme_colours(density: np.ndarray) -> np.ndarray:

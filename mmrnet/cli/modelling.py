@@ -233,7 +233,7 @@ def predict(
         fused = mmrnet.load_fused(model, runtime=runtime)
         return _show([fused.predict(*paths, out=out)], fused.classes.positive, as_json)
     loaded = mmrnet.load_model(model, runtime=runtime)
-    if unknown := [name for name in options.keys() - loaded.modality.options if options[name]]:
+    if unknown := [name for name in options.keys() - loaded.finder.options if options[name]]:
         raise typer.BadParameter(f"a {loaded.recipe.modality} model takes no --{unknown[0]}.")
     if segment and not mask:
         raise typer.BadParameter("--segment names a label of a mask. Give --mask too.")

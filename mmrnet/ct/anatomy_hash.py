@@ -13,8 +13,8 @@ from itertools import pairwise
 import cv2
 import numpy as np
 
-from mmrnet.ct.preprocessing import Scan
 from mmrnet.ct.slices import spacing_zyx_mm
+from mmrnet.ct.steps import Scan
 from mmrnet.model.duplicates import HASH_BITS
 
 __all__ = ["anatomy_hash"]

@@ -6,9 +6,9 @@ import cv2
 import numpy as np
 
 from mmrnet.ct.slices import even_indices
-from mmrnet.model.modality import Tolerance
+from mmrnet.model.cases import Measure
 
-__all__ = ["TOLERANCES", "body_mask", "body_measures"]
+__all__ = ["MEASURES", "body_mask", "body_measures"]
 
 TISSUE_HU = -500
 COARSE_MM = 3.0
@@ -19,13 +19,15 @@ MARGIN_MM = 3.0
 SMALLEST_PART = 0.25
 
 # Set to pass the abdomens of the public test data, whichever of them a model is made from.
-TOLERANCES = {
+MEASURES = {
     # A shorter scan may be part of a series whose headers do not show that it was cut.
-    "the length scanned": Tolerance(2.2, " mm", is_ratio=True, wary_below=160),
-    "the body's diameter": Tolerance(1.35, " mm", is_ratio=True),
-    "the share of the length that lies below the lungs": Tolerance(45, "%"),
-    "the share of bone": Tolerance(12, "%"),
-    "soft tissue": Tolerance(55, " HU"),
+    "scan_length_mm": Measure("the length scanned", 2.2, " mm", is_ratio=True, wary_below=160),
+    "body_diameter_mm": Measure("the body's diameter", 1.35, " mm", is_ratio=True),
+    "below_lungs_percent": Measure(
+        "the share of the length that lies below the lungs", 45, "%", bounds=(0, 100)
+    ),
+    "bone_percent": Measure("the share of bone", 12, "%", bounds=(0, 100)),
+    "soft_tissue_hu": Measure("soft tissue", 55, " HU"),
 }
 MEASURED_SLICES = 40
 LUNG_SHARE = 0.15  # Of a slice. Gas in the bowel is darker than lung, or covers less.
@@ -71,7 +73,7 @@ def body_mask(hu_zyx: np.ndarray, spacing_zyx_mm: Sequence[float] | np.ndarray) 
 def body_measures(
     hu_zyx: np.ndarray, mask: np.ndarray, spacing_zyx_mm: np.ndarray
 ) -> dict[str, float]:
-    """Return the figures of `TOLERANCES`, from a volume and its `body_mask`."""
+    """Return the figures of `MEASURES`, from a volume and its `body_mask`."""
     filled = np.flatnonzero(mask.any(axis=(1, 2)))
     inside, areas = [], []
     for z in filled[even_indices(len(filled), MEASURED_SLICES)]:
@@ -89,4 +91,4 @@ def body_measures(
         100 * np.mean(hu > 250),
         np.median(soft if len(soft) > len(hu) / 50 else hu),
     )
-    return dict(zip(TOLERANCES, map(float, figures), strict=True))
+    return dict(zip(MEASURES, map(float, figures), strict=True))

@@ -6,13 +6,32 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from mmrnet.ct.preprocessor import CtPreprocessor, VolumeGeometry
 from mmrnet.ct.slices import AXES, placement, resized
 from mmrnet.dicom import Volume, write_nifti
-from mmrnet.model.modality import Bag, Evidence, Preprocessed
+from mmrnet.model.cases import Bag, Case, Evidence, Preprocessed
 
-__all__ = ["heat_of", "heat_volume", "overlay", "write_heat_nifti"]
+__all__ = ["heat_of", "overlay", "write_heatmaps"]
 
 OVERLAY_PX = 256
+
+
+def write_heatmaps(
+    preprocessor: CtPreprocessor,
+    case: Case,
+    preprocessed: Preprocessed[VolumeGeometry],
+    evidence: Evidence,
+    stem: Path,
+) -> None:
+    """Write `STEM-heatmap.png` and `STEM-heatmap.nii.gz`."""
+    from mmrnet.ct.picture import save_heatmaps
+
+    bags = preprocessor.bags(preprocessed)
+    heats = {v: heat_of(evidence, v, bag, np.arange(len(bag.images))) for v, bag in bags.items()}
+    save_heatmaps(bags, heats, evidence, Path(f"{stem}-heatmap.png"))
+    write_heat_nifti(
+        heat_volume(preprocessed, bags, heats), preprocessed, Path(f"{stem}-heatmap.nii.gz")
+    )
 
 
 def heat_of(evidence: Evidence, view: str, bag: Bag, chosen: np.ndarray) -> np.ndarray:
@@ -27,14 +46,16 @@ def heat_of(evidence: Evidence, view: str, bag: Bag, chosen: np.ndarray) -> np.n
 
 
 def heat_volume(
-    prepared: Preprocessed, bags: Mapping[str, Bag], heats: Mapping[str, np.ndarray]
+    preprocessed: Preprocessed[VolumeGeometry],
+    bags: Mapping[str, Bag],
+    heats: Mapping[str, np.ndarray],
 ) -> np.ndarray:
-    """Return the mean of the views' heat on the prepared grid [z, y, x]."""
-    shape = prepared.pixels.shape
+    """Return the mean of the views' heat on the preprocessed grid [z, y, x]."""
+    shape = preprocessed.pixels.shape
     total = np.zeros(shape, np.float32)
     for view, heat in heats.items():
         planes = np.moveaxis(total, AXES[view], 0)
-        rows, columns = placement(shape, prepared.layout, view, heat.shape[1])
+        rows, columns = placement(shape, preprocessed.geometry.affine, view, heat.shape[1])
         inside = heat[:, rows, columns].astype(np.float32)
         height, width = np.delete(shape, AXES[view])
         cut = np.stack([resized(one, height, width) for one in inside])
@@ -46,9 +67,11 @@ def heat_volume(
     return total / len(heats)
 
 
-def write_heat_nifti(heat_zyx: np.ndarray, prepared: Preprocessed, target: Path) -> None:
+def write_heat_nifti(
+    heat_zyx: np.ndarray, preprocessed: Preprocessed[VolumeGeometry], target: Path
+) -> None:
     """Write the heat, from 0 to 100, on the very grid of the series that was read."""
-    to_mm, source_to_mm, shape = prepared.layout[:4], prepared.layout[4:8], prepared.layout[8, :3]
+    to_mm, source_to_mm, shape = preprocessed.geometry
     # Preparation only swaps, flips, crops and scales axes, so each can be resampled by itself.
     to_prepared = np.linalg.inv(to_mm) @ source_to_mm
     axes = np.abs(to_prepared[:3, :3]).argmax(axis=0)
@@ -62,7 +85,7 @@ def write_heat_nifti(heat_zyx: np.ndarray, prepared: Preprocessed, target: Path)
         plane = planes[below] + (place - below) * (planes[below + 1] - planes[below])
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
         target_plane[:] = cv2.warpAffine(plane, in_plane, size, flags=flags).round()
-    write_nifti(Volume(hu=resampled.T, affine=source_to_mm, phantom=prepared.phantom), target)
+    write_nifti(Volume(hu=resampled.T, affine=source_to_mm, phantom=preprocessed.phantom), target)
 
 
 def overlay(image: np.ndarray, heat: np.ndarray, side_px: int = OVERLAY_PX) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mmrnet.ct.preprocessing import Scan
+from mmrnet.ct.steps import Scan
 from mmrnet.dicom.reading.geometry import axes_of, depths_of
 from mmrnet.dicom.reading.series import Series
 

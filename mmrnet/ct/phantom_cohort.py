@@ -12,7 +12,7 @@ from pydicom.uid import CTImageStorage, ExplicitVRLittleEndian
 
 from mmrnet.ct.phantom import Abdomen, random_abdomen
 from mmrnet.dicom import Volume, write_nifti
-from mmrnet.model.modality import Progress, silent
+from mmrnet.progress import Progress, silent
 from mmrnet.storage import atomic_write
 from mmrnet.tables import write_table
 

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from mmrnet.ct.slices import SIDES, even_indices
-from mmrnet.model.modality import Bag, Evidence
+from mmrnet.model.cases import Bag, Evidence
 from mmrnet.storage import atomic_write
 
 __all__ = ["save_heatmaps", "save_views"]

@@ -1,4 +1,4 @@
-"""Cutting square images out of a prepared volume.
+"""Cutting square images out of a preprocessed volume.
 
 A volume here is uint8 and indexed [z, y, x], running towards the head, the back and the patient's
 left. Images are as a radiologist sees them: axial and coronal with the patient's left on the
@@ -10,7 +10,7 @@ from typing import Literal
 import cv2
 import numpy as np
 
-from mmrnet.model.modality import Bag
+from mmrnet.model.cases import Bag
 
 __all__ = [
     "AXES",

@@ -15,11 +15,11 @@ from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.transforms import Compose, MapTransform, Transform
 
-from mmrnet.ct import preprocessing
+from mmrnet.ct import steps
 from mmrnet.ct.recipe import CtConfig
 from mmrnet.ct.slices import slice_views
 from mmrnet.dicom import SelectionRules, Study, read_ct
-from mmrnet.model.modality import Bag
+from mmrnet.model.cases import Bag
 
 __all__ = [
     "CropToBody",
@@ -85,16 +85,14 @@ class LoadCTd(MapTransform):
 
 
 class _Preprocess(Transform):
-    """One of the steps of `preprocessing`."""
+    """One of the steps of `steps`."""
 
-    def __init__(self, step: preprocessing.Step) -> None:
+    def __init__(self, step: steps.Step) -> None:
         self.step = step
 
     def __call__(self, data: MetaTensor) -> MetaTensor:
         name = data.meta.get("filename_or_obj", "The volume")
-        scan = self.step(
-            preprocessing.Scan(voxels=_zyx(data), affine=data.affine.numpy(), name=name)
-        )
+        scan = self.step(steps.Scan(voxels=_zyx(data), affine=data.affine.numpy(), name=name))
         meta = {key: value for key, value in data.meta.items() if key != "affine"}
         meta |= {"measures": scan.measures} if scan.measures else {}
         return MetaTensor(torch.from_numpy(scan.voxels.T)[None], torch.tensor(scan.affine), meta)
@@ -104,14 +102,14 @@ class OrientLPS(_Preprocess):
     """Flip and swap axes to run left, back and up."""
 
     def __init__(self) -> None:
-        super().__init__(preprocessing.orient_lps)
+        super().__init__(steps.orient_lps)
 
 
 class CropToBody(_Preprocess):
     """Crop an LPS volume in HU to the body, and turn what lies outside it into air."""
 
     def __init__(self) -> None:
-        super().__init__(preprocessing.crop_to_body)
+        super().__init__(steps.crop_to_body)
 
 
 class CropToMask(_Preprocess):
@@ -122,21 +120,21 @@ class CropToMask(_Preprocess):
     """
 
     def __init__(self, mask: str | os.PathLike[str], segment: str | int | None = None) -> None:
-        super().__init__(partial(preprocessing.crop_to_mask, mask=mask, segment=segment))
+        super().__init__(partial(steps.crop_to_mask, mask=mask, segment=segment))
 
 
 class Window(_Preprocess):
     """Map HU from `low_hu` to `high_hu` onto uint8."""
 
     def __init__(self, low_hu: float, high_hu: float) -> None:
-        super().__init__(partial(preprocessing.window, low_hu=low_hu, high_hu=high_hu))
+        super().__init__(partial(steps.window, low_hu=low_hu, high_hu=high_hu))
 
 
 class Shrink(_Preprocess):
     """Average a volume down until its wider in-plane side has at most `image_px` voxels."""
 
     def __init__(self, image_px: int) -> None:
-        super().__init__(partial(preprocessing.shrink, image_px=image_px))
+        super().__init__(partial(steps.shrink, image_px=image_px))
 
 
 class SliceViews(Transform):
@@ -161,7 +159,7 @@ def preparation(
 ) -> Compose:
     """Return the path from a study to the volume that training and prediction both slice."""
     load = LoadCT(config.selection, series=series, dtype=None)
-    return Compose([load, *map(_Preprocess, preprocessing.steps(config, mask, segment))])
+    return Compose([load, *map(_Preprocess, steps.steps(config, mask, segment))])
 
 
 def _zyx(data: MetaTensor) -> np.ndarray:

@@ -135,7 +135,9 @@ def serve(descriptor: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A service manager sends it to every process.
     # Only the networks' own warnings get out. Others may hold paths and tags that name a patient.
     logging.getLogger().addHandler(handler := logging.StreamHandler())
-    handler.addFilter(logging.Filter("mmrnet.core"))
+    handler.addFilter(
+        lambda record: record.name.startswith(("mmrnet.training", "mmrnet.inference"))
+    )
     logging.disable(logging.INFO)
     tune_process()
     pipe, calls = Connection(descriptor), SimpleQueue[Call]()

@@ -42,7 +42,7 @@ def activation_maps(encoder: Encoder, heads: list[Head], images: np.ndarray) -> 
     with encoder.backbone.get_submodule(stage["module"]).register_forward_hook(cut):
         for batch in torch.tensor(images).split(IMAGES_AT_ONCE):
             features = encoder(batch.to(encoder.mean.device)).cpu()
-            logit = torch.stack([head.logits_of(features)[:, 0].sum() for head in heads]).mean()
+            logit = torch.stack([head.logits(features)[:, 0].sum() for head in heads]).mean()
             activation = seen.pop()
             shares = activation.detach() * torch.autograd.grad(logit, activation)[0]
             maps.append(_as_map(shares, stage["num_chs"]).cpu())

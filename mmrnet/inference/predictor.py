@@ -2,39 +2,41 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
-import numpy as np
-
-from mmrnet.errors import ImageError, ModelError
+from mmrnet.codes import NO_SIGNAL_WARNING, PHANTOM_WARNING, Message, Reason
+from mmrnet.errors import ModelError
 from mmrnet.hardware import RuntimeName, limit_threads
 from mmrnet.inference.scorer import Scorer, Scores
+from mmrnet.model.cases import Case, Evidence, Preprocessed
 from mmrnet.model.folder import MANIFEST, Manifest, read_manifest
-from mmrnet.model.modality import Case, Evidence, Preprocessed, modality_named
+from mmrnet.model.modality import modality_named
 from mmrnet.model.recipe import parse_recipe
 from mmrnet.model.result import Result
-from mmrnet.notices import NO_SIGNAL_WARNING, PHANTOM_WARNING
 from mmrnet.tables import level_key
 
-__all__ = ["Model", "load_model"]
+__all__ = ["Predictor", "Subtype"]
 
 Subtype = str | Mapping[str, str]
 
 
-class Model:
-    """Use `load_model` to get one. The networks are loaded when they are first needed."""
+class Predictor:
+    """Scores preprocessed cases, and makes their results. The networks load when first needed."""
 
     def __init__(self, folder: Path, model_id: str, manifest: Manifest, runtime: RuntimeName):
         self.folder, self.id, self.manifest = folder, model_id, manifest
         self.recipe = parse_recipe(manifest.recipe)
-        self.modality = modality_named(self.recipe.modality)(self.recipe, folder)
-        if manifest.preprocessing_version != self.modality.preprocessing_version:
+        self.modality = modality_named(self.recipe.modality)
+        self.finder = self.modality.finder(self.recipe)
+        self.preprocessor = self.modality.preprocessor(self.recipe, folder)
+        if manifest.preprocessing_version != self.preprocessor.version:
             raise ModelError(
                 f"The model in {folder} was trained with preprocessing version "
                 f"{manifest.preprocessing_version}, which this mmrnet does not have. Install "
-                f"mmrnet {manifest.mmrnet_version} or later."
+                f"mmrnet {manifest.mmrnet_version}."
             )
         self.runtime = runtime
         self.files = {name: folder / name for name in manifest.checksums}
@@ -43,17 +45,36 @@ class Model:
             self.files,
             manifest.checksums,
             self.recipe,
-            self.modality.image_shape,
+            self.preprocessor.image_shape,
             runtime,
             approved,
         )
 
+    @classmethod
+    def load(
+        cls, folder: "Self | str | os.PathLike[str] | None", *, runtime: RuntimeName = "auto"
+    ) -> Self:
+        """Open a model folder, the run folder around it or `$MMRNET_MODEL`, unless given a model."""
+        if not isinstance(folder, str | os.PathLike | None):
+            return folder
+        folder = folder or os.environ.get("MMRNET_MODEL")
+        if not folder:
+            raise ModelError(
+                "No model: give --model DIR or set MMRNET_MODEL. None ships with mmrnet; "
+                "'mmrnet train' makes one, and 'mmrnet demo' makes one from phantoms."
+            )
+        limit_threads()
+        path = Path(folder)
+        if (path / "model" / MANIFEST).is_file():
+            path /= "model"
+        return cls(path, *read_manifest(path), runtime)
+
     def __reduce__(self) -> tuple:
         """Have another process open the folder for itself."""
-        return _reopened, (self.folder.absolute(), self.runtime, self.id)
+        return _reopened, (type(self), self.folder.absolute(), self.runtime, self.id)
 
     @property
-    def warnings(self) -> tuple[str, ...]:
+    def warnings(self) -> tuple[Message, ...]:
         """What every output of this model must say."""
         applies = {
             PHANTOM_WARNING: self.manifest.phantom,
@@ -63,115 +84,50 @@ class Model:
 
     def start(self) -> RuntimeName:
         """Load the networks now, and not with the first case. Return the runtime that runs them."""
-        return self._networks.start(self.modality.views)
+        return self._networks.start(self.preprocessor.views)
 
-    def predict(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        subtype: Subtype = "",
-        out: Path | None = None,
-        **options: str | None,
-    ) -> list[Result]:
-        """Return one result for each case under `path`.
-
-        A case that cannot be read is a result too, with the status `refused` and the reason.
-
-        Parameters
-        ----------
-        path
-            For CT: a folder or zip of DICOM files, or a NIfTI, NRRD or MHA file.
-        subtype
-            For a model with cut-offs for each subtype: that of all the cases, or a mapping to it
-            from patient id, accession number, or the name of the case's folder or file.
-        out
-            A folder in which to save each result, with pictures of what was scored.
-        **options
-            Choices for the modality. For CT, `series` overrides the choice of series.
-        """
-        return list(self.predict_each(path, subtype=subtype, out=out, **options))
-
-    def predict_each(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        subtype: Subtype = "",
-        out: Path | None = None,
-        **options: str | None,
-    ) -> Iterator[Result]:
-        """Yield the results of `predict`, each as soon as it is known."""
-        if unknown := {name for name in options if options[name]} - self.modality.options:
-            raise TypeError(f"a {self.recipe.modality} model takes no option {sorted(unknown)}")
-        try:
-            cases = self.modality.find(Path(path), {k: str(v) for k, v in options.items() if v})
-        except ImageError as error:
-            refusal = self.refusal(str(path), str(error))
-            if out:
-                refusal.save(Path(out))
-            yield refusal
-            return
-        for case in cases:
-            yield self.predict_case(case, subtype=subtype, out=out)
-
-    def predict_case(self, case: Case, *, subtype: Subtype = "", out: Path | None = None) -> Result:
-        """Return the result of a case that the modality has found."""
-        try:
-            prepared = self.modality.prepare(case)
-        except ImageError as error:
-            refusal = self.refusal(str(case.path), str(error), case.identifiers)
-            if out:
-                refusal.save(Path(out))
-            return refusal
-        result, scores = self.predict_prepared(case, prepared, subtype=subtype)
-        if out:
-            stem = result.save(Path(out)).with_suffix("")
-            if result.status != "refused":
-                self.modality.explain(case, prepared, result, self._evidence(scores, result), stem)
-        return result
-
-    def predict_prepared(
-        self, case: Case, prepared: Preprocessed, *, subtype: Subtype = ""
+    def predict_preprocessed(
+        self, case: Case, preprocessed: Preprocessed, *, subtype: Subtype = ""
     ) -> tuple[Result, Scores]:
-        """Return the result of a case that the modality has prepared, and the scores behind it."""
+        """Return the result of a preprocessed case, and the scores behind it."""
         level = subtype if isinstance(subtype, str) else _looked_up(case, subtype)
-        scores = self.score([prepared])
-        result = self.result(str(case.path), [prepared], scores, level)
-        return replace(result, identifiers={**case.identifiers, **prepared.identifiers}), scores
-
-    def picture(self, prepared: Preprocessed, scores: Scores) -> np.ndarray | None:
-        """Return a small RGB heatmap of a case, if the modality draws one."""
-        return self.modality.picture(prepared, self._evidence(scores))
+        scores = self.score([preprocessed])
+        result = self.result(str(case.path), [preprocessed], scores, level)
+        return replace(result, identifiers={**case.identifiers, **preprocessed.identifiers}), scores
 
     def score(self, images: Sequence[Preprocessed]) -> Scores:
-        """Run the networks on one patient's prepared images."""
-        return self._networks.score([self.modality.bags(prepared) for prepared in images])
+        """Run the networks on one patient's preprocessed images."""
+        return self._networks.score(
+            [self.preprocessor.bags(preprocessed) for preprocessed in images]
+        )
 
     def result(
         self, path: str, images: Sequence[Preprocessed], scored: Scores, subtype: str = ""
     ) -> Result:
         """Turn a patient's scores into the answer."""
-        views = {view: scored.views[view] for view in self.modality.views}
+        views = {view: scored.views[view] for view in self.preprocessor.views}
         if not all(map(math.isfinite, views.values())):
-            return self.refusal(path, f"The networks gave no finite score for {path}.")
-        result = self.manifest.decision.result(
+            text = f"The networks gave no finite score for {path}."
+            return self.refusal(path, Message(Reason.NOT_FINITE, text))
+        objections = [
+            self.preprocessor.objection(one.facts, self.manifest.acquisition) for one in images
+        ]
+        if self.recipe.gate:
+            measured = [one.measures for one in images]
+            objections.append(
+                self.manifest.gate.objection(measured, scored.moments, self.preprocessor.measures)
+            )
+        return self.manifest.decision.result(
             views,
             self.manifest.classes,
             self.recipe.decision,
             subtype,
+            list(filter(None, objections)),
             path=path,
             warnings=(*self.warnings, *dict.fromkeys(w for p in images for w in p.warnings)),
-            source=" + ".join(prepared.source for prepared in images),
-            target=self.manifest.classes.target,
+            source=" + ".join(preprocessed.source for preprocessed in images),
             model=self.id,
         )
-        measures, tolerances = [one.measures for one in images], self.modality.tolerances
-        unlike = self.manifest.gate.objection(measures, scored.look, tolerances)
-        objections = [self.modality.objection(one, self.manifest.acquisition) for one in images]
-        reasons = dict.fromkeys(filter(None, [*objections, self.recipe.gate and unlike]))
-        if reasons:
-            reason = " ".join(map(str, reasons))
-            return replace(result, status="out-of-domain", call="indeterminate", reason=reason)
-        return result
 
     def refusal(
         self, path: str, reason: str, identifiers: Mapping[str, str] | None = None
@@ -188,7 +144,8 @@ class Model:
             model=self.id,
         )
 
-    def _evidence(self, scores: Scores, result: Result | None = None) -> Evidence:
+    def evidence(self, scores: Scores, result: Result | None = None) -> Evidence:
+        """Return what lies behind a result, for its pictures."""
         declined = ["Out of domain: no finding."] if result and result.status != "ok" else []
         target = self.manifest.classes.target
         return Evidence(
@@ -201,8 +158,10 @@ class Model:
         )
 
 
-def _reopened(folder: Path, runtime: RuntimeName, model_id: str) -> Model:
-    model = load_model(folder, runtime=runtime)
+def _reopened(
+    kind: type[Predictor], folder: Path, runtime: RuntimeName, model_id: str
+) -> Predictor:
+    model = kind.load(folder, runtime=runtime)
     if model.id != model_id:
         raise ModelError(f"The model in {folder} was changed while in use. Start again.")
     return model
@@ -212,29 +171,3 @@ def _looked_up(case: Case, subtypes: Mapping[str, str]) -> str:
     """Return a case's subtype, or "" if it has none or its names disagree."""
     found = {level_key(subtypes[name]) for name in case.names if name in subtypes}
     return found.pop() if len(found) == 1 else ""
-
-
-def load_model(
-    folder: str | os.PathLike[str] | None = None, *, runtime: RuntimeName = "auto"
-) -> Model:
-    """Open a model folder, or the run folder around it. The default is `$MMRNET_MODEL`.
-
-    `runtime="auto"` takes the fastest number format that this machine has and that the model passed
-    its check in. `torch` is the float32 reference on the CPU. The manual lists the others.
-
-    Raises
-    ------
-    ModelError
-        If there is no model, or any of its files is damaged.
-    """
-    folder = folder or os.environ.get("MMRNET_MODEL")
-    if not folder:
-        raise ModelError(
-            "No model: give --model DIR or set MMRNET_MODEL. None ships with mmrnet; "
-            "'mmrnet train' makes one, and 'mmrnet demo' makes one from phantoms."
-        )
-    limit_threads()
-    path = Path(folder)
-    if (path / "model" / MANIFEST).is_file():
-        path /= "model"
-    return Model(path, *read_manifest(path), runtime)

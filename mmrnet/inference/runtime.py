@@ -115,7 +115,7 @@ class _Torch:
     def __init__(self, encoder: SavedEncoder, name: RuntimeName) -> None:
         import torch
 
-        from mmrnet.training.device import best_device
+        from mmrnet.gpus import best_device
 
         self.name, self.half = name, name == "cuda-float16"
         self.device = torch.device("cpu") if name == "torch" else best_device()

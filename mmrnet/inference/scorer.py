@@ -1,4 +1,4 @@
-"""A model's networks, loaded when they are first needed."""
+"""The one scorer: from a patient's bags, through each fold's networks, to each view's score."""
 
 import threading
 from collections import defaultdict
@@ -11,24 +11,42 @@ import numpy as np
 
 from mmrnet.hardware import RuntimeName
 from mmrnet.inference.runtime import SavedEncoder, open_runtime
+from mmrnet.model.cases import Bag, weights_of
 from mmrnet.model.domain_gate import FeatureMoments, feature_moments
 from mmrnet.model.folder import int8_name, weight_names
-from mmrnet.model.modality import Bag, weights_of
 from mmrnet.model.recipe import Recipe
 
 if TYPE_CHECKING:
     from mmrnet.model.head import Head
 
-__all__ = ["Scorer", "Scores"]
+__all__ = ["Scorer", "Scores", "ViewLogits"]
 
 
 class Scores(NamedTuple):
-    """For each view: its score, its look for the gate, and each image's score from 0 to 1."""
+    """For each view: its score, its feature moments, and each image's score from 0 to 1."""
 
     views: dict[str, float]
-    look: FeatureMoments
+    moments: FeatureMoments
     images: dict[str, np.ndarray]
     runtime: RuntimeName = "torch"
+
+
+class ViewLogits:
+    """What the heads on one encoder make of one view's features (images, features).
+
+    Training keeps these for every patient that it scores, so they do not hold the features.
+    """
+
+    def __init__(self, heads: Sequence["Head"], features: np.ndarray, weights: np.ndarray | None):
+        self.logits = {head: head.image_logits(features) for head in heads}
+        self._weights = weights
+
+    def scores(self) -> list[list[float]]:
+        """Return, for each head, the view's score followed by that of each image, from 0 to 1."""
+        return [
+            [head.view_score(logits, self._weights), *(1 + np.tanh(logits[:, 0] / 2)) / 2]
+            for head, logits in self.logits.items()
+        ]
 
 
 class Scorer:
@@ -64,21 +82,18 @@ class Scorer:
     def score(self, bags: Sequence[Mapping[str, Bag]], fold: int | None = None) -> Scores:
         """Score the bags of one patient's cases together, by one fold's networks or by all."""
         views, images = {}, {}
-        look: dict[str, np.ndarray] = {}
+        moments: dict[str, np.ndarray] = {}
         with self._turn:
             for view in bags[0]:
                 own, folds = [one[view] for one in bags], []
                 for encoder, heads in self._networks(view, fold).items():
                     run = self._runtime(encoder)
                     features = np.concatenate([run(bag.images) for bag in own])
-                    look.setdefault(view, feature_moments(features))
-                    for head in heads:
-                        marks = head.marks(features)
-                        pooled = head.view_score(marks, weights_of(own))
-                        folds.append([pooled, *(1 + np.tanh(marks[:, 0] / 2)) / 2])
+                    moments.setdefault(view, feature_moments(features))
+                    folds += ViewLogits(heads, features, weights_of(own)).scores()
                 means = np.mean(folds, axis=0)
                 views[view], images[view] = float(means[0]), means[1:]
-        return Scores(views, look, images, run.name)
+        return Scores(views, moments, images, run.name)
 
     def start(self, views: Sequence[str]) -> RuntimeName:
         """Make every network ready to run, and return the name of the runtime."""

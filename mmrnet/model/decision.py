@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
+from mmrnet.codes import Message, Reason
 from mmrnet.model.fusion import Fusion, fit_fusion
 from mmrnet.model.recipe import DecisionConfig, Recipe
 from mmrnet.model.result import Result
@@ -50,27 +51,35 @@ class Decision(BaseModel, frozen=True, extra="forbid"):
         classes: Classes,
         config: DecisionConfig,
         subtype: str = "",
+        objections: Sequence[Message] = (),
         **about: Any,
     ) -> Result:
-        """Return the figures and call for one patient's view scores, and the rest `about`."""
+        """Return the figures and call for one patient's view scores, and the rest `about`.
+
+        With any `objections` the case is out of domain, and gets no call.
+        """
         scores = np.array([list(views.values())])
         probability = float(self.probability(scores)[0])
         variance = float(self.fusion.variance_at(scores)[0])
         band = self.bands.get(level_key(subtype)) if config.by else self.band
         applied = band if config.rule == "double" else Band(low=self.threshold, high=self.threshold)
         call, reason = "indeterminate", None
-        if not self.calibration.informative:
-            reason = "The model cannot tell the classes apart."
+        if objections:
+            reason = Message(objections[0].code, " ".join(dict.fromkeys(objections)))
+        elif not self.calibration.informative:
+            reason = Message(Reason.NO_SIGNAL, "The model cannot tell the classes apart.")
         elif applied is None:
             known = ", ".join(self.bands) or "none"
             given = f"{subtype!r} has no cut-offs" if subtype else "is not given (--subtype)"
-            reason = f"The {config.by} {given}. This model has cut-offs for: {known}."
+            text = f"The {config.by} {given}. This model has cut-offs for: {known}."
+            reason = Message(Reason.NO_CUT_OFF, text)
         elif applied.low <= probability < applied.high:
-            reason = "The probability lies in the uncertain band."
+            reason = Message(Reason.UNCERTAIN, "The probability lies in the uncertain band.")
         else:
             call = classes.positive if probability >= applied.high else classes.negative
         return Result(
-            status="ok",
+            status="out-of-domain" if objections else "ok",
+            target=classes.target,
             probability=probability,
             call=call,
             reason=reason,

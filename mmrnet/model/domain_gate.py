@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from pydantic import BaseModel
 
-from mmrnet.model.modality import Tolerance
+from mmrnet.codes import Message, Reason
+from mmrnet.model.cases import Measure
 
 __all__ = ["FeatureMoments", "Gate", "feature_moments", "fit_gate", "gate_sample"]
 
@@ -16,7 +17,7 @@ LEAST_LIMIT = 1.0
 DISTANCE_MARGIN = 1.3
 FEW_PATIENTS = 10
 NEAR = 0.9
-MAX_PATIENTS = 2000  # Their looks are held in memory together.
+MAX_PATIENTS = 2000  # Their feature moments are held in memory together.
 
 FeatureMoments = Mapping[str, np.ndarray]
 """For each view, the mean and the mean square of a case's features: (2, features)."""
@@ -28,7 +29,7 @@ def feature_moments(features: np.ndarray) -> np.ndarray:
 
 
 def gate_sample(patients: int) -> np.ndarray:
-    """Return the indices of the patients whose looks a gate is fitted on: all, or a sample."""
+    """Return the indices of the patients whose features a gate is fitted on: all, or a sample."""
     return np.linspace(0, patients - 1, min(patients, MAX_PATIENTS)).round().astype(int)
 
 
@@ -42,63 +43,65 @@ class Gate(BaseModel, frozen=True, extra="forbid"):
 
     def objection(
         self,
-        measures: Sequence[Mapping[str, float]],
-        look: FeatureMoments,
-        tolerances: Mapping[str, Tolerance],
-    ) -> str | None:
+        cases: Sequence[Mapping[str, float]],
+        moments: FeatureMoments,
+        measures: Mapping[str, Measure],
+    ) -> Message | None:
         """Say how a patient's cases depart from the model's, or return None."""
         faults = [
-            f"{name} is {own[name]:.0f}{tolerances[name].unit}, against {low:.0f} to {high:.0f}"
-            for own in measures
+            f"{measures[name].name} is {own[name]:.0f}{measures[name].unit}, "
+            f"against {low:.0f} to {high:.0f}"
+            for own in cases
             for name, (low, high) in self.ranges.items()
             if name in own and not low <= own[name] <= high
         ]
-        distance = _distance(look, self.centre, self.spread)
+        distance = _distance(moments, self.centre, self.spread)
         if distance > self.limit:
             faults.append(f"its features lie {distance / self.limit:.2f} times as far as allowed")
-        return f"Unlike the model's training images: {'; '.join(faults)}." if faults else None
+        text = f"Unlike the model's training images: {'; '.join(faults)}."
+        return Message(Reason.OUT_OF_DOMAIN, text) if faults else None
 
 
 def fit_gate(
-    measures: Sequence[Mapping[str, float]],
-    looks: Sequence[FeatureMoments],
-    tolerances: Mapping[str, Tolerance],
+    cases: Sequence[Mapping[str, float]],
+    patients: Sequence[FeatureMoments],
+    measures: Mapping[str, Measure],
 ) -> Gate:
-    """Fit on development cases' measures, and on the looks of patients held out from the networks.
+    """Fit on development cases' measures, and on the features of patients new to the networks.
 
     Each limit is a far quantile of these patients, with a margin. It is never nearer to their
     median than the measure's tolerance, so a few or similar patients stop only gross departures.
     """
-    tail = FALSE_REJECTIONS / (2 * len(tolerances) + 1)
+    tail = FALSE_REJECTIONS / (2 * len(measures) + 1)
     ranges = {}
-    for name, tolerance in tolerances.items():
-        if values := [own[name] for own in measures if name in own]:
-            scaled = np.log(values) if tolerance.is_ratio else values
-            reach = np.log(tolerance.reach) if tolerance.is_ratio else tolerance.reach
+    for name, measure in measures.items():
+        if values := [own[name] for own in cases if name in own]:
+            scaled = np.log(values) if measure.is_ratio else values
+            reach = np.log(measure.reach) if measure.is_ratio else measure.reach
             low, middle, high = np.quantile(scaled, [tail, 0.5, 1 - tail])
             ends = [min(low - reach / 3, middle - reach), max(high + reach / 3, middle + reach)]
-            least, most = np.exp(ends) if tolerance.is_ratio else ends
-            if tolerance.wary_below:
-                least = max(least, min(tolerance.wary_below, NEAR * np.quantile(values, tail)))
+            least, most = np.exp(ends) if measure.is_ratio else ends
+            if measure.wary_below:
+                least = max(least, min(measure.wary_below, NEAR * np.quantile(values, tail)))
             ranges[name] = least, most
     centre, spread = {}, {}
-    for view in looks[0]:
-        mean, square = np.mean([look[view] for look in looks], axis=0, dtype=float)
+    for view in patients[0]:
+        mean, square = np.mean([moments[view] for moments in patients], axis=0, dtype=float)
         deviation = np.sqrt((square - mean**2).clip(min=0))
         # The floor keeps a feature that these patients never light from deciding alone.
         floored = deviation + 0.1 * np.median(deviation[deviation > 0] if deviation.any() else 1)
         centre[view], spread[view] = _short(mean), _short(floored)
     # Few patients may leave whole kinds of ordinary ones unseen.
-    margin = DISTANCE_MARGIN * (1 + FEW_PATIENTS / len(looks))
-    far = np.quantile([_distance(look, centre, spread) for look in looks], 1 - tail)
+    margin = DISTANCE_MARGIN * (1 + FEW_PATIENTS / len(patients))
+    far = np.quantile([_distance(moments, centre, spread) for moments in patients], 1 - tail)
     limit = max(LEAST_LIMIT, margin * far)
     return Gate(ranges=ranges, centre=centre, spread=spread, limit=limit)
 
 
 def _distance(
-    look: FeatureMoments, centre: Mapping[str, tuple], spread: Mapping[str, tuple]
+    moments: FeatureMoments, centre: Mapping[str, tuple], spread: Mapping[str, tuple]
 ) -> float:
-    squares = [np.mean(((look[view][0] - centre[view]) / spread[view]) ** 2) for view in look]
+    squares = [np.mean(((moments[view][0] - centre[view]) / spread[view]) ** 2) for view in moments]
     return float(np.sqrt(np.mean(squares or [0])))
 
 

@@ -33,6 +33,14 @@ FORMAT_VERSION = 2
 # What format 1 did not record. Only one release wrote it.
 _FORMAT_1_MADE_BY = "0.1.0"
 _FORMAT_1_PREPROCESSING = {"ct": 3, "slide": 4}
+_FORMAT_1_MEASURES = {
+    "the length scanned": "scan_length_mm",
+    "the body's diameter": "body_diameter_mm",
+    "the share of the length that lies below the lungs": "below_lungs_percent",
+    "the share of bone": "bone_percent",
+    "soft tissue": "soft_tissue_hu",
+    "the lead of green in the light absorbed": "green_excess_percent",
+}
 MANIFEST = "model.json"
 FUSED = "fused.json"
 SHARED_ENCODER = "encoder.safetensors"
@@ -174,6 +182,9 @@ def read_sealed(file: Path, kind: type[_Content]) -> tuple[str, _Content]:
     if version == 1 and kind is Manifest:
         preprocessing = _FORMAT_1_PREPROCESSING.get(stored["recipe"]["modality"])
         stored |= {"mmrnet_version": _FORMAT_1_MADE_BY, "preprocessing_version": preprocessing}
+    if kind is Manifest:
+        ranges = stored["gate"]["ranges"]
+        stored["gate"]["ranges"] = {_FORMAT_1_MEASURES.get(n, n): ranges[n] for n in ranges}
     try:
         return model_id, kind.model_validate(stored)
     except ValidationError:

@@ -59,23 +59,23 @@ class Head(nn.Module):
         nn.init.zeros_(self.score.weight)
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
-        return self._pooled(self.logits_of(features))
+        return self._pooled(self.logits(features))
 
-    def marks(self, features: np.ndarray) -> np.ndarray:
+    def image_logits(self, features: np.ndarray) -> np.ndarray:
         """Return each image's logit and attention logit (images, 2), from its features."""
         with torch.inference_mode():
-            return self.eval().logits_of(torch.tensor(features)).double().numpy()
+            return self.eval().logits(torch.tensor(features)).double().numpy()
 
-    def view_score(self, marks: np.ndarray, weights: np.ndarray | None = None) -> float:
-        """Pool one bag's marks into a score from 0 to 1."""
-        bias = np.interp(len(marks), _COUNTS, self.count_bias.numpy())
-        scores = (self._pooled(torch.tensor(marks)[None])[0] - bias).sigmoid().numpy()
+    def view_score(self, logits: np.ndarray, weights: np.ndarray | None = None) -> float:
+        """Pool one bag's logits into a score from 0 to 1."""
+        bias = np.interp(len(logits), _COUNTS, self.count_bias.numpy())
+        scores = (self._pooled(torch.tensor(logits)[None])[0] - bias).sigmoid().numpy()
         return float(
             np.average(scores, weights=weights if self.config.pooling == "weighted" else None)
         )
 
     def level_counts(self, bags: Sequence[np.ndarray], rng: np.random.Generator) -> None:
-        """Measure, on held-out patients' marks, how the pooled logit grows with the bag's size.
+        """Measure, on held-out patients' logits, how the pooled logit grows with the bag's size.
 
         The best of many images beats the best of few even in noise, so without this the number of
         images would act as evidence. Each step compares two sizes drawn from the same bags, and
@@ -98,8 +98,8 @@ class Head(nn.Module):
         usual = np.interp(np.median([len(bag) for bag in bags]), _COUNTS, bias)
         self.count_bias.copy_(torch.from_numpy(bias - usual))
 
-    def logits_of(self, features: torch.Tensor) -> torch.Tensor:
-        """Return the marks of features with any leading axes, keeping their gradients."""
+    def logits(self, features: torch.Tensor) -> torch.Tensor:
+        """Return the two logits of features with any leading axes, keeping their gradients."""
         features = (features - self.centre) / self.spread
         features = functional.dropout(features, self.config.dropout, self.training)
         for layer in self.hidden:
@@ -110,8 +110,8 @@ class Head(nn.Module):
         gates = self.gate(features) if self.config.pooling == "attention" else logits
         return torch.cat([logits, gates], dim=-1).float()
 
-    def _pooled(self, marks: torch.Tensor) -> torch.Tensor:
-        logits, gates = marks.unbind(dim=-1)
+    def _pooled(self, pairs: torch.Tensor) -> torch.Tensor:
+        logits, gates = pairs.unbind(dim=-1)
         if self.config.pooling == "attention":
             return (gates.softmax(dim=1) * logits).sum(dim=1, keepdim=True)
         if self.config.pooling == "top-k":

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from mmrnet.codes import Message
 from mmrnet.storage import digest, safe_name, write_json
 
 __all__ = ["Result"]
@@ -37,6 +38,8 @@ class Result:
         Each view's own score from 0 to 1, before fusion and calibration.
     variance
         The Gaussian process's posterior variance, if the model has one.
+    reason_code, warning_codes
+        The stable codes of `reason` and of each of `warnings`, which they follow by themselves.
     source
         The series or slide that was used.
     identifiers
@@ -59,10 +62,18 @@ class Result:
     variance: float | None = None
     reason: str | None = None
     warnings: tuple[str, ...] = ()
+    reason_code: str | None = None
+    warning_codes: tuple[str, ...] = ()
     source: str | None = None
     identifiers: dict[str, str] = field(default_factory=dict)
     target: str = ""
     model: str
+
+    def __post_init__(self) -> None:
+        if isinstance(self.reason, Message):
+            object.__setattr__(self, "reason_code", self.reason.code.value)
+        if codes := [one.code.value for one in self.warnings if isinstance(one, Message)]:
+            object.__setattr__(self, "warning_codes", tuple(codes))
 
     def to_json(self) -> str:
         """Return one line of JSON."""
@@ -100,4 +111,5 @@ class Result:
     def to_row(self) -> dict[str, Any]:
         """Return the cells of a table row."""
         cells = {name: value for name, value in asdict(self).items() if name != "identifiers"}
-        return cells | {"views": json.dumps(self.views), "warnings": " | ".join(self.warnings)}
+        lists = {name: " | ".join(cells[name]) for name in ("warnings", "warning_codes")}
+        return cells | lists | {"views": json.dumps(self.views)}

@@ -12,8 +12,7 @@ from pathlib import Path
 
 from mmrnet.errors import ImageError, RunError
 from mmrnet.execution import SCORING, StoppedError
-from mmrnet.inference.predictor import Model, Subtype, load_model
-from mmrnet.model.modality import Progress, silent
+from mmrnet.inference.predictor import Predictor, Subtype
 from mmrnet.pacs.defaults import HOLD_HOURS, SETTLE_S, TIME_LIMIT_S
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.folders import RESULTS
@@ -22,6 +21,7 @@ from mmrnet.pacs.peers import Destination, parse_destination
 from mmrnet.pacs.processing.changes import Part, look, part_of
 from mmrnet.pacs.processing.engine import Engine, Policy, running
 from mmrnet.pacs.processing.tasks import Found
+from mmrnet.progress import Progress, silent
 from mmrnet.storage import digest
 
 __all__ = ["Batch", "batch"]
@@ -58,7 +58,7 @@ class Batch:
 
 def batch(
     root: str | os.PathLike[str],
-    model: Model | str | os.PathLike[str] | None,
+    model: Predictor | str | os.PathLike[str] | None,
     out: str | os.PathLike[str],
     *,
     send_to: str | Destination | None = None,
@@ -127,7 +127,7 @@ def batch(
         ask_archive=ask_archive,
         subtype=subtype,
     )
-    model = model if isinstance(model, Model) else load_model(model)
+    model = Predictor.load(model)
     stop = stop or threading.Event()
     with running(
         out,

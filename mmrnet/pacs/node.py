@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mmrnet.errors import ModelError
 from mmrnet.execution import SERVING, StoppedError
-from mmrnet.inference.predictor import Model, load_model
+from mmrnet.inference.predictor import Predictor
 from mmrnet.pacs import defaults
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.folders import arrivals
@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 def serve(
-    model: Model | str | os.PathLike[str] | None,
+    model: Predictor | str | os.PathLike[str] | None,
     spool: str | os.PathLike[str],
     *,
     host: str = defaults.HOST,
@@ -82,7 +82,7 @@ def serve(
         hold_s=3600 * hold_hours,
         ask_archive=ask_archive,
     )
-    model = model if isinstance(model, Model) else load_model(model)
+    model = Predictor.load(model)
     if model.recipe.modality != "ct":
         raise ModelError(f"A node takes CT, and {model.folder} is for another kind of image.")
     folder, stop = Path(os.path.abspath(spool)), stop or threading.Event()  # noqa: PTH100

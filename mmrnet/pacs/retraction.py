@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmrnet.errors import RunError
-from mmrnet.inference.predictor import load_model
+from mmrnet.inference.predictor import Predictor
 from mmrnet.pacs import audit
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.folders import claimed
@@ -126,7 +126,7 @@ def _studies_named(ledger: Ledger, name: str) -> set[str]:
 def _model_named(ledger: Ledger, name: str) -> str:
     known = ledger.models()
     if name not in known and Path(name).is_dir():
-        name = load_model(name).id
+        name = Predictor.load(name).id
     if name not in known:
         raise RunError(
             f"The ledger has no results of model {name!r}. It has: {', '.join(sorted(known))}."

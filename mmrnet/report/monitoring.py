@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mmrnet.notices import NO_SIGNAL_WARNING
+from mmrnet.codes import NO_SIGNAL_WARNING
 from mmrnet.report import curves, prose, tables, trends
 from mmrnet.report.canvas import house_style
 from mmrnet.report.cells import Cell, Number, Table, p_value, percent

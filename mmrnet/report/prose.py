@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from statistics import fmean
 
-from mmrnet.notices import NO_SIGNAL_WARNING, PHANTOM_WARNING
+from mmrnet.codes import NO_SIGNAL_WARNING, PHANTOM_WARNING
 from mmrnet.report.cells import Number, Table, cut_off, leading_auc, p_value, percent
 from mmrnet.report.facts import RunFacts
 from mmrnet.report.tables import Metrics

@@ -12,8 +12,8 @@ from typing import Any
 
 import jinja2
 
+from mmrnet.codes import NO_SIGNAL_WARNING
 from mmrnet.errors import RunError
-from mmrnet.notices import NO_SIGNAL_WARNING
 from mmrnet.report import prose, tables
 from mmrnet.report.canvas import files_of, house_style, save
 from mmrnet.report.cells import Number, Table

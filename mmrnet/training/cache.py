@@ -3,85 +3,88 @@
 import hashlib
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from mmrnet.codes import Caution, Message
 from mmrnet.errors import ImageError
+from mmrnet.model.cases import Case, Preprocessed
 from mmrnet.model.duplicates import StudySignature
-from mmrnet.model.modality import Case, Modality, Preprocessed
+from mmrnet.model.modality import Preprocessor
 from mmrnet.storage import atomic_write, cache_folder, digest, write_json
 
 __all__ = ["CachedCase", "fingerprint", "preprocess_once"]
 
 # Raise it when the same files give another record: other facts, another series, or a refusal.
-RECORD_VERSION = 3
+RECORD_VERSION = 4
+_PLAIN_FIELDS = ("source", "facts", "measures", "origins", "phantom")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CachedCase:
-    """A prepared case whose pixels stay on disk until `open` maps them."""
+    """A preprocessed case. Its `details` have no pixels, which stay on disk until it is opened."""
 
     file: Path
     fingerprint: str
-    about: dict
+    details: Preprocessed
 
     @property
     def fingerprints(self) -> tuple[str, ...]:
         """Every hash by which these images can be known again."""
-        return (self.fingerprint, *self.about["origins"])
-
-    @property
-    def signature(self) -> StudySignature:
-        return StudySignature.model_validate(self.about["signature"])
+        return (self.fingerprint, *self.details.origins)
 
     def open(self) -> Preprocessed:
         # Copy-on-write, because torch will not wrap a read-only array.
-        pixels = np.load(self.file, mmap_mode="c")
-        typed = {
-            "layout": np.array(self.about["layout"]),
-            "warnings": tuple(self.about["warnings"]),
-            "signature": self.signature,
-        }
-        return Preprocessed(pixels=pixels, **{**self.about, **typed})
+        return replace(self.details, pixels=np.load(self.file, mmap_mode="c"))
 
 
-def fingerprint(prepared: Preprocessed) -> str:
+def fingerprint(preprocessed: Preprocessed) -> str:
     """Return a hash that is equal for the same images, whatever their files and identifiers."""
-    return hashlib.sha256(np.ascontiguousarray(prepared.pixels).data).hexdigest()[:20]
+    return hashlib.sha256(np.ascontiguousarray(preprocessed.pixels).data).hexdigest()[:20]
 
 
-def preprocess_once(modality: Modality, case: Case) -> CachedCase:
-    """Prepare a case, unless these very files were already prepared with these settings."""
+def preprocess_once(preprocessor: Preprocessor, case: Case) -> CachedCase:
+    """Prepare a case, unless these very files were already preprocessed with these settings."""
     try:
         stamps = [
             (file.resolve(), (s := file.stat()).st_size, s.st_mtime_ns) for file in case.files
         ]
     except OSError as error:
         raise ImageError(f"{error.filename} cannot be read: {error.strerror}.") from None
-    key = digest([RECORD_VERSION, stamps, dict(case.options), modality.settings])
+    key = digest([RECORD_VERSION, stamps, dict(case.options), preprocessor.settings])
     pixels, record = (cache_folder("prepared") / f"{key}.{ending}" for ending in ("npy", "json"))
-
     with suppress(OSError, ValueError, EOFError):  # Absent or damaged: made again below.
-        cached = CachedCase(file=pixels, **json.loads(record.read_bytes()))
+        cached = _from_record(json.loads(record.read_bytes()), pixels, preprocessor)
         cached.open()
         record.touch()  # The least recently used are pruned first.
         return cached
 
-    prepared = modality.prepare(case)
-    about = {
-        "layout": prepared.layout.tolist(),
-        "source": prepared.source,
-        "warnings": list(prepared.warnings),
-        "facts": dict(prepared.facts),
-        "measures": dict(prepared.measures),
-        "origins": list(prepared.origins),
-        "signature": prepared.signature.model_dump(),
-        "phantom": prepared.phantom,
-    }
-    cached = CachedCase(file=pixels, fingerprint=fingerprint(prepared), about=about)
+    preprocessed = preprocessor.preprocess(case)
     with atomic_write(pixels) as draft:
-        np.save(draft, prepared.pixels)
-    write_json({"fingerprint": cached.fingerprint, "about": about}, record)
-    return cached
+        np.save(draft, preprocessed.pixels)
+    write_json(stored := _record(preprocessed), record)
+    return _from_record(stored, pixels, preprocessor)
+
+
+def _record(preprocessed: Preprocessed) -> dict[str, Any]:
+    """Return all but the pixels and what identifies the study."""
+    return {name: getattr(preprocessed, name) for name in _PLAIN_FIELDS} | {
+        "fingerprint": fingerprint(preprocessed),
+        "geometry": [array.tolist() for array in preprocessed.geometry],
+        "warnings": [[one.code, one] for one in preprocessed.warnings],
+        "signature": preprocessed.signature.model_dump(),
+    }
+
+
+def _from_record(stored: dict[str, Any], file: Path, preprocessor: Preprocessor) -> CachedCase:
+    details = Preprocessed(
+        pixels=np.empty(0, np.uint8),
+        geometry=preprocessor.geometry_type(*map(np.array, stored["geometry"])),
+        warnings=tuple(Message(Caution(code), text) for code, text in stored["warnings"]),
+        signature=StudySignature.model_validate(stored["signature"]),
+        **{name: stored[name] for name in _PLAIN_FIELDS},
+    )
+    return CachedCase(file=file, fingerprint=stored["fingerprint"], details=details)

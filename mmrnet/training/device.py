@@ -17,7 +17,6 @@ from mmrnet.model.encoder import Encoder
 
 __all__ = [
     "Batches",
-    "best_device",
     "compile_encoders",
     "half_precision",
     "is_worth_compiling",
@@ -44,14 +43,6 @@ class Batches(Protocol):
 
     def __len__(self) -> int: ...
     def __getitem__(self, step: int) -> tuple[torch.Tensor, torch.Tensor]: ...
-
-
-def best_device() -> torch.device:
-    """Return the CPU, or the usable GPU with the most free memory, made torch's current one."""
-    for gpu in usable_gpus():
-        torch.cuda.set_device(gpu.index)
-        return torch.device("cuda", gpu.index)
-    return torch.device("cpu")
 
 
 @contextmanager

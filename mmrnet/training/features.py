@@ -8,7 +8,8 @@ import numpy as np
 
 from mmrnet.execution import SCORING, Pool
 from mmrnet.inference.runtime import Runtime, SavedEncoder, open_runtime
-from mmrnet.model.modality import Modality, Progress
+from mmrnet.model.modality import Preprocessor
+from mmrnet.progress import Progress
 from mmrnet.storage import atomic_write, cache_folder, checksum, digest
 from mmrnet.training.cache import CachedCase
 
@@ -17,7 +18,7 @@ __all__ = ["encode_cohort"]
 
 def encode_cohort(
     weights: Path,
-    modality: Modality,
+    preprocessor: Preprocessor,
     images: Sequence[Sequence[CachedCase]],
     *,
     pool: Pool,
@@ -25,29 +26,32 @@ def encode_cohort(
 ) -> list[dict[str, Path]]:
     """Return each patient's file of features for each view, making those that are absent."""
     saved = SavedEncoder(
-        weights=weights, checksum=checksum(weights), image_shape=modality.image_shape
+        weights=weights, checksum=checksum(weights), image_shape=preprocessor.image_shape
     )
     folder, files = cache_folder("features"), []
     for cases in images:
-        key = digest([saved.checksum, modality.settings, [case.file.name for case in cases]])
-        files.append({view: folder / f"{key}-{view}.npy" for view in modality.views})
+        key = digest([saved.checksum, preprocessor.settings, [case.file.name for case in cases]])
+        files.append({view: folder / f"{key}-{view}.npy" for view in preprocessor.views})
     pairs = zip(images, files, strict=True)
     absent = [(cases, own) for cases, own in pairs if not all(map(_is_whole, own.values()))]
-    for done, _ in enumerate(pool.map(_Encode(saved, modality), absent, SCORING), 1):
+    for done, _ in enumerate(pool.map(_Encode(saved, preprocessor), absent, SCORING), 1):
         progress("Encoding images", done, len(absent))
     return files
 
 
 class _Encode:
-    def __init__(self, encoder: SavedEncoder, modality: Modality) -> None:
-        self._encoder, self._modality = encoder, modality
+    def __init__(self, encoder: SavedEncoder, preprocessor: Preprocessor) -> None:
+        self._encoder, self._preprocessor = encoder, preprocessor
 
     def __reduce__(self) -> tuple:
-        return _Encode, (self._encoder, self._modality)  # Another process opens its own runtime.
+        return _Encode, (
+            self._encoder,
+            self._preprocessor,
+        )  # Another process opens its own runtime.
 
     def __call__(self, patient: tuple[Sequence[CachedCase], dict[str, Path]]) -> None:
         cases, files = patient
-        bags = [self._modality.bags(case.open()) for case in cases]
+        bags = [self._preprocessor.bags(case.open()) for case in cases]
         for view, file in files.items():
             with atomic_write(file) as draft:
                 np.save(draft, np.concatenate([self._run(bag[view].images) for bag in bags]))

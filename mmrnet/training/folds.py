@@ -12,7 +12,7 @@ import numpy as np
 from mmrnet.execution import TRAINING, Pool
 from mmrnet.model.decision import Decision, fit_decision
 from mmrnet.model.domain_gate import FeatureMoments, Gate, fit_gate, gate_sample
-from mmrnet.model.modality import Progress
+from mmrnet.progress import Progress
 from mmrnet.tables import Fit
 from mmrnet.training.jobs import Job, carry_out
 from mmrnet.training.networks import Networks
@@ -27,7 +27,7 @@ class Fitted:
     """One finished fit.
 
     `weights` are the files of its networks. `scores` gives the view scores of each test patient
-    and the out-of-fold ones of each held-out patient, and `look` such a patient's for the gate.
+    and the out-of-fold ones of each held-out patient, and `moments` such a patient's for the gate.
     `losses` gives the epochs of each view's networks, fold by fold.
     """
 
@@ -35,7 +35,7 @@ class Fitted:
     gate: Gate
     weights: tuple[Path, ...]
     scores: dict[int, dict[str, float]]
-    look: Callable[[int], FeatureMoments]
+    moments: Callable[[int], FeatureMoments]
     losses: dict[str, list[list[dict[str, float]]]]
 
 
@@ -52,7 +52,7 @@ def fit_all(
     places = [
         (name, view, number, fold)
         for name, fit in fits.items()
-        for view in networks.modality.views
+        for view in networks.preprocessor.views
         for number, fold in enumerate(fit.folds)
     ]
     jobs = [
@@ -93,7 +93,7 @@ def fit_all(
 
 def _gathered(networks: Networks, fit: Fit, jobs: list[Job], subtypes: Sequence[str]) -> Fitted:
     scores: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    looks: dict[int, dict[str, tuple[Job, int]]] = defaultdict(dict)
+    offsets: dict[int, dict[str, tuple[Job, int]]] = defaultdict(dict)
     losses = defaultdict(list)
     for job in jobs:
         saved = job.record()
@@ -102,18 +102,17 @@ def _gathered(networks: Networks, fit: Fit, jobs: list[Job], subtypes: Sequence[
             scores[patient][job.view].append(score)
             # The gate sees through the first fold's encoder, which only frozen folds share.
             if job.number == 0 or networks.frozen:
-                looks[patient][job.view] = job, at
+                offsets[patient][job.view] = job, at
 
-    def look(patient: int) -> FeatureMoments:
-        return {view: job.look(offset) for view, (job, offset) in looks[patient].items()}
+    def moments(patient: int) -> FeatureMoments:
+        return {view: job.moments(offset) for view, (job, offset) in offsets[patient].items()}
 
     means = {
-        patient: {view: float(np.mean(own[view])) for view in networks.modality.views}
+        patient: {view: float(np.mean(own[view])) for view in networks.preprocessor.views}
         for patient, own in scores.items()
     }
     held_out = np.concatenate([fold.held_out for fold in fit.folds]).tolist()
-    development = np.concatenate([fit.folds[0].fit, fit.folds[0].held_out])
-    new_to_encoder = development if networks.frozen else fit.folds[0].held_out
+    new_to_encoder = fit.development if networks.frozen else fit.folds[0].held_out
     sample = new_to_encoder[gate_sample(len(new_to_encoder))].tolist()
     weights = [*jobs[0].folder.glob("[!.]*.safetensors"), *networks.shared_weights]
     return Fitted(
@@ -124,12 +123,12 @@ def _gathered(networks: Networks, fit: Fit, jobs: list[Job], subtypes: Sequence[
             subtypes=[subtypes[patient] for patient in held_out],
         ),
         gate=fit_gate(
-            [case.about["measures"] for p in development for case in networks.images[p]],
-            list(map(networks.frozen_look if networks.frozen else look, sample)),
-            networks.modality.tolerances,
+            [case.details.measures for p in fit.development for case in networks.images[p]],
+            list(map(networks.frozen_moments if networks.frozen else moments, sample)),
+            networks.preprocessor.measures,
         ),
         weights=tuple(sorted(weights)),
         scores=means,
-        look=look,
+        moments=moments,
         losses=dict(losses),
     )

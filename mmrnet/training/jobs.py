@@ -38,11 +38,11 @@ class Job:
         return self.file("json").exists()
 
     def record(self) -> dict[str, Any]:
-        """Return its `losses`, and for each unseen patient `scores` and the `offsets` of looks."""
+        """Return its `losses`, and for each unseen patient `scores` and `offsets` for `moments`."""
         return json.loads(self.file("json").read_bytes())
 
-    def look(self, offset: int) -> np.ndarray:
-        """Read one patient's look. A whole cohort's would take gigabytes."""
+    def moments(self, offset: int) -> np.ndarray:
+        """Read one patient's moments. A whole cohort's would take gigabytes."""
         with self.file("looks").open("rb") as file:
             file.seek(offset)
             return np.load(file)
@@ -70,11 +70,11 @@ def carry_out(networks: Networks, told: Callable[[], None] | None, job: Job) -> 
             if told:
                 told()
 
-    with atomic_write(job.file("looks")) as draft, draft.open("wb") as looks:
+    with atomic_write(job.file("looks")) as draft, draft.open("wb") as stream:
 
-        def keep(look: np.ndarray) -> None:
-            offsets.append(looks.tell())
-            np.save(looks, look)
+        def keep(moments: np.ndarray) -> None:
+            offsets.append(stream.tell())
+            np.save(stream, moments)
             tally(steps)
 
         scores, losses = networks.train(
@@ -86,7 +86,7 @@ def carry_out(networks: Networks, told: Callable[[], None] | None, job: Job) -> 
             checkpoint=job.file("checkpoint"),
             seed=job.seed,
             on_step=tally,
-            on_look=keep,
+            on_moments=keep,
         )
     if not np.isfinite([*scores, *(epoch["held_out"] for epoch in losses)]).all():
         raise RunError(f"The {job.view} network diverged. Lower training.learning_rate.")

@@ -11,18 +11,22 @@ from torch import nn
 from torch.nn import functional
 
 from mmrnet.execution import Pool
+from mmrnet.gpus import best_device
 from mmrnet.inference.runtime import SavedEncoder, open_runtime, torch_runtime
+from mmrnet.inference.scorer import ViewLogits
+from mmrnet.model.cases import weights_of
 from mmrnet.model.domain_gate import feature_moments
 from mmrnet.model.encoder import Encoder, new_encoder, save_weights
 from mmrnet.model.folder import SHARED_ENCODER, weight_names
 from mmrnet.model.head import Head
-from mmrnet.model.modality import Modality, Progress, weights_of
+from mmrnet.model.modality import Preprocessor
 from mmrnet.model.recipe import AugmentConfig, Recipe
+from mmrnet.progress import Progress
 from mmrnet.tables import Fold
 from mmrnet.training.augmentation import augmented
 from mmrnet.training.batches import BagBatches
 from mmrnet.training.cache import CachedCase
-from mmrnet.training.device import best_device, seeded
+from mmrnet.training.device import seeded
 from mmrnet.training.features import encode_cohort
 from mmrnet.training.trainer import fit
 
@@ -42,7 +46,7 @@ class Networks:
     def __init__(
         self,
         recipe: Recipe,
-        modality: Modality,
+        preprocessor: Preprocessor,
         images: Sequence[Sequence[CachedCase]],
         labels: np.ndarray,
         *,
@@ -51,7 +55,12 @@ class Networks:
         pool: Pool,
         progress: Progress,
     ) -> None:
-        self.recipe, self.modality, self.images, self.labels = recipe, modality, images, labels
+        self.recipe, self.preprocessor, self.images, self.labels = (
+            recipe,
+            preprocessor,
+            images,
+            labels,
+        )
         self.groups = np.array([f"{y} {s}" for y, s in zip(labels, strata, strict=True)])
         self.frozen = recipe.network.frozen
         self._draws_evenly = recipe.training.balance == "batches" or any(strata)
@@ -60,9 +69,9 @@ class Networks:
         if self.frozen:
             if not weights.exists():
                 with seeded(recipe.seed):
-                    save_weights(new_encoder(recipe.network, modality.image_shape), weights)
+                    save_weights(new_encoder(recipe.network, preprocessor.image_shape), weights)
             self._feature_files = encode_cohort(
-                weights, modality, images, pool=pool, progress=progress
+                weights, preprocessor, images, pool=pool, progress=progress
             )
 
     def steps(self, fold: Fold) -> int:
@@ -80,13 +89,13 @@ class Networks:
         checkpoint: Path,
         seed: int,
         on_step: Callable[[int], None],
-        on_look: Callable[[np.ndarray], None],
+        on_moments: Callable[[np.ndarray], None],
     ) -> tuple[list[float], list[dict[str, float]]]:
         """Train a network and save it in `folder`. Return its scores of `patients`, and its losses.
 
-        `on_look` is given `feature_moments` each of those patients in turn.
+        `on_moments` is given `feature_moments` each of those patients in turn.
         """
-        recipe, shape = self.recipe, self.modality.image_shape
+        recipe, shape = self.recipe, self.preprocessor.image_shape
         encoder_name, head_name = weight_names(view, number, frozen=self.frozen)
         module: nn.Module
         with seeded(seed):
@@ -124,26 +133,26 @@ class Networks:
             # Converting a network for OpenVINO would not pay for a single pass.
             saved = SavedEncoder(weights=folder / encoder_name, checksum="", image_shape=shape)
             run = open_runtime(saved, torch_runtime())
-        marks, weights = {}, {}
+        found = {}
         for patient in patients:
             bags = []
             if not self.frozen or recipe.head.pooling == "weighted":
-                bags = [self.modality.bags(case.open())[view] for case in self.images[patient]]
+                bags = [self.preprocessor.bags(case.open())[view] for case in self.images[patient]]
             parts = (
                 [self._features(view, patient)] if self.frozen else [run(b.images) for b in bags]
             )
             features = np.concatenate(parts)
-            marks[patient], weights[patient] = head.marks(features), weights_of(bags)
-            on_look(feature_moments(features))
-        head.level_counts([marks[p] for p in fold.held_out.tolist()], np.random.default_rng(seed))
+            found[patient] = ViewLogits([head], features, weights_of(bags))
+            on_moments(feature_moments(features))
+        held_out = [found[patient].logits[head] for patient in fold.held_out.tolist()]
+        head.level_counts(held_out, np.random.default_rng(seed))
         save_weights(head, folder / head_name)
-        scores = [head.view_score(marks[patient], weights[patient]) for patient in patients]
-        return scores, history
+        return [found[patient].scores()[0][0] for patient in patients], history
 
-    def frozen_look(self, patient: int) -> dict[str, np.ndarray]:
-        """Return a patient's look through the frozen encoder, to which every patient is new."""
+    def frozen_moments(self, patient: int) -> dict[str, np.ndarray]:
+        """Return a patient's moments through the frozen encoder, to which every patient is new."""
         return {
-            view: feature_moments(self._features(view, patient)) for view in self.modality.views
+            view: feature_moments(self._features(view, patient)) for view in self.preprocessor.views
         }
 
     def _batches(self, view: str, patients: np.ndarray, seed: int) -> BagBatches:
@@ -162,7 +171,7 @@ class Networks:
             features = self._features(view, patient)
             return features[np.resize(rng.permutation(len(features)), count)]
         cases = self.images[patient]
-        return self.modality.draw(cases[int(rng.integers(len(cases)))].open(), view, count, rng)
+        return self.preprocessor.draw(cases[int(rng.integers(len(cases)))].open(), view, count, rng)
 
     def _features(self, view: str, patient: int) -> np.ndarray:
         return _mapped(self._feature_files[patient][view])

@@ -15,8 +15,9 @@ from mmrnet.hardware import RuntimeName
 from mmrnet.inference.runtime import faster_runtimes
 from mmrnet.inference.scorer import Scorer
 from mmrnet.model.folder import Manifest, PrecisionCheck, int8_name, weight_names
-from mmrnet.model.modality import Modality, Progress
+from mmrnet.model.modality import Preprocessor
 from mmrnet.model.recipe import Recipe, parse_recipe
+from mmrnet.progress import Progress
 from mmrnet.storage import atomic_write, checksum
 from mmrnet.training.cache import CachedCase
 
@@ -46,7 +47,7 @@ class Reference:
 def with_precisions(
     manifest: Manifest,
     files: Mapping[str, Path],
-    modality: Modality,
+    preprocessor: Preprocessor,
     held_out: Sequence[Reference],
     sample: Sequence[CachedCase],
     *,
@@ -59,7 +60,7 @@ def with_precisions(
     """
     recipe = parse_recipe(manifest.recipe)
     encoders = defaultdict(list)
-    for view in modality.views:
+    for view in preprocessor.views:
         for fold in range(recipe.split.folds):
             encoders[weight_names(view, fold, frozen=recipe.network.frozen)[0]].append(view)
     files = {name: file for name, file in files.items() if name not in map(int8_name, encoders)}
@@ -78,7 +79,7 @@ def with_precisions(
         for name, views in encoders.items():
             progress("Fitting 8-bit weights", len(forms), len(encoders))
             draws = [
-                modality.draw(sample[index].open(), rng.choice(views), 1, rng)
+                preprocessor.draw(sample[index].open(), rng.choice(views), 1, rng)
                 for index in np.resize(rng.permutation(len(sample)), SAMPLE_IMAGES).tolist()
             ]
             forms[int8_name(name)] = _Int8(files[name], np.concatenate(draws))
@@ -90,10 +91,12 @@ def with_precisions(
         log.info("Checking whether %s keeps the answers; precision=float32 skips this.", runtime)
         for share, own in attempts(runtime):
             checksums |= {name: checksum(file) for name, file in own.items()}
-            shape = modality.image_shape
+            shape = preprocessor.image_shape
             networks = Scorer(files | own, checksums, recipe, shape, runtime, [runtime])
             try:
-                check = _check(runtime, networks, manifest, recipe, modality, patients, progress)
+                check = _check(
+                    runtime, networks, manifest, recipe, preprocessor, patients, progress
+                )
             except RunError as error:
                 log.warning("%s It will not run as %s.", error, runtime)
                 break
@@ -112,9 +115,9 @@ class _Int8:
     """An encoder's 8-bit form, which can leave more or less of it in float32."""
 
     def __init__(self, weights: Path, images: np.ndarray) -> None:
+        from mmrnet.gpus import best_device
         from mmrnet.inference.quantisation import by_harm, quantise
         from mmrnet.model.encoder import load_encoder
-        from mmrnet.training.device import best_device
 
         self._arrays = quantise(load_encoder(weights).to(best_device()), images)
         self._harmful = cache(lambda: by_harm(load_encoder(weights), self._arrays, images))
@@ -135,16 +138,16 @@ def _check(
     networks: Scorer,
     manifest: Manifest,
     recipe: Recipe,
-    modality: Modality,
+    preprocessor: Preprocessor,
     patients: Sequence[Reference],
     progress: Progress,
 ) -> PrecisionCheck:
     decision = manifest.decision
-    exact = np.array([[one.views[view] for view in modality.views] for one in patients])
+    exact = np.array([[one.views[view] for view in preprocessor.views] for one in patients])
     expected, spread = decision.probability(exact), _logits(exact).std(axis=0).clip(min=1e-12)
     scores = []
     for patient in patients:
-        bags = [modality.bags(case.open()) for case in patient.cases]
+        bags = [preprocessor.bags(case.open()) for case in patient.cases]
         scores.append(np.nan_to_num(list(networks.score(bags, patient.fold).views.values())))
         progress(f"Checking {runtime}", len(scores), len(patients))
         found = decision.probability(np.array(scores))

@@ -26,7 +26,7 @@ _SUMMED = ("slices", "tiles")
 
 
 def audit(
-    intake: PreprocessedCohort,
+    usable: PreprocessedCohort,
     probabilities: Mapping[tuple[str, str], float | None],
     clinical: Sequence[str],
 ) -> list[dict[str, Any]]:
@@ -35,23 +35,28 @@ def audit(
     `probabilities` are the test patients', by id and site. `clinical` are the baseline's columns.
     """
     rows = []
-    for patient, cases in zip(intake.patients, intake.images, strict=True):
-        facts = [case.about["facts"] for case in cases]
+    for patient, cases in zip(usable.patients, usable.images, strict=True):
+        facts = [case.details.facts for case in cases]
         cells = patient.rows[0].cells
-        row = {name: cells[name] for name in ("scanner", "thickness") if cells.get(name)} | facts[0]
-        row |= {name: sum(one.get(name, 0) for one in facts) for name in _SUMMED if name in row}
+        row: dict[str, Any] = {
+            name: cells[name] for name in ("scanner", "thickness") if cells.get(name)
+        }
+        row.update(facts[0])
+        row |= {
+            name: sum(float(one.get(name, 0)) for one in facts) for name in _SUMMED if name in row
+        }
         row |= {"site": patient.site, **({"year": patient.date.year} if patient.date else {})}
         rows.append({title: _text(row.get(name, "")) for name, title in _ACQUISITION.items()})
     scores = pd.Series(
-        [probabilities.get((patient.id, patient.site)) for patient in intake.patients], dtype=float
+        [probabilities.get((patient.id, patient.site)) for patient in usable.patients], dtype=float
     )
-    labels = pd.Series([patient.label for patient in intake.patients])
+    labels = pd.Series([patient.label for patient in usable.patients])
     findings = acquisition_audit(labels, pd.DataFrame(rows), scores)
     if clinical:
-        columns = pd.DataFrame([dict(patient.facts) for patient in intake.patients])[list(clinical)]
+        columns = pd.DataFrame([dict(patient.facts) for patient in usable.patients])[list(clinical)]
         findings.append(clinical_audit(labels, columns, scores))
 
-    counts = Counter(one.kind for one in intake.excluded)
+    counts = Counter(one.kind for one in usable.excluded)
     copies = f"{counts[COPY]} patient(s) have the same images as another, and were left out."
     none = "No two patients have the same images."
     findings.append(

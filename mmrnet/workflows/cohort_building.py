@@ -10,8 +10,9 @@ from pathlib import Path
 import pandas as pd
 
 from mmrnet.errors import TableError
-from mmrnet.model.modality import Progress, modality_named, modality_of, silent
+from mmrnet.model.modality import modality_named, modality_of
 from mmrnet.model.recipe import Recipe, load_recipe
+from mmrnet.progress import Progress, silent
 from mmrnet.tables import SplitConfig, find_column, optional_column, read_table, write_table
 from mmrnet.tables.cohorts import roles
 from mmrnet.tables.cohorts.clinical import clinical_columns
@@ -131,7 +132,7 @@ def build_cohort(
     exports = exports_of(folders)
     recipe = recipe or modality_of(export.folder for export in exports).default_recipe
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
-    modality = modality_named(recipe.modality)(recipe)
+    finder = modality_named(recipe.modality).finder(recipe)
 
     named = _several(label_column or ())
     table = read_table(
@@ -149,13 +150,13 @@ def build_cohort(
     sites = patient_sites(
         table[site] if site else blank, table[person].map(id_key) if person else blank
     )
-    options = _option_columns(table, modality.options, skip=(id_column, patient_column))
+    options = _option_columns(table, finder.options, skip=(id_column, patient_column))
 
     known_sites = set(sites) - {""}
     external = [roles.site_among(name, known_sites) or name for name in _several(external)]
     split = SplitConfig.model_validate({"test_from": test_from, "external_sites": external})
 
-    found = survey(exports, modality, known_sites, progress)
+    found = survey(exports, finder, known_sites, progress)
     clues = [one.clues for one in found]
     other_roles = (*label, site, *options.values())
     id_column = id_column or roles.id_column(table, clues, skip=other_roles)
@@ -190,14 +191,14 @@ def build_cohort(
     clinical = clinical_columns(
         table,
         used=(*copies_of_id, *people.columns, *other_roles),
-        taken=(*modality.options, *facts),
+        taken=(*finder.options, *facts),
         patients=zip(sites, people.ids, strict=True),
         keep=_several(keep),
     )
     folder = out.absolute().parent.resolve()
     choices = _choices(table, options, labels.absolute().parent, folder)
     enrolment = Inclusion(sheet, sites.to_dict(), matcher, choices)
-    enrolment.admit(found, matches, clinical, modality)
+    enrolment.admit(found, matches, clinical, finder)
     enrolment.account_for(matches)
     enrolment.require(on_images)
     if before:

@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 from mmrnet.errors import RunError
-from mmrnet.model.modality import DEFAULT_MODALITY, Progress, modality_named, silent
+from mmrnet.model.modality import DEFAULT_MODALITY, modality_named
+from mmrnet.progress import Progress, silent
 from mmrnet.workflows.run_folder import Run
 from mmrnet.workflows.training import train
 

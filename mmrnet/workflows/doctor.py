@@ -12,11 +12,11 @@ from pathlib import Path
 from mmrnet.errors import MmrnetError
 from mmrnet.gpus import gpu_faults, usable_gpus
 from mmrnet.hardware import cpu_count, memory_bytes
-from mmrnet.inference.multimodal import load_fused
-from mmrnet.inference.predictor import load_model
 from mmrnet.inference.runtime import exact_runtime, faster_runtimes
 from mmrnet.model.folder import is_fused
 from mmrnet.storage import cache_folder
+from mmrnet.workflows.multimodal_model import load_fused
+from mmrnet.workflows.prediction import load_model
 
 __all__ = ["InstallationCheck", "doctor"]
 

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mmrnet.errors import RunError, TableError
-from mmrnet.inference.predictor import Model, load_model
 from mmrnet.model.folder import MANIFEST
-from mmrnet.model.modality import Progress, silent
+from mmrnet.progress import Progress, silent
 from mmrnet.storage import digest
 from mmrnet.tables import read_cohort
 from mmrnet.training.cache_limit import cache_in_use
 from mmrnet.workflows.auditing import audit
 from mmrnet.workflows.model_card import describe
 from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of, probabilities
+from mmrnet.workflows.prediction import Model
 from mmrnet.workflows.preprocessing import pool_for, preprocess_cohort
 from mmrnet.workflows.run_folder import Run, claim, finish, locked
 from mmrnet.workflows.scoring import score_each
@@ -44,7 +44,7 @@ def evaluate(
     for `train`.
     """
     folder = Path(out)
-    model = model if isinstance(model, Model) else load_model(model)
+    model = Model.load(model)
     if (folder / "model" / MANIFEST).exists():
         raise RunError(f"{folder} is the folder of a training run. Choose another --out.")
     table = read_cohort(
@@ -59,39 +59,40 @@ def evaluate(
     outputs = Outputs(folder, Path(cohort), table, subgroups, model.recipe.decision.by)
     baseline = [outputs.column(name) for name in clinical]
     with locked(folder), cache_in_use(), pool_for(table.patients, folder, scheduler) as pool:
-        intake = preprocess_cohort(
+        usable = preprocess_cohort(
             table.patients,
-            model.modality,
+            model.finder,
+            model.preprocessor,
             model=model.manifest,
             pool=pool,
             progress=progress,
             time_limit_s=time_limit_s,
         )
-        excluded = [*table.excluded, *intake.excluded]
-        if not intake.patients:
+        excluded = [*table.excluded, *usable.excluded]
+        if not usable.patients:
             why = f" The first, {excluded[0].patient_id}: {excluded[0].reason}" if excluded else ""
             raise TableError(f"No patient of {cohort} can be evaluated.{why}")
-        key = digest([model.id, model.runtime, table.excluded, intake.key])
+        key = digest([model.id, model.runtime, table.excluded, usable.key])
         if claim(folder, key, OUTPUTS, overwrite=overwrite):
             log.info("%s already holds this evaluation.", folder)
-            outputs.report_again(intake, baseline)
+            outputs.report_again(usable, baseline)
             return Run(folder)
         runtimes: set[str] = set()
-        results, scored = [], score_each(model, intake.images, pool, progress)
-        for patient, cases, scores in zip(intake.patients, intake.images, scored, strict=True):
+        results, scored = [], score_each(model, usable.images, pool, progress)
+        for patient, cases, scores in zip(usable.patients, usable.images, scored, strict=True):
             runtimes.add(scores.runtime)
-            images = [case.open() for case in cases]
+            images = [case.details for case in cases]
             result = model.result(path_of(patient), images, scores, outputs.subtype(patient))
             results.append((patient, result))
-        results += [(p, model.refusal(path_of(p), reason)) for p, reason in intake.refused]
+        results += [(p, model.refusal(path_of(p), reason)) for p, reason in usable.refused]
         tested = [Tested(patient, patient.split or "all", result) for patient, result in results]
         left_out = outputs.exclusions(excluded, (case.patient for case in tested))
         facts = describe(
-            model, intake, notes=table.notes, runtime=" or ".join(sorted(runtimes))
+            model, usable, notes=table.notes, runtime=" or ".join(sorted(runtimes))
         ).model_copy(
             update={
                 "excluded": left_out,
-                "audit": tuple(audit(intake, probabilities(tested), baseline)),
+                "audit": tuple(audit(usable, probabilities(tested), baseline)),
             }
         )
         with finish(folder, key, {"models": [model.id], "facts": facts.model_dump(mode="json")}):

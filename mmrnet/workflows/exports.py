@@ -4,20 +4,19 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from mmrnet.ct.mask_files import is_mask
-from mmrnet.ct.modality import CtModality
-from mmrnet.dicom import choose_series
 from mmrnet.errors import ImageError, TableError
-from mmrnet.model.modality import Listing, Modality, Progress
+from mmrnet.model.cases import Listing
+from mmrnet.model.modality import CaseFinder
+from mmrnet.progress import Progress
 from mmrnet.tables.cohorts.cohort import site_key
 from mmrnet.tables.cohorts.identifiers import Clues
 from mmrnet.tables.cohorts.roles import site_among
 from mmrnet.tables.messages import listed
 
-__all__ = ["Export", "Folders", "Found", "exports_of", "survey", "with_series"]
+__all__ = ["Export", "Folders", "Found", "exports_of", "survey"]
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +60,7 @@ def exports_of(folders: Folders) -> list[Export]:
 
 
 def survey(
-    exports: Sequence[Export], modality: Modality, sites: Collection[str], progress: Progress
+    exports: Sequence[Export], finder: CaseFinder, sites: Collection[str], progress: Progress
 ) -> list[Found]:
     """List every study. `sites` are those that the table names."""
     for export in exports:
@@ -70,7 +69,7 @@ def survey(
                 f"The table's sites are {listed(sorted(sites))}, and {export.site!r} is none of "
                 "them. Use the table's name in SITE=FOLDER, or give the folder alone."
             )
-    surveyed = [(export, _listings(export, modality, progress)) for export in exports]
+    surveyed = [(export, _listings(export, finder, progress)) for export in exports]
     if not any(one.problem is None for _, listings in surveyed for one in listings):
         raise ImageError(f"No study can be used. {surveyed[0][1][0].problem}")
 
@@ -102,25 +101,9 @@ def survey(
     return found
 
 
-def with_series(listing: Listing, series: str, modality: Modality) -> Listing:
-    """Describe a CT study by the series that the user named, not by the one the rules choose."""
-    if not isinstance(modality, CtModality):
-        return listing
+def _listings(export: Export, finder: CaseFinder, progress: Progress) -> list[Listing]:
     try:
-        study = modality.find(listing.path, listing.options)[0].handle
-        if is_mask(study):
-            return listing
-        chosen = choose_series(study, modality.config.selection, series=series).series
-    except ImageError as error:
-        return replace(listing, problem=str(error))
-    thickness_mm = chosen.thickness_mm or chosen.step_mm
-    facts = {"thickness": f"{thickness_mm:.3g}" if thickness_mm else "", "scanner": chosen.scanner}
-    return replace(listing, facts={**listing.facts, **facts}, problem=None)
-
-
-def _listings(export: Export, modality: Modality, progress: Progress) -> list[Listing]:
-    try:
-        return list(modality.survey(export.folder, progress))
+        return list(finder.survey(export.folder, progress))
     except ImageError as error:
         log.warning("%s", error)
-        return [Listing(path=export.folder, problem=str(error))]
+        return [Listing(path=export.folder, problem=error.reason)]

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from mmrnet.model.modality import Listing, Modality
+from mmrnet.codes import Reason
+from mmrnet.model.cases import Listing
+from mmrnet.model.modality import CaseFinder
 from mmrnet.tables import Patient, SplitConfig
 from mmrnet.tables.cohorts.clinical import ClinicalColumns, usual_sex
 from mmrnet.tables.cohorts.cohort import FILE_COLUMNS, site_key
@@ -17,7 +19,7 @@ from mmrnet.tables.cohorts.inclusion_criteria import Condition, window_objection
 from mmrnet.tables.cohorts.matching import Kind, Match, Matcher, Objection
 from mmrnet.tables.cohorts.splits import given_parts
 from mmrnet.tables.cohorts.spreadsheet import Record, Spreadsheet
-from mmrnet.workflows.exports import Found, with_series
+from mmrnet.workflows.exports import Found
 
 __all__ = ["Inclusion", "LeftOut", "Member"]
 
@@ -84,7 +86,7 @@ class Inclusion:
         found: Sequence[Found],
         matches: Sequence[Match],
         clinical: ClinicalColumns,
-        modality: Modality,
+        finder: CaseFinder,
     ) -> None:
         """Take in each readable study whose patient has a label."""
         for study, match in zip(found, matches, strict=True):
@@ -94,9 +96,9 @@ class Inclusion:
             if isinstance(record, Record):
                 own = self._chosen(study.clues, listing.date, record.rows)
                 if series := next((one["series"] for one in own if "series" in one), None):
-                    listing = with_series(listing, series, modality)
+                    listing = finder.relist(listing, {"series": series})
             if listing.problem and (isinstance(record, Record) or not match.patient_id):
-                is_unsuitable = listing.problem.startswith(Kind.NOT_DIAGNOSTIC)
+                is_unsuitable = listing.problem.code == Reason.NOT_DIAGNOSTIC
                 kind = Kind.NOT_DIAGNOSTIC if is_unsuitable else Kind.UNREADABLE
                 record = Objection(kind, listing.problem)
             if isinstance(record, Objection):

@@ -51,17 +51,20 @@ class Inspection:
 
     def save_picture(self, target: Path, recipe: Any) -> None:
         """Write a labelled PNG of the three views that a CT recipe makes of the chosen series."""
-        from mmrnet.ct.modality import CtModality
+        from mmrnet.ct.case_finder import CtFinder
         from mmrnet.ct.picture import save_views
+        from mmrnet.ct.preprocessor import CtPreprocessor
 
         if not self.choice:
-            raise ImageError(self.reason)
-        modality = CtModality(recipe)
+            raise ImageError(str(self.reason))
+        preprocessor = CtPreprocessor(recipe)
         accepted = f"{self.choice.series.id}:{CROPPED}"
-        prepared = modality.prepare(modality.case(self.study, {"series": accepted}))
+        preprocessed = preprocessor.preprocess(
+            CtFinder(recipe).case(self.study, {"series": accepted})
+        )
         low, high = recipe.ct.window_hu
         title = f"Study {self.study.key}, {self.choice.series}; window {low:g} to {high:g} HU"
-        save_views(modality.bags(prepared), title, target)
+        save_views(preprocessor.bags(preprocessed), title, target)
 
     def to_dict(self) -> dict[str, Any]:
         """Return JSON-like data. It holds the study's identifiers, and no name or birth date."""

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from importlib.metadata import version
 
-from mmrnet.inference.predictor import Model
+from mmrnet.inference.predictor import Predictor
 from mmrnet.model.recipe import Recipe
 from mmrnet.report import RunFacts
 from mmrnet.workflows.preprocessing import PreprocessedCohort
@@ -23,8 +23,8 @@ _POOLINGS = {
 
 
 def describe(
-    model: Model,
-    intake: PreprocessedCohort,
+    model: Predictor,
+    usable: PreprocessedCohort,
     *,
     notes: tuple[str, ...],
     split: str = "",
@@ -45,8 +45,8 @@ def describe(
     if network.trainable_share < 1 and not network.frozen:
         kept += f" in the last {network.trainable_share:.0%} of its weight tensors"
     networks = (
-        f"For each view ({', '.join(model.modality.views)}), {network.name} with {start} weights "
-        f"was {kept}{f', in each of {folds} folds' if folds > 1 else ''}."
+        f"For each view ({', '.join(model.preprocessor.views)}), {network.name} with {start} "
+        f"weights was {kept}{f', in each of {folds} folds' if folds > 1 else ''}."
     )
     scores = "cross-fitted held-out scores" if decision.fusion.method == "gp" else "held-out scores"
     calibration = (
@@ -62,9 +62,9 @@ def describe(
         rule = "It makes no call."
     limits = []
     for name, (low, high) in manifest.gate.ranges.items():
-        unit = model.modality.tolerances[name].unit
-        low, high = (max(low, 0), min(high, 100)) if "share" in name else (low, high)
-        limits.append(f"{name} is from {low:.0f} to {high:.0f}{unit}")
+        measure = model.preprocessor.measures[name]
+        low, high = max(low, measure.bounds[0]), min(high, measure.bounds[1])
+        limits.append(f"{measure.name} is from {low:.0f} to {high:.0f}{measure.unit}")
     usual = "; ".join([*limits, "and " * bool(limits) + "its features are usual"])
     gate = f"A case is declined unless: {usual}." if recipe.gate else "Off"
     precisions = [f"{name}: {check}." for name, check in manifest.precisions.items()]
@@ -82,8 +82,8 @@ def describe(
         else "development patients whom the networks had not been trained on",
         methods=(
             split,
-            model.modality.description,
-            _images_read(intake),
+            model.preprocessor.description,
+            _images_read(usable),
             networks,
             _training(recipe),
             f"A view's score was {_POOLINGS[recipe.head.pooling]}.",
@@ -99,7 +99,7 @@ def describe(
             "Intended use": "Research only. It does not replace a test on tissue.",
             **({"Target": f"{manifest.classes.target} status"} if manifest.classes.target else {}),
             "Output": f"The probability of {manifest.classes.positive}",
-            "Input": model.modality.description,
+            "Input": model.preprocessor.description,
             "Made from": f"{manifest.patients} {subjects}",
             **{
                 f"Development images by {name}": _counted(counts)
@@ -120,15 +120,17 @@ def describe(
     )
 
 
-def _images_read(intake: PreprocessedCohort) -> str:
+def _images_read(usable: PreprocessedCohort) -> str:
     """Say what was really read, where that is more than the recipe tells."""
     sentences = []
-    phases = Counter(case.about["facts"].get("phase", "") for own in intake.images for case in own)
+    phases = Counter(
+        str(case.details.facts.get("phase", "")) for own in usable.images for case in own
+    )
     if any(phases):
         sentences.append(f"The series that were read had these phases: {_counted(phases)}.")
-    if several := [len(own) for own in intake.images if len(own) > 1]:
+    if several := [len(own) for own in usable.images if len(own) > 1]:
         sentences.append(
-            f"{len(several)} of {len(intake.images)} patients had more than one series, study or "
+            f"{len(several)} of {len(usable.images)} patients had more than one series, study or "
             f"slide (up to {max(several)}). The images of all of them were pooled into one score."
         )
     return " ".join(sentences)

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mmrnet.codes import NO_SIGNAL_WARNING, PHANTOM_WARNING
 from mmrnet.errors import TableError
-from mmrnet.notices import NO_SIGNAL_WARNING, PHANTOM_WARNING
 from mmrnet.pacs.ledger.baseline import Baseline
 from mmrnet.pacs.ledger.rows import Entry
 from mmrnet.pacs.ledger.studies import Ledger

@@ -9,12 +9,10 @@ import numpy as np
 
 from mmrnet.errors import ModelError, TableError
 from mmrnet.execution import Pool
-from mmrnet.inference.multimodal import MultimodalModel
-from mmrnet.inference.predictor import Model, load_model
 from mmrnet.model.decision import fit_decision
-from mmrnet.model.modality import Progress, silent
 from mmrnet.model.recipe import Recipe
 from mmrnet.model.result import Result
+from mmrnet.progress import Progress, silent
 from mmrnet.report import RunFacts
 from mmrnet.storage import digest
 from mmrnet.tables import (
@@ -28,7 +26,9 @@ from mmrnet.tables import (
     same_target,
 )
 from mmrnet.training.cache_limit import cache_in_use
+from mmrnet.workflows.multimodal_model import MultimodalModel
 from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of
+from mmrnet.workflows.prediction import Model
 from mmrnet.workflows.preprocessing import exclusion_of, preprocess_cohort
 from mmrnet.workflows.run_folder import Run, claim, finish, locked
 from mmrnet.workflows.scoring import score_each
@@ -54,7 +54,7 @@ def fuse(
     `cohorts` are a table for each of `models`, in the same order. A patient must be in both under
     one id and site, with one label, and be new to both models. `out/model` is the fused model.
     """
-    loaded = [one if isinstance(one, Model) else load_model(one) for one in models]
+    loaded = list(map(Model.load, models))
     members = {model.recipe.modality: model for model in loaded}
     if not len(members) == len(loaded) == len(cohorts) == 2:
         raise ModelError("Give two models of different modalities, and a cohort table for each.")
@@ -152,14 +152,19 @@ def _scored(
     table: Cohort, model: Model, excluded: list[Exclusion], pool: Pool, progress: Progress
 ) -> dict[tuple[str, str], tuple[Patient, Result]]:
     """Return each new, usable patient's result by id and site, and add the rest to `excluded`."""
-    intake = preprocess_cohort(
-        table.patients, model.modality, model=model.manifest, pool=pool, progress=progress
+    usable = preprocess_cohort(
+        table.patients,
+        model.finder,
+        model.preprocessor,
+        model=model.manifest,
+        pool=pool,
+        progress=progress,
     )
-    excluded += [*table.excluded, *intake.excluded]
+    excluded += [*table.excluded, *usable.excluded]
     scored = {}
-    each = score_each(model, intake.images, pool, progress)
-    for patient, cases, scores in zip(intake.patients, intake.images, each, strict=True):
-        images = [case.open() for case in cases]
+    each = score_each(model, usable.images, pool, progress)
+    for patient, cases, scores in zip(usable.patients, usable.images, each, strict=True):
+        images = [case.details for case in cases]
         result = model.result(path_of(patient), images, scores)
         if result.status == "ok":
             scored[patient.id, patient.site] = patient, result

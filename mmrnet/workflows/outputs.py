@@ -29,7 +29,7 @@ from mmrnet.tables.cohorts.matching import Kind
 from mmrnet.tables.cohorts.predictions import refuse_identifying_values
 from mmrnet.workflows.auditing import audit
 from mmrnet.workflows.preprocessing import PreprocessedCohort
-from mmrnet.workflows.reporting import parse_subgroups, report_run
+from mmrnet.workflows.reporting import parse_subgroups, read_roles, report_run
 from mmrnet.workflows.run_folder import PREDICTIONS, RECORD, SPLITS, read_record
 
 __all__ = ["OUTPUTS", "Outputs", "Tested", "path_of", "probabilities"]
@@ -151,33 +151,34 @@ class Outputs:
             }
             for case in tested
         )
-        self._write_with_facts(predictions, PREDICTIONS)
-        if roles is not None:
-            self._write_with_facts(roles, SPLITS)
+        predictions = self._write_with_facts(predictions, PREDICTIONS)
+        roles = None if roles is None else self._write_with_facts(roles, SPLITS)
         columns = [column.name for column in fields(Exclusion)]
         write_table(
             pd.DataFrame(map(asdict, excluded), columns=columns), self.folder / "excluded.csv"
         )
-        report_run(self.folder, facts, self.subgroups)
+        report_run(self.folder, predictions, roles, facts, self.subgroups)
 
-    def report_again(self, intake: PreprocessedCohort, clinical: Sequence[str]) -> None:
+    def report_again(self, usable: PreprocessedCohort, clinical: Sequence[str]) -> None:
         """Give a finished run's report the subgroups and the baseline now asked for."""
         if not (self.subgroups or clinical):
             return
-        for name in (PREDICTIONS, SPLITS):
-            if (self.folder / name).exists():
-                self._write_with_facts(read_table(self.folder / name), name)
+        table = self._write_with_facts(read_table(self.folder / PREDICTIONS), PREDICTIONS)
+        roles = read_roles(self.folder)
+        roles = None if roles is None else self._write_with_facts(roles, SPLITS)
         facts = RunFacts.model_validate(read_record(self.folder / RECORD)["facts"])
         if clinical:
-            table = read_table(self.folder / PREDICTIONS)
             who = zip(table["patient_id"], table["site"], strict=True)
             scores = dict(zip(who, parse_numbers(table["probability"]), strict=True))
-            facts = facts.model_copy(update={"audit": tuple(audit(intake, scores, clinical))})
-        report_run(self.folder, facts, self.subgroups)
+            facts = facts.model_copy(update={"audit": tuple(audit(usable, scores, clinical))})
+        report_run(self.folder, table, roles, facts, self.subgroups)
 
-    def _write_with_facts(self, table: pd.DataFrame, name: str) -> None:
+    def _write_with_facts(self, table: pd.DataFrame, name: str) -> pd.DataFrame:
+        """Write a table with the subgroup columns, and return its cells as text."""
         facts = {(patient.id, patient.site): patient.facts for patient in self.cohort.patients}
         own = [facts[key] for key in zip(table["patient_id"], table["site"], strict=True)]
         columns = [column for column in self._columns if level_key(column) != "site"]
         added = {column: [one[column] for one in own] for column in columns}
-        write_table(table.assign(**added), self.folder / name)
+        table = table.assign(**added)
+        write_table(table, self.folder / name)
+        return table.astype(object).map(str).where(table.notna(), "")

@@ -8,11 +8,13 @@ from datetime import date
 from functools import partial
 from pathlib import Path
 
+from mmrnet.codes import Message, Reason
 from mmrnet.errors import ImageError
 from mmrnet.execution import READING, Lost, Pool
 from mmrnet.model.duplicates import same_study
 from mmrnet.model.folder import Manifest
-from mmrnet.model.modality import Modality, Progress
+from mmrnet.model.modality import CaseFinder, Preprocessor
+from mmrnet.progress import Progress
 from mmrnet.storage import digest
 from mmrnet.tables import CohortRow, Exclusion, Patient
 from mmrnet.training.cache import CachedCase, preprocess_once
@@ -36,7 +38,7 @@ class PreprocessedCohort:
 
     patients: list[Patient]
     images: list[list[CachedCase]]
-    refused: list[tuple[Patient, str]]
+    refused: list[tuple[Patient, Message]]
     excluded: list[Exclusion]
 
     @property
@@ -55,7 +57,8 @@ def pool_for(patients: Sequence[Patient], out: Path, scheduler: object) -> Pool:
 
 def preprocess_cohort(
     patients: Sequence[Patient],
-    modality: Modality,
+    finder: CaseFinder,
+    preprocessor: Preprocessor,
     *,
     model: Manifest | None = None,
     pool: Pool,
@@ -70,7 +73,7 @@ def preprocess_cohort(
     """
     rows = [(index, row) for index, patient in enumerate(patients) for row in patient.rows]
     images: list[dict[str, CachedCase]] = [{} for _ in patients]
-    faults: list[list[str]] = [[] for _ in patients]
+    faults: list[list[Message]] = [[] for _ in patients]
     excluded: list[Exclusion] = []
 
     def exclude(patient: Patient, row: CohortRow, reason: str, kind: str) -> None:
@@ -83,15 +86,19 @@ def preprocess_cohort(
             )
         )
 
-    limit_s = time_limit_s or (FINDING_LIMIT_S if modality.assets else READING_LIMIT_S)
+    limit_s = time_limit_s or (FINDING_LIMIT_S if preprocessor.assets else READING_LIMIT_S)
     # Always in other processes, so that a decoder that crashes or hangs costs only its own row.
     outcomes = pool.isolated(
-        partial(_read, modality), [row for _, row in rows], READING, limit_s=lambda _: limit_s
+        partial(_read, finder, preprocessor),
+        [row for _, row in rows],
+        READING,
+        limit_s=lambda _: limit_s,
     )
     for done, ((index, row), (_, outcome)) in enumerate(zip(rows, outcomes, strict=True), 1):
         if isinstance(outcome, Lost):
-            outcome = f"The process that read {row.path} {outcome.what}, twice. Export it again."
-        if isinstance(outcome, str):
+            text = f"The process that read {row.path} {outcome.what}, twice. Export it again."
+            outcome = Message(Reason.WORKER_LOST, text)
+        if isinstance(outcome, Message):
             faults[index].append(outcome)
             exclude(patients[index], row, outcome, UNUSABLE)
         else:
@@ -116,7 +123,11 @@ def preprocess_cohort(
     return PreprocessedCohort(
         patients=[patient for patient, _ in kept],
         images=[own for _, own in kept],
-        refused=[(p, " ".join(faults[i])) for i, p in enumerate(patients) if not images[i]],
+        refused=[
+            (p, Message(faults[i][0].code, " ".join(faults[i])))
+            for i, p in enumerate(patients)
+            if not images[i]
+        ],
         excluded=excluded,
     )
 
@@ -143,7 +154,7 @@ def _overlaps(
             owners[fingerprint].add(patient)
     # The model's own studies take the negative numbers.
     known = [(-n, one) for n, one in enumerate(model.signatures if model else (), 1)]
-    alike = same_study([*((patient, case.signature) for patient, case in cases), *known])
+    alike = same_study([*((patient, case.details.signature) for patient, case in cases), *known])
     seen = {patient for patient, others in alike.items() if min(others, default=0) < 0}
     seen.update(*(owners.get(mark, ()) for mark in (model.fingerprints if model else ())))
     sharing = [{other for other in alike.get(n, ()) if other >= 0} for n in range(len(images))]
@@ -157,15 +168,16 @@ def _overlaps(
     return sharing, seen.union(*(sharing[patient] for patient in seen))
 
 
-def _read(modality: Modality, row: CohortRow) -> CachedCase | str:
-    options = {name: row.cells[name] for name in modality.options if row.cells.get(name)}
+def _read(finder: CaseFinder, preprocessor: Preprocessor, row: CohortRow) -> CachedCase | Message:
+    options = {name: row.cells[name] for name in finder.options if row.cells.get(name)}
     try:
-        cases = modality.find(row.path, options)
+        cases = finder.find(row.path, options)
         if len(cases) > 1:
-            return f"{row.path} holds {len(cases)} studies. Give each row the path of one."
-        return preprocess_once(modality, cases[0])
+            text = f"{row.path} holds {len(cases)} studies. Give each row the path of one."
+            return Message(Reason.AMBIGUOUS, text)
+        return preprocess_once(preprocessor, cases[0])
     except ImageError as error:
-        return str(error)
+        return error.reason
 
 
 def _precedence(patient: Patient) -> tuple[bool, date, str, str]:

@@ -11,18 +11,18 @@ import numpy as np
 
 from mmrnet.errors import RunError, TableError
 from mmrnet.execution import Pool
-from mmrnet.inference.predictor import Model, load_model
 from mmrnet.inference.runtime import exact_runtime
 from mmrnet.model.decision import decision_for
 from mmrnet.model.domain_gate import fit_gate, gate_sample
 from mmrnet.model.folder import write_model
-from mmrnet.model.modality import Progress, silent
 from mmrnet.model.recipe import DecisionConfig
+from mmrnet.progress import Progress, silent
 from mmrnet.stats.guarantee import CONFIDENCE, guaranteed_band, patients_needed
 from mmrnet.tables import read_cohort
 from mmrnet.training.cache_limit import cache_in_use
 from mmrnet.training.precision_checks import Reference, with_precisions
 from mmrnet.workflows.outputs import Outputs
+from mmrnet.workflows.prediction import Model, load_model
 from mmrnet.workflows.preprocessing import preprocess_cohort
 from mmrnet.workflows.scoring import score_each
 
@@ -80,10 +80,15 @@ def calibrate(
     )
     outputs = Outputs(folder, Path(cohort), table, (), recipe.decision.by)
     with Pool() as pool:
-        intake = preprocess_cohort(
-            table.patients, model.modality, model=model.manifest, pool=pool, progress=progress
+        usable = preprocess_cohort(
+            table.patients,
+            model.finder,
+            model.preprocessor,
+            model=model.manifest,
+            pool=pool,
+            progress=progress,
         )
-        labels = np.array([patient.label for patient in intake.patients], int)
+        labels = np.array([patient.label for patient in usable.patients], int)
         negatives, positives = np.bincount(labels, minlength=2)
         if min(negatives, positives) < MIN_OF_EACH_CLASS:
             raise TableError(
@@ -91,16 +96,16 @@ def calibrate(
                 f"{old.classes.negative} usable patients that are new to the model. Calibration "
                 f"needs {MIN_OF_EACH_CLASS} of each."
             )
-        sample, scored, looks = set(gate_sample(len(labels))), [], []
-        for index, scores in enumerate(score_each(model, intake.images, pool, progress)):
+        sample, scored, moments = set(gate_sample(len(labels))), [], []
+        for index, scores in enumerate(score_each(model, usable.images, pool, progress)):
             scored.append(scores.views)
-            looks += [scores.look] * (index in sample)
+            moments += [scores.moments] * (index in sample)
     views = np.array([list(own.values()) for own in scored])
 
     config = recipe.decision.model_copy(
         update={"sensitivity": sensitivity, "specificity": specificity}
     )
-    subtypes = list(map(outputs.subtype, intake.patients))
+    subtypes = list(map(outputs.subtype, usable.patients))
     fusion = old.decision.fusion
     decision = decision_for(fusion, fusion(views), labels, config.targets, subtypes)
     # Calibration keeps the order of the scores, so fitting it on these patients spoils nothing.
@@ -122,32 +127,32 @@ def calibrate(
             f"No guarantee: that needs {needed[0]} {old.classes.positive} and {needed[1]} "
             f"{old.classes.negative} patients, and there are {positives} and {negatives}."
         )
-    cases = [case for own in intake.images for case in own]
+    cases = [case for own in usable.images for case in own]
     manifest = old.model_copy(
         update={
             "recipe": {**old.recipe, "decision": config.model_dump(mode="json")},
             "decision": decision,
             "gate": fit_gate(
-                [case.about["measures"] for case in cases],
-                looks,
-                model.modality.tolerances,
+                [case.details.measures for case in cases],
+                moments,
+                model.preprocessor.measures,
             ),
             "recalibration": f"Calibration, cut-offs and domain gate were refitted on "
             f"{len(labels)} further patients. {guarantee}",
             "held_out_quantiles": decision.quantiles(views),
-            "signatures": (*old.signatures, *(case.signature for case in cases)),
-            "phantom": old.phantom or any(case.about["phantom"] for case in cases),
+            "signatures": (*old.signatures, *(case.details.signature for case in cases)),
+            "phantom": old.phantom or any(case.details.phantom for case in cases),
             "fingerprints": tuple(
                 sorted([*old.fingerprints, *(mark for c in cases for mark in c.fingerprints)])
             ),
         }
     )
-    references = [Reference(own, one) for own, one in zip(intake.images, scored, strict=True)]
+    references = [Reference(own, one) for own, one in zip(usable.images, scored, strict=True)]
     with TemporaryDirectory() as work:
         manifest, files = with_precisions(
             manifest,
             model.files,
-            model.modality,
+            model.preprocessor,
             references,
             cases,
             work=Path(work),
@@ -157,6 +162,6 @@ def calibrate(
     return Recalibrated(
         model=load_model(folder),
         patients=len(labels),
-        excluded=len(table.excluded) + len(intake.excluded),
+        excluded=len(table.excluded) + len(usable.excluded),
         guarantee=guarantee,
     )

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from mmrnet.codes import NO_SIGNAL_WARNING, PHANTOM_WARNING
 from mmrnet.errors import RunError, TableError
-from mmrnet.notices import NO_SIGNAL_WARNING, PHANTOM_WARNING
 from mmrnet.report import REPORT_FILES, RunFacts, render
 from mmrnet.stats import Analysis, Band, Targets, levels_of
 from mmrnet.tables import (
@@ -21,9 +21,9 @@ from mmrnet.tables import (
     read_table,
 )
 from mmrnet.tables.columns import key
-from mmrnet.workflows.run_folder import PREDICTIONS, RECORD, SPLITS, Run, read_record
+from mmrnet.workflows.run_folder import RECORD, SPLITS, Run, read_record
 
-__all__ = ["parse_subgroups", "report_run", "write_report"]
+__all__ = ["parse_subgroups", "read_roles", "report_run", "write_report"]
 
 
 def write_report(
@@ -82,15 +82,26 @@ def write_report(
         prevalences=prevalences or Analysis.prevalences,
     )
     columns = {"label": label, "scores": scores, "patient_id": patient_id, "positive": positive}
-    run = source.parent if facts.card else None
-    _write(frame, run, folder, analysis, facts, columns, overwrite=overwrite)
+    roles = read_roles(source.parent) if facts.card else None
+    _write(frame, roles, folder, analysis, facts, columns, overwrite=overwrite)
     return Run(folder)
 
 
-def report_run(folder: Path, facts: RunFacts, subgroups: Sequence[str]) -> None:
-    """Write a run's own report, from the tables in its folder."""
+def report_run(
+    folder: Path,
+    predictions: pd.DataFrame,
+    roles: pd.DataFrame | None,
+    facts: RunFacts,
+    subgroups: Sequence[str],
+) -> None:
+    """Write a run's own report, from the cells of its `predictions.csv` and any `splits.csv`."""
     analysis = Analysis(subgroups=parse_subgroups(subgroups), targets=facts.targets)
-    _write(read_table(folder / PREDICTIONS), folder, folder, analysis, facts, {}, overwrite=True)
+    _write(predictions, roles, folder, analysis, facts, {}, overwrite=True)
+
+
+def read_roles(run: Path) -> pd.DataFrame | None:
+    """Return a run's `splits.csv`, which only `train` writes."""
+    return read_table(run / SPLITS) if (run / SPLITS).exists() else None
 
 
 def parse_subgroups(subgroups: Iterable[str]) -> dict[str, tuple[float, ...]]:
@@ -118,7 +129,7 @@ def parse_subgroups(subgroups: Iterable[str]) -> dict[str, tuple[float, ...]]:
 
 def _write(
     frame: pd.DataFrame,
-    run: Path | None,
+    roles: pd.DataFrame | None,
     folder: Path,
     analysis: Analysis,
     facts: RunFacts,
@@ -128,7 +139,7 @@ def _write(
 ) -> None:
     asked = {find_column(frame, name): cuts for name, cuts in analysis.subgroups.items()}
     by = analysis.targets.by and find_column(frame, analysis.targets.by)
-    development = _development(run, frame) if run else None
+    development = None if roles is None else _development(roles, frame)
     if development is not None:
         attrs, frame = frame.attrs, pd.concat([development, frame]).fillna("")
         frame.attrs = attrs
@@ -145,7 +156,7 @@ def _write(
     render(
         replace(
             predictions,
-            notes=(*(() if run else predictions.notes), *notes),
+            notes=(*(() if facts.card else predictions.notes), *notes),
             unscored_split=None if development is None else TRAIN,
         ),
         folder,
@@ -159,16 +170,13 @@ def _write(
     )
 
 
-def _development(run: Path, tested: pd.DataFrame) -> pd.DataFrame | None:
+def _development(roles: pd.DataFrame, tested: pd.DataFrame) -> pd.DataFrame | None:
     """Return the patients of a run who were not tested, as rows without a score."""
-    if not (run / SPLITS).exists():
-        return None
-    roles = read_table(run / SPLITS)
     untested = roles[roles["split"] == TRAIN]
     if untested.empty or (tested["split"] == TRAIN).any():
         return None
     shared = [name for name in untested if optional_column(tested, name)]
-    return untested[shared].set_axis(-untested.index)
+    return untested[shared].set_axis(-1 - untested.index)
 
 
 def _common_warnings(cells: pd.Series) -> tuple[str, ...]:

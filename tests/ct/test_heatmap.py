@@ -5,7 +5,7 @@ from nibabel.processing import resample_from_to
 from scipy import ndimage
 
 from mmrnet.ct.heatmap import write_heat_nifti
-from mmrnet.model.modality import Preprocessed
+from mmrnet.model.cases import Preprocessed
 
 
 @pytest.mark.parametrize("seed", range(8))

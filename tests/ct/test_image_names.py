@@ -2,10 +2,8 @@ import re
 
 import numpy as np
 import pytest
+from cohorts import ct
 from dicom_writer import abdomen, make_slices, save
-
-from mmrnet import load_recipe
-from mmrnet.ct.modality import CtModality
 
 
 @pytest.mark.parametrize("is_feet_first", [False, True])
@@ -16,9 +14,9 @@ def test_a_slice_is_named_after_the_image_that_shows_the_same(tmp_path, is_feet_
     for index, one in enumerate(slices):
         one.InstanceNumber = 140 - index if is_feet_first else 101 + index
     save(slices, tmp_path)
-    modality = CtModality(load_recipe("mmrnet", {"ct.image_px": 64}))
-    prepared = modality.prepare(*modality.find(tmp_path, {}))
-    assert len(prepared.image_names) == len(prepared.pixels) < 40
-    name = prepared.image_names[np.argmax(prepared.pixels.sum(axis=(1, 2)))]
+    finder, preprocessor = ct(**{"ct.image_px": 64})
+    preprocessed = preprocessor.preprocess(*finder.find(tmp_path, {}))
+    assert len(preprocessed.image_names) == len(preprocessed.pixels) < 40
+    name = preprocessed.image_names[np.argmax(preprocessed.pixels.sum(axis=(1, 2)))]
     number = int(re.fullmatch(r"series 7, image (\d+)", name)[1])
     assert number in [one.InstanceNumber for one in slices[30:32]]

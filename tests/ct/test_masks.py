@@ -2,13 +2,12 @@ import nibabel
 import numpy as np
 import pytest
 import SimpleITK
+from cohorts import ct
 from dicom_writer import axial_affine
 
-from mmrnet import load_recipe
 from mmrnet.ct.mask_files import read_mask
-from mmrnet.ct.modality import CtModality
 from mmrnet.errors import ImageError
-from mmrnet.model.modality import silent
+from mmrnet.progress import silent
 
 AFFINE = axial_affine((2, 2, 4), (10, 10, -10))
 HU = np.full((40, 36, 20), -1000, np.int16)
@@ -131,13 +130,13 @@ def test_a_slicer_segment_is_chosen_by_name_or_number(tmp_path, layers, segments
 
 
 def test_a_mask_and_its_segment_serve_one_study(tmp_path):
-    modality = CtModality(load_recipe(settings={"ct.roi": True, "ct.selection.phase": "any"}))
+    finder, preprocessor = ct(**{"ct.roi": True, "ct.selection.phase": "any"})
     options = {"mask": str(nifti(tmp_path / "m.nii", ORGAN + TUMOUR)), "segment": "2"}
     nifti(tmp_path / "a.nii", HU)
-    assert modality.prepare(*modality.find(tmp_path, options)).pixels.shape == (3, 4, 6)
+    assert preprocessor.preprocess(*finder.find(tmp_path, options)).pixels.shape == (3, 4, 6)
     nifti(tmp_path / "b.nii", HU[::-1])
     with pytest.raises(ImageError, match="2 studies, and a mask belongs to one"):
-        modality.find(tmp_path, options)
+        finder.find(tmp_path, options)
 
 
 def test_masks_are_told_from_scans_by_their_voxels_and_not_their_names(tmp_path):
@@ -146,6 +145,6 @@ def test_masks_are_told_from_scans_by_their_voxels_and_not_their_names(tmp_path)
     scans.add(nifti(tmp_path / "windowed_mask.nii", HU.clip(0)))
     nifti(tmp_path / "tumour.nii.gz", TUMOUR, np.eye(4))
     seg_nrrd(tmp_path / "drawn.nrrd", [ORGAN, TUMOUR], [("a", 0, 1), ("b", 1, 1)])
-    modality = CtModality(load_recipe())
-    assert {case.path for case in modality.find(tmp_path, {})} == scans
-    assert {one.path for one in modality.survey(tmp_path, silent) if not one.problem} == scans
+    finder, _preprocessor = ct()
+    assert {case.path for case in finder.find(tmp_path, {})} == scans
+    assert {one.path for one in finder.survey(tmp_path, silent) if not one.problem} == scans

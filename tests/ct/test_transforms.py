@@ -2,12 +2,11 @@ import nibabel
 import numpy as np
 import pytest
 import torch
+from cohorts import ct
 from monai import transforms
 from nibabel import orientations
 
-from mmrnet import load_recipe
 from mmrnet.ct import CtConfig, LoadCT, LoadCTd, SliceViews, preparation
-from mmrnet.ct.modality import CtModality
 from mmrnet.ct.slices import resized
 from mmrnet.errors import ImageError
 
@@ -29,13 +28,13 @@ def body(spacing=(2, 2, 4), *, table=True):
     return nibabel.Nifti1Image(hu.astype(np.int16), affine)
 
 
-def prepared(image, folder, **config):
+def preprocessed(image, folder, **config):
     nibabel.save(image, folder / "ct.nii")
     return preparation(CtConfig(**config))(folder / "ct.nii")
 
 
 def test_the_table_and_the_air_around_the_body_are_removed(tmp_path):
-    with_table, without = prepared(body(), tmp_path), prepared(body(table=False), tmp_path)
+    with_table, without = preprocessed(body(), tmp_path), preprocessed(body(table=False), tmp_path)
     assert torch.equal(with_table, without)
     extent_mm = np.array(with_table.shape[1:]) * with_table.pixdim.numpy()
     assert extent_mm == pytest.approx([246, 166, 160], abs=5)
@@ -47,15 +46,15 @@ def test_any_storage_order_gives_the_same_volume_with_the_mark_in_place(tmp_path
     rng = np.random.default_rng(seed)
     image = body(rng.choice([1.5, 2, 3], 3))
     turn = np.column_stack([rng.permutation(3), rng.choice([-1, 1], 3)])
-    volume = prepared(image.as_reoriented(turn), tmp_path, image_px=64)
-    assert torch.equal(volume, prepared(image, tmp_path, image_px=64))
+    volume = preprocessed(image.as_reoriented(turn), tmp_path, image_px=64)
+    assert torch.equal(volume, preprocessed(image, tmp_path, image_px=64))
     assert orientations.aff2axcodes(volume.affine.numpy()) == tuple("LPS")
     centre = np.argwhere(volume.numpy()[0] > 200).mean(axis=0)
     assert nibabel.affines.apply_affine(volume.affine, centre) == pytest.approx(MARK_RAS_MM, abs=1)
 
 
 def test_views_are_upright_and_in_true_proportion(tmp_path):
-    bags = SliceViews(32, 224)(prepared(body(), tmp_path))
+    bags = SliceViews(32, 224)(preprocessed(body(), tmp_path))
     # Right and down in each image: axial left and back, coronal left and feet, sagittal back, feet.
     expected_mm = {"axial": (50, -30), "coronal": (50, -40), "sagittal": (-30, -40)}
     for view, field_mm in {"axial": 246, "coronal": 246, "sagittal": 166}.items():
@@ -68,7 +67,7 @@ def test_views_are_upright_and_in_true_proportion(tmp_path):
 
 
 def test_all_takes_every_slice(tmp_path):
-    volume = prepared(body(), tmp_path)
+    volume = preprocessed(body(), tmp_path)
     bags = SliceViews("all", 224)(volume)
     assert bags["axial"].positions.tolist() == list(range(40))
     assert [len(bags[view].images) for view in ("sagittal", "coronal")] == [*volume.shape[1:3]]
@@ -105,24 +104,24 @@ def test_a_mask_on_another_grid_keeps_only_its_own_region(tmp_path):
 
 
 def test_the_monai_transforms_give_the_volume_that_prediction_uses(tmp_path):
-    volume = prepared(body(), tmp_path)
-    modality = CtModality(load_recipe("mmrnet", {"ct.selection.phase": "any"}))
-    used = modality.prepare(*modality.find(tmp_path, {}))
+    volume = preprocessed(body(), tmp_path)
+    finder, preprocessor = ct(**{"ct.selection.phase": "any"})
+    used = preprocessor.preprocess(*finder.find(tmp_path, {}))
     assert np.array_equal(volume.numpy()[0].T, used.pixels)
-    assert np.array_equal(volume.affine, used.layout[:4])
+    assert np.array_equal(volume.affine, used.geometry.affine)
 
 
 def test_a_single_slice_is_refused(tmp_path):
     nibabel.save(body().slicer[:, :, :1], tmp_path / "ct.nii")
-    modality = CtModality(load_recipe())
+    finder, preprocessor = ct()
     with pytest.raises(ImageError, match="only 1 slice"):
-        modality.prepare(*modality.find(tmp_path, {}))
+        preprocessor.preprocess(*finder.find(tmp_path, {}))
 
 
 def test_an_empty_table_is_refused(tmp_path):
     image = body()
     hu = np.where(image.get_fdata() == 200, 200, -1000).astype(np.int16)
     nibabel.save(nibabel.Nifti1Image(hu, image.affine), tmp_path / "ct.nii")
-    modality = CtModality(load_recipe())
+    finder, preprocessor = ct()
     with pytest.raises(ImageError, match=r"ct\.nii shows no body"):
-        modality.prepare(*modality.find(tmp_path, {}))
+        preprocessor.preprocess(*finder.find(tmp_path, {}))

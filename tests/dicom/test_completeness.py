@@ -3,16 +3,16 @@ import tarfile
 
 import numpy as np
 import pytest
+from mmrnet.ct.listing import list_studies
 from pydicom.fileset import FileSet
 from typer.testing import CliRunner
 
 import mmrnet
 from mmrnet.cli import app
-from mmrnet.ct.listing import list_studies
 from mmrnet.ct.phantom_cohort import write_phantom_cohort
 from mmrnet.dicom import SelectionRules, find_studies, read_ct
 from mmrnet.errors import IncompleteError
-from mmrnet.model.modality import silent
+from mmrnet.progress import silent
 from tests.dicom_writer import abdomen, axial_affine, make_slices, save
 
 STEP_MM = 10

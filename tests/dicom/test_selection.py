@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 from dicom_writer import abdomen, assert_same, write_series
+from mmrnet.ct.listing import list_studies
 from pydantic import ValidationError
 
-from mmrnet.ct.listing import list_studies
 from mmrnet.dicom import SelectionRules, choose_series, find_studies, read_ct, write_nifti
 from mmrnet.errors import ImageError
 

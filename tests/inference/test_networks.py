@@ -116,7 +116,7 @@ def test_pooling_matches_a_hand_calculation(pooling, expected):
         weight.zero_()  # Attention is then equal.
     head.score.weight.fill_(1)
     assert head.view_score(
-        head.marks(np.float32([[-2], [0], [1], [3]])), [3, 1, 1, 1]
+        head.image_logits(np.float32([[-2], [0], [1], [3]])), [3, 1, 1, 1]
     ) == pytest.approx(expected)
 
 

@@ -10,8 +10,8 @@ import pytest
 from dicom_writer import abdomen, as_multiframe, make_slices, save, write_series
 from pydicom import dcmread, uid
 
+from mmrnet.codes import PHANTOM_WARNING
 from mmrnet.dicom import choose_series, find_studies
-from mmrnet.inference.predictor import PHANTOM_WARNING
 from mmrnet.model.result import Result
 from mmrnet.pacs.results.writing import is_own_result, read_issued, write_results, write_withdrawal
 

@@ -10,8 +10,8 @@ from cohorts import command
 from PIL import Image
 
 import mmrnet
+from mmrnet.codes import NO_SIGNAL_WARNING
 from mmrnet.errors import RunError, TableError
-from mmrnet.notices import NO_SIGNAL_WARNING
 
 
 def report(folder, columns, **options):

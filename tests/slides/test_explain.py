@@ -4,24 +4,26 @@ import matplotlib
 import numpy as np
 import pytest
 from PIL import Image
+from slide_writer import find
 
-from mmrnet.model.modality import Evidence
-from wsi_bridge.modality import SlideModality
+from mmrnet.model.cases import Evidence
+from wsi_bridge.modality import SLIDES
 from wsi_bridge.phantom import write_slide
+from wsi_bridge.preprocessor import SlidePreprocessor
 from wsi_bridge.recipe import SlideConfig, SlideRecipe
 
-MODALITY = SlideModality(SlideRecipe(slide=SlideConfig(mpp=2, tile_px=64, image_px=64)))
+PREPROCESSOR = SlidePreprocessor(SlideRecipe(slide=SlideConfig(mpp=2, tile_px=64, image_px=64)))
 
 
 def explained(path, out, score):
-    (case,) = MODALITY.find(path, {})
-    prepared = MODALITY.prepare(case)
-    scores = np.float32(score(prepared.layout))
+    (case,) = find(path, {})
+    preprocessed = PREPROCESSOR.preprocess(case)
+    scores = np.float32(score(preprocessed.geometry))
     evidence = Evidence(
         scores={"tiles": scores}, maps=None, positive="", notice="For research use."
     )
-    MODALITY.explain(case, prepared, None, evidence, out / "case.svs-1")
-    return prepared, scores
+    SLIDES.write_heatmaps(PREPROCESSOR, case, preprocessed, evidence, out / "case.svs-1")
+    return preprocessed, scores
 
 
 def notice(file):
@@ -61,10 +63,12 @@ def test_the_heatmap_puts_high_scores_where_their_tiles_lie(top_right):
 
 
 def test_geojson_has_a_closed_square_with_its_score_for_each_tile(top_right):
-    out, prepared, scores = top_right
+    out, preprocessed, scores = top_right
     features = json.loads((out / "case.svs-1.geojson").read_text())["features"]
     assert len(features) == len(scores) > 10
-    for feature, (x, y), score in zip(features, prepared.layout[:, 1:3], scores, strict=True):
+    for feature, (x, y), score in zip(
+        features, preprocessed.geometry.corners_xy, scores, strict=True
+    ):
         square = [[x, y], [x + 128, y], [x + 128, y + 128], [x, y + 128], [x, y]]
         assert feature["geometry"] == {"type": "Polygon", "coordinates": [square]}
         assert feature["properties"]["objectType"] == "tile"
@@ -76,7 +80,7 @@ def test_each_of_a_patients_slides_gets_its_own_tiles(tmp_path):
     for seed in (1, 2):
         name = f"slides/TCGA-AA-0001-01Z-00-DX{seed}.tif"
         write_slide(tmp_path / name, positive=True, seed=seed, mpp=2, side_um=768)
-    explained(tmp_path / "slides", tmp_path, lambda layout: layout[:, 0])
+    explained(tmp_path / "slides", tmp_path, lambda tiles: tiles.files)
     for index in (0, 1):
         text = (tmp_path / f"case.svs-1-slide{index + 1}.geojson").read_text()
         found = [one["properties"]["measurements"] for one in json.loads(text)["features"]]
@@ -89,7 +93,7 @@ def test_ready_cut_tiles_get_only_their_top_tiles_best_first(tmp_path):
         tile = Image.new("RGB", (64, 64), colour)
         tile.putpixel((0, 0), (255, 255, 255))
         tile.save(tmp_path / "tiles" / f"${index}$.png")
-    explained(tmp_path / "tiles", tmp_path / "out", lambda layout: layout[:, 0])
+    explained(tmp_path / "tiles", tmp_path / "out", lambda tiles: tiles.files)
     (file,) = (tmp_path / "out").iterdir()
     assert (file.name, notice(file)) == ("case.svs-1-top-tiles.png", "For research use.")
     with Image.open(file) as picture:

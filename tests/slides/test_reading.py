@@ -6,7 +6,15 @@ import openslide
 import psutil
 import pytest
 import tifffile
-from slide_writer import modality, prepare, reduced, section, write_dicom, write_ome, write_tiff
+from slide_writer import (
+    find,
+    preprocess,
+    reduced,
+    section,
+    write_dicom,
+    write_ome,
+    write_tiff,
+)
 
 from mmrnet.errors import ImageError
 from wsi_bridge.slide import open_slide
@@ -37,34 +45,35 @@ def test_every_format_gives_the_same_pixels(tmp_path, kind):
     tolerance = 6 if kind == "svs" else 0.5
     assert cv2.absdiff(full, expected).mean() < tolerance
     assert cv2.absdiff(small, reduced(expected, 4)).mean() < 1.5 * tolerance
-    (case,) = modality().find(tmp_path, {})
+    (case,) = find(tmp_path, {})
     assert len(case.files) == (2 if kind == "dicom" else 1)
 
 
 @pytest.mark.parametrize("factors", [(1,), (1, 2, 4), (1, 4, 16)])
 def test_a_40x_scan_gives_the_tiles_of_a_20x_scan(tmp_path, factors):
     fine = cv2.resize(IMAGE, None, fx=2, fy=2, interpolation=cv2.INTER_NEAREST)
-    at_20x = prepare(write_tiff(tmp_path / "20.svs", IMAGE))
-    at_40x = prepare(write_tiff(tmp_path / "40.svs", fine, 0.25, factors))
+    at_20x = preprocess(write_tiff(tmp_path / "20.svs", IMAGE))
+    at_40x = preprocess(write_tiff(tmp_path / "40.svs", fine, 0.25, factors))
     assert at_40x.pixels.shape == (16, 64, 64, 3)
     np.testing.assert_allclose(at_40x.pixels, at_20x.pixels, atol=1)
-    np.testing.assert_array_equal(at_40x.layout[:, 1:4], 2 * at_20x.layout[:, 1:4])
+    np.testing.assert_array_equal(at_40x.geometry.corners_xy, 2 * at_20x.geometry.corners_xy)
+    np.testing.assert_array_equal(at_40x.geometry.sides_px, 2 * at_20x.geometry.sides_px)
 
 
 @pytest.mark.parametrize(("mpp", "found"), [(None, "no resolution"), (25_400 / 72, "352.8 µm/px")])
 def test_an_unusable_resolution_is_refused_until_one_is_given(tmp_path, mpp, found):
     path = write_tiff(tmp_path / "case_007.tif", IMAGE, mpp)
     with pytest.raises(ImageError, match=rf"case_007.tif records {found}.*'mpp' column.*--mpp"):
-        prepare(path)
-    assert len(prepare(path, {"mpp": "0,5"}).pixels) == 16
+        preprocess(path)
+    assert len(preprocess(path, {"mpp": "0,5"}).pixels) == 16
 
 
 def test_a_given_resolution_overrides_the_file_and_is_checked(tmp_path):
     path = write_tiff(tmp_path / "a.svs", IMAGE)
-    assert len(prepare(path, {"mpp": "0.25"}).pixels) == 4
+    assert len(preprocess(path, {"mpp": "0.25"}).pixels) == 4
     for text, reason in {"20x": "such as 0.5", "40": "was given 40", "8": "too coarse"}.items():
         with pytest.raises(ImageError, match=reason):
-            prepare(path, {"mpp": text})
+            preprocess(path, {"mpp": text})
 
 
 def test_what_was_not_scanned_is_white(tmp_path):
@@ -83,7 +92,7 @@ def test_a_damaged_file_is_refused_by_name_and_closed(tmp_path, kept_share):
     path = write_tiff(tmp_path / "cut.svs", IMAGE)
     path.write_bytes(path.read_bytes()[: int(kept_share * path.stat().st_size)])
     with pytest.raises(ImageError, match=r"cut\.svs cannot be read"):
-        prepare(path)
+        preprocess(path)
     assert not [file for file in psutil.Process().open_files() if file.path == str(path)]
 
 
@@ -91,7 +100,7 @@ def test_sixteen_bit_channels_are_not_taken_for_a_stain(tmp_path):
     path = tmp_path / "a.ome.tif"
     tifffile.imwrite(path, np.ones((4, 256, 256), np.uint16), photometric="minisblack")
     with pytest.raises(ImageError, match="not a brightfield scan"):
-        prepare(path)
+        preprocess(path)
 
 
 def test_memory_does_not_follow_a_slide_that_has_no_pyramid(tmp_path):
@@ -101,10 +110,10 @@ def test_memory_does_not_follow_a_slide_that_has_no_pyramid(tmp_path):
     tiles = iter([encoded] * 256)
     tifffile.imwrite(path, tiles, **layout, compression="png", description="Aperio|MPP = 0.5")
     tracemalloc.start()
-    prepared = prepare(path, max_tiles=8)
+    preprocessed = preprocess(path, max_tiles=8)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert len(prepared.pixels) == 8
+    assert len(preprocessed.pixels) == 8
     assert peak < side_px**2 * 3 / 2
 
 
@@ -127,10 +136,10 @@ def test_real_pixels_equal_openslides(real_data, name):
     ],
 )
 def test_real_slides_give_tiles(real_data, name, options, mpp):
-    prepared = prepare(real_data / "slides" / name, options, max_tiles=9, stain="macenko")
-    assert prepared.facts["mpp"] == pytest.approx(mpp, abs=0.001)
-    assert prepared.pixels.shape == (9, 64, 64, 3)
-    assert not prepared.phantom
+    preprocessed = preprocess(real_data / "slides" / name, options, max_tiles=9, stain="macenko")
+    assert preprocessed.facts["mpp"] == pytest.approx(mpp, abs=0.001)
+    assert preprocessed.pixels.shape == (9, 64, 64, 3)
+    assert not preprocessed.phantom
 
 
 @pytest.mark.parametrize(
@@ -144,4 +153,4 @@ def test_real_slides_give_tiles(real_data, name, options, mpp):
 )
 def test_real_slides_that_cannot_be_scored_say_why(real_data, name, reason):
     with pytest.raises(ImageError, match=reason):
-        prepare(real_data / "slides" / name)
+        preprocess(real_data / "slides" / name)

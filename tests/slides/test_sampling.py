@@ -3,13 +3,22 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from slide_writer import TILE_PX, modality, prepare, reduced, section, write_outline, write_tiff
+from slide_writer import (
+    TILE_PX,
+    find,
+    preprocess,
+    preprocessor,
+    reduced,
+    section,
+    write_outline,
+    write_tiff,
+)
 
 from mmrnet.errors import ImageError, RecipeError
-from wsi_bridge.cases import traces
 from wsi_bridge.sampling import decision_weights, sample_iteratively, sample_spread
 from wsi_bridge.slide import open_slide
 from wsi_bridge.tiling import cut_tiles, lay_grid
+from wsi_bridge.whole_slides import traces
 
 IMAGE = section()
 CELLS = np.argwhere(np.ones((40, 40)))
@@ -53,9 +62,9 @@ def test_outlines_blank_filter_and_weigh_tiles_by_equations_9_to_13(tmp_path):
     path = write_tiff(tmp_path / "a.svs", IMAGE)
     # In the top row it covers 5%, all and 75% of three tiles.
     outline = write_outline(tmp_path / "a.geojson", 122, -9, 351, 127)
-    reader = modality(tumour={"required": True, "min_score": 0.1, "mask": True})
-    (case,) = reader.find(path, {})
-    bag = reader.bags(reader.prepare(case))["tiles"]
+    reader = preprocessor(tumour={"required": True, "min_score": 0.1, "mask": True})
+    (case,) = find(path, {})
+    bag = reader.bags(reader.preprocess(case))["tiles"]
     assert outline in case.files
     assert bag.positions.tolist() == [[0, 128, 0], [0, 256, 0]]
     expected = reduced(IMAGE[:128, 256:384], 2)
@@ -77,7 +86,7 @@ class NucleusFinder:
 @pytest.mark.parametrize("sampling", ["spread", "iterative"])
 def test_a_segmenters_pixels_give_the_score_of_equations_9_to_11(tmp_path, sampling):
     tumour = {"min_score": 0.2, "mask": True}
-    config = modality(sampling=sampling, tumour=tumour).config
+    config = preprocessor(sampling=sampling, tumour=tumour).config
     with open_slide(write_tiff(tmp_path / "a.svs", IMAGE)) as slide:
         cut = cut_tiles(slide, lay_grid(slide, config), config, 4, NucleusFinder())
     assert len(cut.tiles) == 4
@@ -89,28 +98,28 @@ def test_a_segmenters_pixels_give_the_score_of_equations_9_to_11(tmp_path, sampl
 
 def test_a_slide_without_tumour_is_refused_with_the_counts(tmp_path):
     path = write_tiff(tmp_path / "a.svs", IMAGE)
-    config = modality().config
+    config = preprocessor().config
     with open_slide(path) as slide, pytest.raises(ImageError, match=r"64 sharp, 0 tumour"):
         cut_tiles(slide, lay_grid(slide, config), config, 4, NucleusFinder())
     elsewhere = write_outline(tmp_path / "other.geojson", 2000, 2000, 3000, 3000)
     with pytest.raises(ImageError, match="64 free of ink, 0 inside the outlines"):
-        prepare(path, {"outlines": str(elsewhere)})
+        preprocess(path, {"outlines": str(elsewhere)})
 
 
 def test_a_recipe_that_needs_a_finder_says_how_to_get_one_before_reading(tmp_path):
     (tmp_path / "a.svs").touch()
     with pytest.raises(ImageError, match=r"mmrnet train-tumour.*slide.tumour.required=false"):
-        prepare(tmp_path / "a.svs", tumour={"required": True})
+        preprocess(tmp_path / "a.svs", tumour={"required": True})
     with pytest.raises(RecipeError, match="no file"):
-        modality(tumour={"finder": tmp_path / "absent.safetensors"})
+        preprocessor(tumour={"finder": tmp_path / "absent.safetensors"})
 
 
 def test_the_same_tiles_come_each_time_and_the_trace_places_them(tmp_path):
-    reader = modality(max_tiles=12)
-    (case,) = reader.find(write_tiff(tmp_path / "a.svs", IMAGE), {})
-    prepared, (trace,) = reader.prepare(case), traces(case, reader.config)
+    reader = preprocessor(max_tiles=12)
+    (case,) = find(write_tiff(tmp_path / "a.svs", IMAGE), {})
+    preprocessed, (trace,) = reader.preprocess(case), traces(case, reader.config)
     assert [len(origins) for origins in trace.stages.values()] == [64, 64, 64, 12, 12, 12]
-    np.testing.assert_array_equal(trace.stages["sampled"], prepared.layout[:, 1:3])
-    assert reader.bags(prepared)["tiles"].weights is None
-    drawn = reader.draw(prepared, "tiles", 24, np.random.default_rng(0))
+    np.testing.assert_array_equal(trace.stages["sampled"], preprocessed.geometry.corners_xy)
+    assert reader.bags(preprocessed)["tiles"].weights is None
+    drawn = reader.draw(preprocessed, "tiles", 24, np.random.default_rng(0))
     assert np.unique(drawn, axis=0, return_counts=True)[1].tolist() == [2] * 12

@@ -1,7 +1,7 @@
 import cv2
 import numpy as np
 import pytest
-from slide_writer import STAINS, prepare, section, write_tiff
+from slide_writer import STAINS, preprocess, section, write_tiff
 
 from wsi_bridge.stain import REFERENCE_AMOUNTS, REFERENCE_STAINS, fit_macenko
 
@@ -30,7 +30,7 @@ def test_two_laboratories_look_alike_afterwards(tmp_path):
         for index, stains in enumerate([STAINS, OTHER_STAINS])
     ]
     before, after = (
-        cv2.absdiff(*(prepare(path, stain=stain).pixels.ravel() for path in paths)).mean()
+        cv2.absdiff(*(preprocess(path, stain=stain).pixels.ravel() for path in paths)).mean()
         for stain in ("none", "macenko")
     )
     assert after < before / 4

@@ -1,7 +1,7 @@
 import cv2
 import numpy as np
 import pytest
-from slide_writer import GLASS, TILE_PX, prepare, reduced, section, write_tiff
+from slide_writer import GLASS, TILE_PX, preprocess, reduced, section, write_tiff
 
 from mmrnet.errors import ImageError
 from wsi_bridge.tissue import eosin_amount, map_tissue
@@ -17,8 +17,8 @@ PENS = {
 foregrounds = pytest.mark.parametrize("foreground", ["colour", "eosin"])
 
 
-def columns(prepared):
-    return set(prepared.layout[:, 1] // TILE_PX)
+def columns(preprocessed):
+    return set(preprocessed.geometry.corners_xy[:, 0] // TILE_PX)
 
 
 @foregrounds
@@ -26,8 +26,8 @@ def columns(prepared):
 def test_no_tile_is_taken_under_ink(tmp_path, pen, foreground):
     image = IMAGE.copy()
     image[:, 440:580] = image[:, 440:580] * (np.array(PENS[pen]) / GLASS)
-    prepared = prepare(write_tiff(tmp_path / "a.svs", image), foreground=foreground)
-    assert columns(prepared) == {0, 1, 2, 5, 6, 7}
+    preprocessed = preprocess(write_tiff(tmp_path / "a.svs", image), foreground=foreground)
+    assert columns(preprocessed) == {0, 1, 2, 5, 6, 7}
 
 
 @foregrounds
@@ -35,7 +35,10 @@ def test_no_tile_is_taken_under_ink(tmp_path, pen, foreground):
 def test_glass_and_unscanned_areas_are_background(tmp_path, colour, foreground):
     image = IMAGE.copy()
     image[:, 320 if colour == 0 else 256 :] = colour
-    assert columns(prepare(write_tiff(tmp_path / "a.svs", image), foreground=foreground)) == {0, 1}
+    assert columns(preprocess(write_tiff(tmp_path / "a.svs", image), foreground=foreground)) == {
+        0,
+        1,
+    }
 
 
 @pytest.mark.parametrize(
@@ -50,7 +53,7 @@ def test_glass_and_unscanned_areas_are_background(tmp_path, colour, foreground):
 )
 def test_another_laboratorys_stain_is_not_ink(tmp_path, stains):
     path = write_tiff(tmp_path / "a.svs", section(512, stains=np.array(stains)))
-    assert len(prepare(path).pixels) == 16
+    assert len(preprocess(path).pixels) == 16
 
 
 @pytest.mark.parametrize(
@@ -64,15 +67,15 @@ def test_another_laboratorys_stain_is_not_ink(tmp_path, stains):
 )
 def test_a_refusal_counts_the_tiles_left_by_each_filter(tmp_path, image, reason):
     with pytest.raises(ImageError, match=reason):
-        prepare(write_tiff(tmp_path / "a.svs", image))
+        preprocess(write_tiff(tmp_path / "a.svs", image))
 
 
 def test_blurred_tiles_are_dropped_and_said(tmp_path):
     image = cv2.GaussianBlur(IMAGE, (0, 0), 10)
     image[:, :256] = IMAGE[:, :256]
-    prepared = prepare(write_tiff(tmp_path / "a.svs", image))
-    assert columns(prepared) == {0, 1}
-    assert prepared.warnings == ("a.svs is mostly blurred.",)
+    preprocessed = preprocess(write_tiff(tmp_path / "a.svs", image))
+    assert columns(preprocessed) == {0, 1}
+    assert preprocessed.warnings == ("a.svs is mostly blurred.",)
 
 
 def test_deconvolution_recovers_the_eosin_of_equation_6():

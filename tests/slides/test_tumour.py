@@ -13,7 +13,7 @@ import timm
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from slide_writer import modality, section, write_outline, write_tiff
+from slide_writer import find, preprocessor, section, write_outline, write_tiff
 
 import wsi_bridge
 from mmrnet.errors import ImageError, ModelError, RecipeError, RunError
@@ -139,9 +139,9 @@ def classes(tmp_path, unseen):
 def is_seen(path, finder):
     """Tell whether a model with this finder would know the slide for one of the finder's."""
     outlines = write_outline(finder.with_name("all.json"), 0, 0, 9999, 9999)
-    reader = modality(mpp=2, tumour={"finder": finder})
-    prepared = reader.prepare(*reader.find(path, {"outlines": str(outlines)}))
-    return not reader.seen.isdisjoint(prepared.origins)
+    reader = preprocessor(mpp=2, tumour={"finder": finder})
+    preprocessed = reader.preprocess(*find(path, {"outlines": str(outlines)}))
+    return not reader.seen.isdisjoint(preprocessed.origins)
 
 
 def dice(found, truth):
@@ -204,11 +204,11 @@ def test_a_finder_from_tiles_knows_their_slides_and_patients_by_name(classes, tm
     expected |= {"h21-4400.svs": True, "H21-4401.svs": False}
     image = section()
     assert {n: is_seen(write_tiff(tmp_path / n, image, mpp=1), out) for n in expected} == expected
-    assert "could not be checked" not in modality(tumour={"finder": out}).description
+    assert "could not be checked" not in preprocessor(tumour={"finder": out}).description
 
     card = load_finder(out).card.model_dump_json(exclude={"seen", "all_slides_known"})
     save_file(load_file(out), tmp_path / "unrecorded.safetensors", {"tumour_finder": card})
-    reader = modality(tumour={"finder": tmp_path / "unrecorded.safetensors"})
+    reader = preprocessor(tumour={"finder": tmp_path / "unrecorded.safetensors"})
     assert not reader.seen
     assert "could not be checked" in reader.description
 

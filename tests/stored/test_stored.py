@@ -40,8 +40,8 @@ def test_each_model_gives_its_recorded_results(stored):
 def test_a_training_patient_still_gives_the_very_pixels_that_the_model_knows(stored):
     """If this fails, a step has changed. Keep the old one, under its preprocessing version."""
     model = mmrnet.load_model("run")
-    prepared = model.modality.prepare(*model.modality.find(Path("000.nii"), {}))
-    assert fingerprint(prepared) in model.manifest.fingerprints
+    preprocessed = model.preprocessor.preprocess(*model.finder.find(Path("000.nii"), {}))
+    assert fingerprint(preprocessed) in model.manifest.fingerprints
 
 
 @pytest.mark.skipif("openvino-int8" not in faster_runtimes(), reason="needs VNNI")

@@ -28,7 +28,8 @@ def test_a_card_that_is_counted_but_cannot_start_leaves_the_work_to_the_cpu():
     code = """
 import torch
 torch.cuda.device_count = lambda: 1  # As with a driver that is too old.
-from mmrnet.training.device import best_device, seeded
+from mmrnet.gpus import best_device
+from mmrnet.training.device import seeded
 from mmrnet.inference.runtime import exact_runtime
 with seeded(0):
     print(best_device(), exact_runtime())"""

@@ -194,10 +194,10 @@ def test_each_row_finds_its_own_study_in_a_shared_folder(ct, build, uid):
     for id_ in ("P1", "P10"):
         tags = {} if uid is None else {"StudyInstanceUID": uid}
         study(ct / "flat", f"hash-{id_}", name=id_ + "_{}.dcm", **tags)
-    modality = modality_named("ct")(mmrnet.load_recipe())
+    modality = modality_named("ct").finder(mmrnet.load_recipe())
     patients = read_cohort(build("id,label", "P1,1", "P10,0").path).patients
     found = {
-        one.id: [case.handle.patient_id for case in modality.find(row.path, row.cells)]
+        one.id: [case.content.patient_id for case in modality.find(row.path, row.cells)]
         for one in patients
         for row in one.rows
     }

@@ -6,14 +6,13 @@ import nibabel
 import numpy as np
 import pandas as pd
 import pytest
-from cohorts import CHEAP, write_cohort
+from cohorts import CHEAP, ct, write_cohort
 from dicom_writer import abdomen, write_series
 from scipy import ndimage
 
 import mmrnet
-from mmrnet.ct.modality import CtModality
 from mmrnet.model.duplicates import MAX_IDS, StudySignature, same_study
-from mmrnet.model.modality import silent
+from mmrnet.progress import silent
 from mmrnet.tables import read_cohort
 from mmrnet.workflows.preprocessing import pool_for, preprocess_cohort
 
@@ -45,8 +44,8 @@ def thick(image):
 
 
 def signature(path, **options):
-    modality = CtModality(mmrnet.load_recipe("mmrnet", {"ct.selection.phase": "any"}))
-    return modality.prepare(*modality.find(path, options)).signature
+    finder, preprocessor = ct(**{"ct.selection.phase": "any"})
+    return preprocessor.preprocess(*finder.find(path, options)).signature
 
 
 def test_other_phases_and_reconstructions_are_known_without_uids(tmp_path):
@@ -87,10 +86,10 @@ def test_two_parts_of_a_study_are_one_patient_through_the_whole(tmp_path):
     rows = "".join(f"{name},{name}.nii,pMMR\n" for name in parts)
     (tmp_path / "cohort.csv").write_text(f"patient_id,path,label\n{rows}d,absent.nii,dMMR\n")
     patients = read_cohort(tmp_path / "cohort.csv").patients
-    modality = CtModality(mmrnet.load_recipe("mmrnet", {"ct.selection.phase": "any"}))
+    finder, preprocessor = ct(**{"ct.selection.phase": "any"})
     with pool_for(patients, tmp_path, None) as pool:
-        intake = preprocess_cohort(patients, modality, pool=pool, progress=silent)
-    assert len(intake.patients) == 1
+        usable = preprocess_cohort(patients, finder, preprocessor, pool=pool, progress=silent)
+    assert len(usable.patients) == 1
 
 
 def test_train_keeps_one_id_of_a_study_and_evaluate_knows_its_other_series(tmp_path):

@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import SimpleITK
-from cohorts import command
+from cohorts import command, ct
 from dicom_writer import abdomen, write_series
 
 import mmrnet
-from mmrnet.ct.modality import CtModality
 from mmrnet.errors import ImageError, RunError
 
 
@@ -89,13 +88,13 @@ def test_convert_never_replaces_its_input(export, tmp_path):
 
 
 def test_a_recipe_for_enhanced_ct_refuses_an_unenhanced_study(export):
-    def prepare(**settings):
-        modality = CtModality(mmrnet.load_recipe("mmrnet", settings))
-        return modality.prepare(*modality.find(export / "b", {}))
+    def preprocess(**settings):
+        finder, preprocessor = ct(**settings)
+        return preprocessor.preprocess(*finder.find(export / "b", {}))
 
     with pytest.raises(ImageError, match="no intravenous contrast"):
-        prepare()
-    assert "unenhanced" in prepare(**{"ct.selection.phase": "any"}).source
+        preprocess()
+    assert "unenhanced" in preprocess(**{"ct.selection.phase": "any"}).source
 
 
 def test_convert_replaces_another_file_only_when_asked(export, tmp_path):

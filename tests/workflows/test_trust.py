@@ -12,7 +12,7 @@ import pytest
 from cohorts import CHEAP, command, write_cohort
 
 import mmrnet
-from mmrnet.ct.body import TOLERANCES
+from mmrnet.ct.body import MEASURES
 from mmrnet.errors import RunError, TableError
 from mmrnet.model.domain_gate import fit_gate
 
@@ -128,7 +128,7 @@ def test_a_mask_beside_a_scan_is_not_another_case(site, tmp_path):
     [((170, 210), 160, 0.7 * 210), ((95, 100), 90, 55), ((380, 460), 205, 150)],
 )
 def test_the_gate_declines_a_scan_that_stops_short(usual_mm, passed_mm, declined_mm):
-    name, look = next(iter(TOLERANCES)), {"axial": np.ones((2, 3))}
-    gate = fit_gate([{name: mm} for mm in np.linspace(*usual_mm, 80)], [look], TOLERANCES)
-    assert gate.objection([{name: passed_mm}], look, TOLERANCES) is None
-    assert "length" in gate.objection([{name: declined_mm}], look, TOLERANCES)
+    name, look = next(iter(MEASURES)), {"axial": np.ones((2, 3))}
+    gate = fit_gate([{name: mm} for mm in np.linspace(*usual_mm, 80)], [look], MEASURES)
+    assert gate.objection([{name: passed_mm}], look, MEASURES) is None
+    assert "length" in gate.objection([{name: declined_mm}], look, MEASURES)

@@ -11,7 +11,7 @@ import torch
 from sklearn.model_selection import StratifiedGroupKFold
 
 from mmrnet.errors import ImageError
-from mmrnet.model.modality import Progress
+from mmrnet.progress import Progress
 from mmrnet.storage import atomic_write, write_json
 from wsi_bridge.tissue import map_tissue
 from wsi_bridge.tumour.sources import Cut, Source, cut

@@ -13,7 +13,6 @@ from PIL import Image
 
 from mmrnet.errors import ImageError, RecipeError
 from wsi_bridge.barcodes import barcode_in
-from wsi_bridge.cases import PHANTOM_MARK
 from wsi_bridge.finding import find_sources
 from wsi_bridge.origins import exported_from, name_hashes, pixel_hash
 from wsi_bridge.pyramids import on_white
@@ -24,6 +23,7 @@ from wsi_bridge.tiling import lay_grid
 from wsi_bridge.tumour.card import tumour_classes
 from wsi_bridge.tumour.finder import windows
 from wsi_bridge.tumour.outlines import read_outlines
+from wsi_bridge.whole_slides import PHANTOM_MARK
 
 __all__ = ["Cut", "Item", "Source", "cut", "find_source", "origins"]
 

@@ -15,13 +15,14 @@ from torch import nn
 from torch.nn import functional
 
 from mmrnet.errors import RecipeError
+from mmrnet.gpus import best_device
 from mmrnet.inference.runtime import torch_runtime
 from mmrnet.model.encoder import new_encoder
-from mmrnet.model.modality import Progress, silent
 from mmrnet.model.recipe import AugmentConfig, NetworkConfig, TrainingConfig
+from mmrnet.progress import Progress, silent
 from mmrnet.storage import cache_folder, digest
 from mmrnet.training.augmentation import augmented
-from mmrnet.training.device import best_device, seeded
+from mmrnet.training.device import seeded
 from mmrnet.training.trainer import fit
 from wsi_bridge.recipe import Stain
 from wsi_bridge.slide import MAX_SCAN_MPP, MIN_SCAN_MPP

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from mmrnet.tables import Classes
 
 if TYPE_CHECKING:
-    from mmrnet.inference.predictor import Model
+    from mmrnet.inference.predictor import Predictor
 
 __all__ = ["Baseline"]
 
@@ -27,7 +27,7 @@ class Baseline(BaseModel, frozen=True):
     uids: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, model: "Model") -> Self:
+    def of(cls, model: "Predictor") -> Self:
         manifest, split = model.manifest, model.recipe.split
         share = 1 if split.folds > 1 else split.held_out_fraction
         return cls(

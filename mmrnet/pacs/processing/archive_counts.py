@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mmrnet.errors import PeerError
-from mmrnet.inference.predictor import Model
+from mmrnet.inference.predictor import Predictor
 from mmrnet.pacs.ledger.rows import Delivery, Sighting, Verdict, Watch
 from mmrnet.pacs.ledger.studies import Ledger
 from mmrnet.pacs.peers import Destination
@@ -41,7 +41,7 @@ class Watcher:
     """
 
     def __init__(
-        self, ledger: Ledger, model: Model, archive: Destination | None, *, hold_s: float
+        self, ledger: Ledger, model: Predictor, archive: Destination | None, *, hold_s: float
     ) -> None:
         self.transfers: Callable[[Path], str | None] = lambda folder: None
         self.pause_s = self.began_at = 0.0

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mmrnet.execution import Lost, Need, Pool
-from mmrnet.inference.predictor import Model, Subtype
+from mmrnet.inference.predictor import Predictor, Subtype
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.folders import DRAFTS, INCOMING, OUTBOX, RESULTS, claimed
 from mmrnet.pacs.ledger.baseline import Baseline
@@ -59,7 +59,7 @@ class Engine:
     """Use `running` to get one. It logs keys and never paths, which may name a patient."""
 
     def __init__(
-        self, folder: Path, model: Model, policy: Policy, ledger: Ledger, pool: Pool, need: Need
+        self, folder: Path, model: Predictor, policy: Policy, ledger: Ledger, pool: Pool, need: Need
     ) -> None:
         self.folder, self.model, self.policy, self.ledger = folder, model, policy, ledger
         self.courier: DeliveryQueue | None = None
@@ -278,7 +278,7 @@ class Engine:
 @contextmanager
 def running(
     folder: Path,
-    model: Model,
+    model: Predictor,
     policy: Policy,
     stop: threading.Event,
     *,
@@ -304,7 +304,9 @@ def running(
             ledger.retry_set_aside()
         ledger.note_model(model.id, Baseline.of(model).model_dump_json())
         if ledger.is_retracted(model=model.id):
-            _log.warning("Model %s has been retracted, so none of its results is sent.", model.id)
+            _log.warning(
+                "Predictor %s has been retracted, so none of its results is sent.", model.id
+            )
         if policy.send_to:
             engine.outbox.folder.mkdir(mode=0o700, exist_ok=True)
             if not policy.eligibility.rules:

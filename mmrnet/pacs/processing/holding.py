@@ -16,8 +16,8 @@ from mmrnet.dicom.reading.series import Series
 from mmrnet.dicom.selection.choice import SelectionRules, choose_series
 from mmrnet.dicom.selection.region import regions_of
 from mmrnet.errors import ImageError, IncompleteError
-from mmrnet.inference.predictor import Model
-from mmrnet.model.modality import Preprocessed
+from mmrnet.inference.predictor import Predictor
+from mmrnet.model.cases import Preprocessed
 from mmrnet.pacs.ledger.rows import Basis
 from mmrnet.training.cache import fingerprint
 
@@ -93,9 +93,9 @@ def shortfall(basis: Basis, counts: Mapping[str, int] | None) -> str:
 
 
 def weigh(
-    model: Model,
+    model: Predictor,
     study: Study,
-    prepared: Preprocessed | ImageError,
+    preprocessed: Preprocessed | ImageError,
     reports: Reports,
     *,
     earlier: Basis | None,
@@ -126,26 +126,28 @@ def weigh(
     is_mirrored = bool(counts) and all(counts.get(uid) == known.get(uid) for uid in here)
     transfer = f"{reports.transfer} {_REMEDY}" if reports.transfer and not is_mirrored else ""
     deleted = "More images came after its others had been deleted. Send the whole study again."
-    if isinstance(prepared, ImageError):
+    if isinstance(preprocessed, ImageError):
         fault = transfer
-        if isinstance(prepared, IncompleteError):
-            fault = f"{prepared.missing} {_REMEDY}"
+        if isinstance(preprocessed, IncompleteError):
+            fault = f"{preprocessed.missing} {_REMEDY}"
         if gone and is_intact:
             return finding._replace(fault=fault, is_remnant=not (fault and here.keys() - before))
         awaited = _NO_USABLE_SERIES if _lacks_a_series(study, rules) else ""
         awaited = awaited or _awaited_series(study, known, reports, phase="")
         return finding._replace(fault=deleted if gone else fault, awaited=awaited)
 
-    basis = _answer(study, prepared, here, known)
+    basis = _answer(study, preprocessed, here, known)
     if earlier and is_intact and basis.pixels == earlier.pixels:
         return finding._replace(basis=basis)
-    is_fragment = not gone.isdisjoint(basis.slices) or prepared.identifiers["series"] in sequels
+    is_fragment = not gone.isdisjoint(basis.slices) or preprocessed.identifiers["series"] in sequels
     if earlier and is_intact and gone and (is_fragment or not _is_better(basis, earlier, rules)):
         return finding._replace(is_remnant=True)
     if fault := deleted if is_fragment else shortfall(basis, reports.counts) or transfer:
         return finding._replace(fault=fault)
     acquisition = model.manifest.acquisition
-    awaited = _NO_USABLE_SERIES if model.modality.objection(prepared, acquisition) else ""
+    awaited = (
+        _NO_USABLE_SERIES if model.preprocessor.objection(preprocessed.facts, acquisition) else ""
+    )
     is_early = (basis.phase, rules.phase) == ("arterial", "portal venous")
     if not awaited and is_early and rules.phase in acquisition.get("phase", {}):
         awaited = "Its arterial series has come, and no portal venous one."
@@ -187,13 +189,15 @@ def _merged(first: Mapping[str, int], second: Mapping[str, int]) -> dict[str, in
     return {uid: max(first.get(uid, 0), second.get(uid, 0)) for uid in {*first, *second}}
 
 
-def _answer(study: Study, prepared: Preprocessed, here: _Slices, files: dict[str, int]) -> Basis:
-    chosen = next(one for one in study.series if one.id == prepared.identifiers["series"])
+def _answer(
+    study: Study, preprocessed: Preprocessed, here: _Slices, files: dict[str, int]
+) -> Basis:
+    chosen = next(one for one in study.series if one.id == preprocessed.identifiers["series"])
     return Basis(
         slices=_packed({part.uid: here[part.uid] for part in _parts(chosen)}),
         files=files,
-        pixels=fingerprint(prepared),
-        phase=str(prepared.facts.get("phase", "")),
+        pixels=fingerprint(preprocessed),
+        phase=str(preprocessed.facts.get("phase", "")),
         span_mm=_span_mm(chosen),
         scan=_scan(chosen),
     )

@@ -17,8 +17,8 @@ from mmrnet.dicom.reading.records import read_record
 from mmrnet.errors import ImageError, ModelError, RecipeError, RunError
 from mmrnet.execution import Lost
 from mmrnet.hardware import is_out_of_memory
-from mmrnet.inference.predictor import Model, Subtype
-from mmrnet.model.modality import Case, Preprocessed
+from mmrnet.inference.predictor import Predictor, Subtype
+from mmrnet.model.cases import Case, Preprocessed
 from mmrnet.model.result import Result
 from mmrnet.pacs.eligibility import Order
 from mmrnet.pacs.folders import sync
@@ -84,10 +84,10 @@ class Find:
     subtype: Subtype
     time_limit_s: float
 
-    def __call__(self, model: Model) -> list[Found]:
+    def __call__(self, model: Predictor) -> list[Found]:
         cases = []
         with suppress(ImageError):  # If that is for damage, it is reported below.
-            cases = model.modality.find(self.path, {})
+            cases = model.finder.find(self.path, {})
         return [*(_found(case, self.subtype) for case in cases), *self._ruins(cases)]
 
     def set_aside(self, reason: str, state: str) -> Found:
@@ -133,48 +133,48 @@ class Score:
     is_final: bool
     time_limit_s: float
 
-    def __call__(self, model: Model) -> Scored | None:
+    def __call__(self, model: Predictor) -> Scored | None:
         case = unpack(self.found)
-        prepared: Preprocessed | ImageError
+        preprocessed: Preprocessed | ImageError
         try:
-            prepared = model.modality.prepare(case)
+            preprocessed = model.preprocessor.preprocess(case)
         except ImageError as error:
-            prepared = error
+            preprocessed = error
         finding = Finding()
-        if isinstance(study := case.handle, Study) and study.study_uids:
+        if isinstance(study := case.content, Study) and study.study_uids:
             earlier, is_deleted = self.earlier, self.is_deleted
             finding = weigh(
-                model, study, prepared, self.reports, earlier=earlier, is_deleted=is_deleted
+                model, study, preprocessed, self.reports, earlier=earlier, is_deleted=is_deleted
             )
         if _stamp(case, self.subtype) != self.found.study.stamp:
             return None
         doubt = finding.fault or finding.awaited
         hold = "" if self.is_final or finding.is_remnant else doubt
-        is_refused = finding.fault or (doubt and isinstance(prepared, ImageError))
+        is_refused = finding.fault or (doubt and isinstance(preprocessed, ImageError))
         if finding.is_remnant or (finding.is_intact and (hold or is_refused)):
             return Scored(None, finding, hold=hold)
         if hold:
             return Scored(model.refusal(str(case.path), hold, case.identifiers), finding, hold=hold)
         try:
-            refusal = finding.fault or (isinstance(prepared, ImageError) and str(prepared))
-            return self._scored(model, case, refusal or cast("Preprocessed", prepared), finding)
+            refusal = finding.fault or (isinstance(preprocessed, ImageError) and str(preprocessed))
+            return self._scored(model, case, refusal or cast("Preprocessed", preprocessed), finding)
         except OSError as error:  # A full disk is no fault of the study.
             raise _NoFaultOfTheStudyError(
                 error.errno, error.strerror or "A result could not be written"
             ) from None
 
     def _scored(
-        self, model: Model, case: Case, prepared: Preprocessed | str, finding: Finding
+        self, model: Predictor, case: Case, preprocessed: Preprocessed | str, finding: Finding
     ) -> Scored:
         pixels, facts = "", {}
-        if isinstance(prepared, str):
-            result = model.refusal(str(case.path), prepared, case.identifiers)
+        if isinstance(preprocessed, str):
+            result = model.refusal(str(case.path), preprocessed, case.identifiers)
         else:
-            result, scores = model.predict_prepared(case, prepared, subtype=self.subtype)
+            result, scores = model.predict_preprocessed(case, preprocessed, subtype=self.subtype)
             if finding.awaited and result.status == "ok":
                 result = replace(result, warnings=(*result.warnings, finding.awaited))
-            pixels = fingerprint(prepared)
-            facts = {**prepared.facts, "fingerprint": pixels}
+            pixels = fingerprint(preprocessed)
+            facts = {**preprocessed.facts, "fingerprint": pixels}
         # Rounded, so that another processor's last bits are no news.
         figure = result.probability and round(result.probability, 3)
         study, last = self.found.study, self.last
@@ -186,14 +186,20 @@ class Score:
         if not (self.folder and is_news(result.status, content, last)):
             return scored
 
+        from mmrnet.pacs.results.key_images import key_images
         from mmrnet.pacs.results.writing import write_results
 
+        picture = None
+        if not isinstance(preprocessed, str) and result.status == "ok":
+            picture = key_images(
+                preprocessed, model.preprocessor.bags(preprocessed), model.evidence(scores)
+            )
         files = write_results(
             result,
-            case.handle,
+            case.content,
             self.folder,
             positive=model.manifest.classes.positive,
-            picture=None if isinstance(prepared, str) else model.picture(prepared, scores),
+            picture=picture,
             replaces=Issued.model_validate_json(last.issued) if last and last.issued else None,
         )
         if not files:
@@ -212,12 +218,12 @@ def unpack(found: Found) -> Case:
 
 def image_hashes(case: Case) -> set[str]:
     """Return a short hash of the UID of each CT image of a case."""
-    series = case.handle.series if isinstance(case.handle, Study) else ()
+    series = case.content.series if isinstance(case.content, Study) else ()
     uids = {frame.sop_uid for one in series for frame in one.frames} - {""}
     return {digest(uid)[:12] for uid in uids}
 
 
-def perform(model: Model, task: Find | Score) -> object:
+def perform(model: Predictor, task: Find | Score) -> object:
     """Return a task's answer, or `Lost` if it raises. A fault of the model or disk ends all."""
     try:
         return task(model)
@@ -253,15 +259,15 @@ def _found(case: Case, subtype: Subtype) -> Found:
     key = _key(patient, uid) if uid else _key(patient, case.path, case.options)
     study = Sighting(key, case.path, _stamp(case, subtype), uid)
     series_uids = frozenset[str]()
-    if isinstance(case.handle, Study):
-        series_uids = frozenset(series.uid for series in case.handle.series)
-        frames = [frame for series in case.handle.series for frame in series.frames]
+    if isinstance(case.content, Study):
+        series_uids = frozenset(series.uid for series in case.content.series)
+        frames = [frame for series in case.content.series for frame in series.frames]
         images = sorted({(frame.sop_uid, frame.number) for frame in frames})
-        order = _order(case.handle, frames[0].source) if frames and uid else None
+        order = _order(case.content, frames[0].source) if frames and uid else None
         study = study._replace(
             images=digest(images),
             image_count=len(images),
-            date=str(case.handle.date or ""),
+            date=str(case.content.date or ""),
             sample=" ".join(heapq.nsmallest(_SAMPLED_IMAGES, image_hashes(case))),
             order=order,
         )

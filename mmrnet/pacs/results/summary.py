@@ -2,11 +2,10 @@
 
 import datetime
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
 
 from mmrnet.dicom.reading.studies import Study
+from mmrnet.model.result import Result
 from mmrnet.pacs.results.issued import Issued
 
 RESEARCH_NOTICE = "For research use only. Not for diagnosis. A prediction, not a tissue test."
@@ -19,39 +18,6 @@ _NO_RESULT = {
 }
 # Whatever follows, up to a space or the punctuation before one.
 _REST_OF_PATH = r"\S*?(?=[.,:;)'\"]*(?:\s|$))"
-
-
-class Answer(Protocol):
-    """The part of a `Result` that is written as DICOM."""
-
-    @property
-    def path(self) -> str: ...
-    @property
-    def status(self) -> str: ...
-    @property
-    def probability(self) -> float | None: ...
-    @property
-    def call(self) -> str: ...
-    @property
-    def threshold(self) -> float | None: ...
-    @property
-    def band_low(self) -> float | None: ...
-    @property
-    def band_high(self) -> float | None: ...
-    @property
-    def rule(self) -> str: ...
-    @property
-    def reason(self) -> str | None: ...
-    @property
-    def warnings(self) -> tuple[str, ...]: ...
-    @property
-    def source(self) -> str | None: ...
-    @property
-    def identifiers(self) -> Mapping[str, str]: ...
-    @property
-    def target(self) -> str: ...
-    @property
-    def model(self) -> str: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +60,7 @@ class ResultSummary:
 
 
 def summarise(
-    result: Answer, study: Study, *, positive: str, replaces: Issued | None
+    result: Result, study: Study, *, positive: str, replaces: Issued | None
 ) -> ResultSummary:
     scored = result.status == "ok"
     bounds = (result.band_low, result.band_high) if result.rule == "double" else (result.threshold,)

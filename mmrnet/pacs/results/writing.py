@@ -22,6 +22,7 @@ from pydicom.uid import (
 from mmrnet.dicom.reading.authorship import PRODUCT, marks_own_result
 from mmrnet.dicom.reading.series import Series
 from mmrnet.dicom.reading.studies import Study
+from mmrnet.model.result import Result
 from mmrnet.pacs.results.capture import draw_capture
 from mmrnet.pacs.results.issued import (
     FIRST_SERIES,
@@ -35,7 +36,6 @@ from mmrnet.pacs.results.structured_report import coding_scheme, measurement_rep
 from mmrnet.pacs.results.study_attributes import read_study_attributes
 from mmrnet.pacs.results.summary import (
     RESEARCH_NOTICE,
-    Answer,
     ResultSummary,
     summarise,
     withdrawal_of,
@@ -67,7 +67,7 @@ def is_own_result(dataset: Dataset) -> bool:
 
 
 def write_results(
-    result: Answer,
+    result: Result,
     study: Study,
     folder: Path,
     *,

@@ -68,6 +68,11 @@ class Patient:
     rows: tuple[CohortRow, ...] = ()
     facts: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def key(self) -> tuple[str, str]:
+        """The site and the id, which together tell patients apart."""
+        return self.site, self.id
+
 
 @dataclass(frozen=True, kw_only=True)
 class Exclusion:

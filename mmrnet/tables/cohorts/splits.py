@@ -20,6 +20,7 @@ MIN_FIT = 2
 MIN_HELD_OUT = 3
 """Patients of each class that are held out, over all folds."""
 CROSS_VALIDATION = "cross-validation"
+FINAL = "final"
 _AT_RANDOM = "at random, stratified by label,"
 
 
@@ -85,6 +86,10 @@ class Fit:
     folds: tuple[Fold, ...]
     test: Mapping[str, np.ndarray]
 
+    @property
+    def development(self) -> np.ndarray:
+        return np.concatenate([self.folds[0].fit, self.folds[0].held_out])
+
 
 @dataclass(frozen=True, kw_only=True)
 class SplitPlan:
@@ -93,6 +98,21 @@ class SplitPlan:
     final: Fit
     outer: tuple[Fit, ...]
     description: str
+
+    @property
+    def fits(self) -> dict[str, Fit]:
+        """Every fit, by the name of its column in `splits.csv`."""
+        return {FINAL: self.final, **{f"outer-{n}": fit for n, fit in enumerate(self.outer, 1)}}
+
+    @property
+    def tests(self) -> list[tuple[str, str, int]]:
+        """The fit, the cohort and the index of every test patient."""
+        return [
+            (name, split, index)
+            for name, fit in self.fits.items()
+            for split, indices in fit.test.items()
+            for index in indices.tolist()
+        ]
 
 
 def plan_splits(
@@ -114,7 +134,7 @@ def plan_splits(
         If the table and the config disagree, a date or site that the split needs is missing, or
         a class has too few patients.
     """
-    identities = [(patient.site, patient.id) for patient in patients]
+    identities = [patient.key for patient in patients]
     if len(set(identities)) < len(patients):
         raise ValueError("a patient occurs twice")
     # Every part below keeps this order, so taking the first few of a class is a random draw.

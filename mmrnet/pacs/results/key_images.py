@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw
 
 from mmrnet.ct.heatmap import heat_of, overlay
 from mmrnet.ct.slices import SIDES, placement
-from mmrnet.model.modality import Bag, Evidence, Preprocessed
+from mmrnet.model.cases import Bag, Evidence, Preprocessed
 from mmrnet.pacs.results.capture import INNER_PX, font_of
 
 __all__ = ["key_images"]
@@ -16,7 +16,7 @@ _PANEL_PX = (INNER_PX - 2 * _GAP_PX) // 3
 _SIDE_PLACES = ((0.04, 0.5), (0.96, 0.5), (0.5, 0.04), (0.5, 0.96))
 
 
-def key_images(prepared: Preprocessed, bags: dict[str, Bag], evidence: Evidence) -> np.ndarray:
+def key_images(preprocessed: Preprocessed, bags: dict[str, Bag], evidence: Evidence) -> np.ndarray:
     """Return each view's highest-scoring slice as RGB: plain, and below that under its heat."""
     height = _CAPTION_PX + 2 * (_PANEL_PX + _GAP_PX) + _LEGEND_PX
     sheet = Image.new("RGB", (INNER_PX, height))
@@ -24,7 +24,7 @@ def key_images(prepared: Preprocessed, bags: dict[str, Bag], evidence: Evidence)
     for column, (view, bag) in enumerate(bags.items()):
         left, best = column * (_PANEL_PX + _GAP_PX), evidence.scores[view].argsort()[-1:]
         image, (heat,) = bag.images[best[0]], heat_of(evidence, view, bag, best)
-        caption = _caption(prepared, view, int(bag.positions[best[0]]), heat)
+        caption = _caption(preprocessed, view, int(bag.positions[best[0]]), heat)
         pen.multiline_text((left, 2), caption, "white", font_of(18))
         for row, tint in enumerate((np.zeros_like(heat), heat)):
             top = _CAPTION_PX + row * (_PANEL_PX + _GAP_PX)
@@ -43,12 +43,12 @@ def key_images(prepared: Preprocessed, bags: dict[str, Bag], evidence: Evidence)
     return np.asarray(sheet)
 
 
-def _caption(prepared: Preprocessed, view: str, position: int, heat: np.ndarray) -> str:
+def _caption(preprocessed: Preprocessed, view: str, position: int, heat: np.ndarray) -> str:
     """Name the axial image itself, or for a reformat the one that passes through its peak."""
-    names = prepared.image_names
+    names = preprocessed.image_names
     if view == "axial":
         return f"Axial\n{names[position]}" if names else "Axial"
-    rows, _ = placement(prepared.pixels.shape, prepared.layout, view, len(heat))
+    rows, _ = placement(preprocessed.pixels.shape, preprocessed.geometry.affine, view, len(heat))
     by_row = heat[rows].max(axis=1)
     if not (names and by_row.any()):
         return f"{view.capitalize()} reformat"

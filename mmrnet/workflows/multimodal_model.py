@@ -8,17 +8,17 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from mmrnet.codes import NO_SIGNAL_WARNING, PHANTOM_WARNING, Caution, Message
 from mmrnet.errors import ImageError, ModelError, RunError
 from mmrnet.hardware import RuntimeName
-from mmrnet.inference.predictor import Model, load_model
 from mmrnet.model.decision import Decision
 from mmrnet.model.folder import FUSED, MANIFEST, read_sealed, seal_of, write_sealed
 from mmrnet.model.modality import modality_of
 from mmrnet.model.recipe import DecisionConfig
 from mmrnet.model.result import Result
-from mmrnet.notices import NO_SIGNAL_WARNING, PHANTOM_WARNING
 from mmrnet.storage import atomic_write
 from mmrnet.tables.cohorts.identifiers import id_key
+from mmrnet.workflows.prediction import Model, load_model
 
 __all__ = ["Joint", "MultimodalModel", "load_fused"]
 
@@ -62,7 +62,7 @@ class MultimodalModel:
             if not path.exists():
                 raise ImageError(f"{path} does not exist.")
             kind = modality_of([path])
-            name = next((n for n, one in self.members.items() if type(one.modality) is kind), None)
+            name = next((n for n, one in self.members.items() if one.modality is kind), None)
             found = self.members[name].predict(path, out=out) if name else []
             if not name or name in results or len(found) != 1:
                 raise RunError(
@@ -83,7 +83,11 @@ class MultimodalModel:
         usable = [result for result in results if result.status == "ok"]
         if len(usable) < len(self.members):
             own = (usable or results)[0]
-            others = [f"Not used: {result.reason}" for result in results if result is not own]
+            others = [
+                Message(Caution.MODALITY_UNUSED, f"Not used: {result.reason}")
+                for result in results
+                if result is not own
+            ]
             theirs = next(
                 one.manifest.classes for one in self.members.values() if one.id == own.model
             )
@@ -103,7 +107,6 @@ class MultimodalModel:
             warnings=tuple(dict.fromkeys([*self.warnings, *warnings])),
             source=" + ".join(str(result.source) for result in usable),
             identifiers=usable[0].identifiers,
-            target=self.classes.target,
             model=self.id,
         )
 

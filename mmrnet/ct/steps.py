@@ -14,6 +14,7 @@ import cv2
 import numpy as np
 from nibabel import orientations
 
+from mmrnet.codes import Reason
 from mmrnet.ct.body import body_mask, body_measures
 from mmrnet.ct.mask_files import read_mask
 from mmrnet.ct.recipe import CtConfig
@@ -80,12 +81,15 @@ def crop_to_body(scan: Scan) -> Scan:
     """Crop an LPS volume in HU to the body, and turn what lies outside it into air."""
     hu, name = scan.voxels, scan.name
     if min(hu.shape) < MIN_SLICES:
-        raise ImageError(f"{name} has only {min(hu.shape)} slice(s). Give the whole series.")
+        raise ImageError(
+            f"{name} has only {min(hu.shape)} slice(s). Give the whole series.", Reason.INCOMPLETE
+        )
     spacing = spacing_zyx_mm(scan.affine)
     mask = body_mask(hu, spacing)
     if not mask.any():
         raise ImageError(
-            f"{name} shows no body. Check that it is a CT of a patient, in Hounsfield units."
+            f"{name} shows no body. Check that it is a CT of a patient, in Hounsfield units.",
+            Reason.NO_BODY,
         )
     scale = np.divide(hu.shape, mask.shape)
     filled = [np.flatnonzero(mask.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]

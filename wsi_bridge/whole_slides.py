@@ -1,50 +1,31 @@
-"""From what is on disk to cases, and from a case of whole slides to its sampled tiles."""
+"""From a case of whole slides to its sampled tiles."""
 
 import math
-import os
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mmrnet.codes import Caution, Message
 from mmrnet.errors import ImageError
-from mmrnet.model.modality import Case, Preprocessed
-from wsi_bridge.barcodes import NORMAL, barcode_in
-from wsi_bridge.finding import Source, find_sources
+from mmrnet.model.cases import Case, Preprocessed
+from wsi_bridge.case_finder import Specimen
+from wsi_bridge.geometry import TileGeometry
 from wsi_bridge.origins import pixel_hash
 from wsi_bridge.ready_cut import slide_facts
 from wsi_bridge.recipe import SlideConfig
 from wsi_bridge.sampling import decision_weights
-from wsi_bridge.slide import open_slide, slide_name
+from wsi_bridge.slide import open_slide
 from wsi_bridge.tiling import Cut, Grid, cut_tiles, lay_grid
 
 if TYPE_CHECKING:
     from wsi_bridge.tumour import Finder
 
-__all__ = ["Specimen", "Trace", "find_cases", "given_mpp", "read_slides", "traces"]
+__all__ = ["Trace", "given_mpp", "read_slides", "traces"]
 
 PHANTOM_MARK = "mmrnet phantom"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Specimen:
-    """A case's handle: its slides with the outlines of each, or else its ready-cut tiles.
-
-    A file with several scenes is in `slides` once for each, and `scenes` has their numbers.
-    `notes` are said of the case, and are why it is refused if it has neither.
-    """
-
-    slides: tuple[Path, ...] = ()
-    scenes: tuple[int | None, ...] = ()
-    outlines: tuple[Path | None, ...] = ()
-    tiles: tuple[Path, ...] = ()
-    notes: tuple[str, ...] = ()
-
-    def name(self, index: int) -> str:
-        return slide_name(self.slides[index], self.scenes[index])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,20 +45,7 @@ class Trace:
     stages: dict[str, np.ndarray]
 
 
-def find_cases(path: Path, options: Mapping[str, str]) -> list[Case]:
-    """Return a case for each TCGA patient under a path, and for each other slide or tile folder."""
-    groups = defaultdict(list)
-    for source in find_sources(path):
-        groups[source.barcode.patient_id or source.path, source.is_tiles].append(source)
-    if options.get("outlines") and sum(map(len, groups.values())) > 1:
-        raise ImageError(
-            f"{path} holds several slides, and outlines belong to one. "
-            "Put each slide's beside it, under its own name with the ending .geojson."
-        )
-    return [_case(sources, options, is_named=path.is_file()) for sources in groups.values()]
-
-
-def given_mpp(case: Case) -> float | None:
+def given_mpp(case: Case[Specimen]) -> float | None:
     """Return the case's option `mpp` as a number, if it has one."""
     if not (text := case.options.get("mpp")):
         return None
@@ -90,9 +58,9 @@ def given_mpp(case: Case) -> float | None:
     return mpp
 
 
-def read_slides(case: Case, config: SlideConfig, finder: "Finder | None") -> Preprocessed:
+def read_slides(case: Case[Specimen], config: SlideConfig, finder: "Finder | None") -> Preprocessed:
     """Sample a case's slides. One that fails is a warning, as long as another gives tiles."""
-    specimen: Specimen = case.handle
+    specimen = case.content
     if config.tumour.required and not finder and not all(specimen.outlines):
         raise ImageError(
             f"{specimen.name(specimen.outlines.index(None))} has no outlines, and the "
@@ -104,23 +72,26 @@ def read_slides(case: Case, config: SlideConfig, finder: "Finder | None") -> Pre
     pieces = list(_pieces(case, config, finder, faults))
     if not pieces:
         raise ImageError(" ".join(faults))
-    layouts, names = [], []
+    places, names = [], []
     for piece in pieces:
         cut, count = piece.cut, len(piece.cut.tiles)
         weights = np.ones(count) if cut.scores is None else decision_weights(cut.scores)
-        columns = ([piece.index] * count, cut.stages["sampled"], [cut.side] * count, weights)
-        layouts.append(np.column_stack(columns))
+        index, side_px = np.full(count, piece.index), np.full(count, cut.side)
+        places.append(TileGeometry(index, cut.stages["sampled"], side_px, weights))
         within = " within outlines" if specimen.outlines[piece.index] else ""
         names.append(f"{specimen.name(piece.index)} ({count} tiles{within})")
     return Preprocessed(
         pixels=np.concatenate([piece.cut.tiles for piece in pieces]),
-        layout=np.concatenate(layouts),
+        geometry=TileGeometry(*map(np.concatenate, zip(*places, strict=True))),
         source=" + ".join(names),
-        warnings=(*faults, *(warning for piece in pieces for warning in piece.cut.warnings)),
+        warnings=(
+            *(Message(Caution.IMAGES_SKIPPED, fault) for fault in faults),
+            *(Message(Caution.FEW_TILES, text) for piece in pieces for text in piece.cut.warnings),
+        ),
         facts={
             **slide_facts(config),
             "mpp": round(pieces[0].mpp, 4),
-            "tiles": sum(map(len, layouts)),
+            "tiles": sum(len(piece.cut.tiles) for piece in pieces),
         },
         origins=tuple(piece.origin for piece in pieces),
         measures=max(pieces, key=lambda piece: len(piece.cut.tiles)).cut.measures,
@@ -128,13 +99,13 @@ def read_slides(case: Case, config: SlideConfig, finder: "Finder | None") -> Pre
     )
 
 
-def traces(case: Case, config: SlideConfig, max_px: int = 1600) -> Iterator[Trace]:
+def traces(case: Case[Specimen], config: SlideConfig, max_px: int = 1600) -> Iterator[Trace]:
     """Take a case through the filters again, and yield each slide that gave tiles."""
     from wsi_bridge.tumour import load_finder
 
     finder = load_finder(config.tumour.finder) if config.tumour.finder else None
     for piece in _pieces(case, config, finder, []):
-        path, scene = case.handle.slides[piece.index], case.handle.scenes[piece.index]
+        path, scene = case.content.slides[piece.index], case.content.scenes[piece.index]
         with open_slide(path, piece.mpp, scene=scene) as slide:
             thumbnail = slide.thumbnail(max_px)
         yield Trace(
@@ -158,10 +129,10 @@ class _Piece:
 
 
 def _pieces(
-    case: Case, config: SlideConfig, finder: "Finder | None", faults: list[str]
+    case: Case[Specimen], config: SlideConfig, finder: "Finder | None", faults: list[str]
 ) -> Iterator[_Piece]:
     """Share `max_tiles` among the slides by their usable area, with one file open at a time."""
-    specimen: Specimen = case.handle
+    specimen = case.content
     mpp = given_mpp(case)
     grids: dict[int, Grid] = {}
     for index, path in enumerate(specimen.slides):
@@ -196,52 +167,3 @@ def _pieces(
             mpp=slide.mpp,
             phantom=PHANTOM_MARK in slide.description,
         )
-
-
-def _case(sources: Sequence[Source], options: Mapping[str, str], *, is_named: bool) -> Case:
-    used = [one for one in sources if is_named or one.is_tiles or not one.barcode.unsuitable]
-    verdict = "" if is_named else ", and is left out unless the file itself is named"
-    notes = tuple(
-        f"{one.path.name} is {one.barcode.unsuitable} by its barcode{verdict}."
-        for one in sources
-        if one.barcode.unsuitable and not one.is_tiles
-    )
-    files = tuple(file for one in used for file in one.files)
-    if sources[0].is_tiles:
-        # Tiles of frozen sections are published as cohorts of their own, so those are only named.
-        kinds = {file: barcode_in(file.name).unsuitable for file in files}
-        files = tuple(file for file in files if kinds[file] != NORMAL)
-        notes = tuple(
-            f"{count} tile(s) are {kind} by their barcode{', and are left out' * (kind == NORMAL)}."
-            for kind, count in Counter(filter(None, kinds.values())).items()
-        )
-        specimen = Specimen(tiles=files, notes=notes)
-    else:
-        given = Path(options["outlines"]) if options.get("outlines") else None
-        specimen = _slides(used, given, notes)
-    patient_id = sources[0].barcode.patient_id
-    return Case(
-        path=Path(os.path.commonpath([one.path for one in used or sources])),
-        files=(*files, *filter(None, specimen.outlines)),
-        options=dict(options),
-        handle=specimen,
-        identifiers={"patient_id": patient_id} if patient_id else {},
-    )
-
-
-def _slides(sources: Sequence[Source], outlines: Path | None, notes: tuple[str, ...]) -> Specimen:
-    """List every scene of the slides, or of a slide with outlines, the scenes that have them."""
-    rows: list[tuple[Path, int | None, Path | None]] = []
-    for source in sources:
-        try:
-            scenes = source.scenes(outlines)
-        except ImageError as error:
-            notes += (str(error),)
-            continue
-        for scene, own in scenes.items():
-            if own or not any(scenes.values()):
-                rows.append((source.path, scene, own))
-            else:
-                notes += (f"{slide_name(source.path, scene)} has no outlines, and is left out.",)
-    paths, numbers, files = zip(*rows, strict=True) if rows else ((), (), ())
-    return Specimen(slides=paths, scenes=numbers, outlines=files, notes=notes)

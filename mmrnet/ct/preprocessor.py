@@ -1,0 +1,128 @@
+"""From a CT study to the images of its three views."""
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mmrnet.codes import Caution, Message, Reason
+from mmrnet.ct.anatomy_hash import anatomy_hash
+from mmrnet.ct.body import MEASURES
+from mmrnet.ct.image_names import image_names
+from mmrnet.ct.phases import phase_objection, trained_phases
+from mmrnet.ct.recipe import CtRecipe
+from mmrnet.ct.slices import AXES, slice_views, take_slices
+from mmrnet.ct.steps import Scan, steps
+from mmrnet.dicom import Study, read_ct
+from mmrnet.errors import ImageError
+from mmrnet.model.cases import Acquisition, Bag, Case, Facts, Measure, Preprocessed
+from mmrnet.model.duplicates import StudySignature
+from mmrnet.storage import digest
+
+__all__ = ["CtPreprocessor", "VolumeGeometry"]
+
+
+class VolumeGeometry(NamedTuple):
+    """The affine from [x, y, z] to RAS mm of a preprocessed volume, and the grid that was read."""
+
+    affine: np.ndarray
+    source_affine: np.ndarray
+    source_shape_xyz: np.ndarray
+
+
+class CtPreprocessor:
+    """A preprocessed study's pixels are a volume [z, y, x]."""
+
+    version = 3
+    views: tuple[str, ...] = tuple(AXES)
+    geometry_type = VolumeGeometry
+    measures: Mapping[str, Measure] = MEASURES
+    seen: frozenset[str] = frozenset()
+
+    def __init__(self, recipe: CtRecipe, model: Path | None = None) -> None:
+        self.recipe = recipe
+        self.assets: Mapping[str, Path] = {}
+        self.config = recipe.ct
+        self.image_shape = (self.config.image_px, self.config.image_px, 1)
+        self.settings: object = ["ct", self.version, self.config.model_dump(mode="json")]
+        low, high = self.config.window_hu
+        region = "mask" if self.config.roi else "body"
+        count = self.config.slices_per_axis
+        self.description = (
+            f"One CT series of each study (preferred phase: {self.config.selection.phase}) was "
+            f"cropped to the {region}, windowed from {low:g} to {high:g} HU, and cut into "
+            f"{'all its' if count == 'all' else f'up to {count} evenly spaced'} slices along each "
+            f"axis, at {self.config.image_px} px."
+        )
+
+    def preprocess(self, case: Case[Study]) -> Preprocessed[VolumeGeometry]:
+        mask, segment = case.options.get("mask"), case.options.get("segment")
+        if self.config.roi and not mask:
+            raise ImageError(
+                f"{case.path} has no mask. Give it in the 'mask' column, or by --mask.",
+                Reason.ANNOTATION,
+            )
+        rules = self.config.selection
+        volume = read_ct(case.content, rules=rules, series=case.options.get("series"))
+        if volume.enhanced is False and rules.phase not in ("unenhanced", "any"):
+            raise ImageError(
+                f"{case.path}: {volume.series} has no intravenous contrast, and the recipe "
+                f"(ct.selection.phase) is for {rules.phase} CT. Give a contrast-enhanced study.",
+                Reason.NO_CONTRAST,
+            )
+        orient, *later = steps(self.config, mask, segment)
+        upright = orient(Scan(voxels=volume.hu.T, affine=volume.affine, name=str(case.path)))
+        scan = reduce(lambda scan, step: step(scan), later, upright)
+        chosen = volume.choice and volume.choice.series
+        return Preprocessed(
+            pixels=scan.voxels,
+            geometry=VolumeGeometry(scan.affine, volume.affine, np.array(volume.hu.shape)),
+            measures=scan.measures,
+            identifiers={"series": chosen.id, "series_uid": chosen.uid} if chosen else {},
+            source=volume.series,
+            warnings=tuple(Message(Caution.SERIES_CHOICE, text) for text in volume.warnings),
+            facts=volume.facts,
+            signature=StudySignature(
+                uids=tuple(digest(uid)[:20] for uid in volume.study_uids),
+                # Phantoms are drawn from a few numbers, so two of them may well coincide.
+                slabs={} if volume.phantom else anatomy_hash(upright),
+            ),
+            phantom=volume.phantom,
+            image_names=image_names(chosen, scan) if chosen and chosen.frames else (),
+        )
+
+    def bags(self, preprocessed: Preprocessed[VolumeGeometry]) -> dict[str, Bag]:
+        config = self.config
+        return slice_views(
+            preprocessed.pixels,
+            preprocessed.geometry.affine,
+            config.slices_per_axis,
+            config.image_px,
+        )
+
+    def draw(
+        self,
+        preprocessed: Preprocessed[VolumeGeometry],
+        view: str,
+        count: int,
+        rng: np.random.Generator,
+    ) -> np.ndarray:
+        # One slice from each of `count` equal parts of the axis, so that a bag spans the body.
+        length = preprocessed.pixels.shape[AXES[view]]
+        indices = ((np.arange(count) + rng.random(count)) * length / count).astype(int)
+        return take_slices(
+            preprocessed.pixels, preprocessed.geometry.affine, view, indices, self.config.image_px
+        )
+
+    def check_cohort(self, facts: Sequence[Facts]) -> None:
+        """Any studies can be trained on together."""
+
+    def recipe_for(self, facts: Sequence[Facts]) -> CtRecipe:
+        return self.recipe
+
+    def objection(self, facts: Facts, trained_on: Acquisition) -> Message | None:
+        phases = trained_phases(trained_on.get("phase", {}))
+        text = phase_objection(facts, phases, wanted=self.config.selection.phase)
+        return Message(Reason.OTHER_PHASE, text) if text else None

@@ -1,0 +1,161 @@
+"""The values that pass between a modality and the code that all modalities share."""
+
+import datetime
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from mmrnet.codes import Message
+from mmrnet.model.duplicates import StudySignature
+
+__all__ = [
+    "Acquisition",
+    "Bag",
+    "Case",
+    "Evidence",
+    "Facts",
+    "Listing",
+    "Measure",
+    "Preprocessed",
+    "weights_of",
+]
+
+Content = TypeVar("Content")
+Geometry = TypeVar("Geometry", bound=tuple[np.ndarray, ...])
+
+Facts = Mapping[str, str | float]
+"""How a case was acquired, such as its `phase`, `scanner` and `thickness`."""
+Acquisition = Mapping[str, Mapping[str, int]]
+"""For each fact that is text, how many cases had each value, or none ("")."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case(Generic[Content]):
+    """One study or slide, found on disk and not yet read.
+
+    `files` and `options` (which study, which series) together say what will be read, so they
+    serve as a cache key. `content` is what its headers say. `identifiers` has those
+    of `patient_id`, `accession`, `study_uid` and `study` that are known.
+    """
+
+    path: Path
+    files: tuple[Path, ...]
+    options: Mapping[str, str]
+    content: Content
+    identifiers: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What a table might call it: an identifier, or the name of its folder or file."""
+        name = self.path.name
+        stem = name.partition(".")[0] if self.path.is_file() else name
+        return (*self.identifiers.values(), name, stem)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listing:
+    """One case in an export, as its headers describe it. Text that they lack is empty.
+
+    Attributes
+    ----------
+    path, options
+        What `find` needs to return this case alone.
+    name
+        Where it lies within the export, down to any start that its files' names share.
+    facts
+        Cells for the cohort table, such as `scanner`, under the same names for every case.
+    problem
+        Why it cannot be used, or None.
+    """
+
+    path: Path
+    options: Mapping[str, str] = field(default_factory=dict)
+    name: str = ""
+    patient_id: str = ""
+    accession: str = ""
+    study_uid: str = ""
+    date: datetime.date | None = None
+    facts: Mapping[str, str] = field(default_factory=dict)
+    problem: Message | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocessed(Generic[Geometry]):
+    """A case reduced to what the networks need.
+
+    Attributes
+    ----------
+    pixels, geometry
+        A uint8 array, and the modality's named tuple of arrays that places it in the source.
+    source, identifiers
+        The series or slide that was used, in words and as additions to the case's identifiers.
+    measures
+        What the domain gate checks, by code.
+    origins, signature
+        Hashes that know the same images under other options, and the same study in other images.
+    image_names
+        Where a reader finds each plane of `pixels` in the archive.
+    """
+
+    pixels: np.ndarray
+    geometry: Geometry
+    source: str
+    warnings: tuple[Message, ...] = ()
+    facts: Facts = field(default_factory=dict)
+    measures: Mapping[str, float] = field(default_factory=dict)
+    identifiers: Mapping[str, str] = field(default_factory=dict)
+    origins: tuple[str, ...] = ()
+    signature: StudySignature = field(default_factory=StudySignature)
+    phantom: bool = False
+    image_names: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bag:
+    """The images of one view, uint8 (n, height, width, 1 or 3), and a position for each.
+
+    `weights`, if any, are positive, and are what `weighted` pooling weighs the images by.
+    """
+
+    images: np.ndarray
+    positions: np.ndarray
+    weights: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A figure for the domain gate, with its name in a sentence.
+
+    It may always lie this far from the usual: by `reach`, or by that factor. Below `wary_below`
+    that allowance ends, and a case must be much like the development cases.
+    """
+
+    name: str
+    reach: float
+    unit: str = ""
+    is_ratio: bool = False
+    wary_below: float | None = None
+    bounds: tuple[float, float] = (-np.inf, np.inf)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """What lies behind a result, for pictures of it.
+
+    `scores` holds, for each view, a score from 0 to 1 for each image of its bag. `maps` gives the
+    class activation maps of some of a view's images. `notice` must stand on every picture.
+    """
+
+    scores: Mapping[str, np.ndarray]
+    maps: Callable[[str, np.ndarray], np.ndarray]
+    positive: str
+    notice: str
+
+
+def weights_of(bags: Sequence[Bag]) -> np.ndarray | None:
+    """Return the weights of several bags' images together, or None unless all have them."""
+    weights = [bag.weights for bag in bags if bag.weights is not None]
+    return np.concatenate(weights) if weights and len(weights) == len(bags) else None

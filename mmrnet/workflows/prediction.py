@@ -1,0 +1,107 @@
+"""Asking a model about the cases under a path, and saving its results with their pictures."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from mmrnet.errors import ImageError
+from mmrnet.hardware import RuntimeName
+from mmrnet.inference.predictor import Predictor, Subtype
+from mmrnet.model.cases import Case
+from mmrnet.model.result import Result
+
+__all__ = ["Model", "load_model"]
+
+
+class Model(Predictor):
+    """Use `load_model` to get one. The networks are loaded when they are first needed."""
+
+    def predict(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        subtype: Subtype = "",
+        out: Path | None = None,
+        **options: str | None,
+    ) -> list[Result]:
+        """Return one result for each case under `path`.
+
+        A case that cannot be read is a result too, with the status `refused` and the reason.
+
+        Parameters
+        ----------
+        path
+            For CT: a folder or zip of DICOM files, or a NIfTI, NRRD or MHA file.
+        subtype
+            For a model with cut-offs for each subtype: that of all the cases, or a mapping to it
+            from patient id, accession number, or the name of the case's folder or file.
+        out
+            A folder in which to save each result, with pictures of what was scored.
+        **options
+            Choices for the modality. For CT, `series` overrides the choice of series.
+        """
+        return list(self.predict_each(path, subtype=subtype, out=out, **options))
+
+    def predict_each(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        subtype: Subtype = "",
+        out: Path | None = None,
+        **options: str | None,
+    ) -> Iterator[Result]:
+        """Yield the results of `predict`, each as soon as it is known."""
+        if unknown := {name for name in options if options[name]} - self.finder.options:
+            raise TypeError(f"a {self.recipe.modality} model takes no option {sorted(unknown)}")
+        try:
+            cases = self.finder.find(Path(path), {k: str(v) for k, v in options.items() if v})
+        except ImageError as error:
+            refusal = self.refusal(str(path), error.reason)
+            if out:
+                refusal.save(Path(out))
+            yield refusal
+            return
+        for case in cases:
+            yield self.predict_case(case, subtype=subtype, out=out)
+
+    def predict_case(self, case: Case, *, subtype: Subtype = "", out: Path | None = None) -> Result:
+        """Return the result of a case that the modality has found."""
+        try:
+            preprocessed = self.preprocessor.preprocess(case)
+        except ImageError as error:
+            refusal = self.refusal(str(case.path), error.reason, case.identifiers)
+            if out:
+                refusal.save(Path(out))
+            return refusal
+        result, scores = self.predict_preprocessed(case, preprocessed, subtype=subtype)
+        if not out:
+            return result
+        stem = result.save(Path(out)).with_suffix("")
+        if result.status != "refused":
+            evidence = self.evidence(scores, result)
+            self.modality.write_heatmaps(self.preprocessor, case, preprocessed, evidence, stem)
+            if "series" in result.identifiers:
+                from mmrnet.pacs.results.key_images import key_images
+                from mmrnet.pacs.results.writing import write_results
+
+                picture = key_images(preprocessed, self.preprocessor.bags(preprocessed), evidence)
+                write_results(
+                    result, case.content, stem.parent, positive=evidence.positive, picture=picture
+                )
+        return result
+
+
+def load_model(
+    folder: str | os.PathLike[str] | None = None, *, runtime: RuntimeName = "auto"
+) -> Model:
+    """Open a model folder, or the run folder around it. The default is `$MMRNET_MODEL`.
+
+    `runtime="auto"` takes the fastest number format that this machine has and that the model passed
+    its check in. `torch` is the float32 reference on the CPU. The manual lists the others.
+
+    Raises
+    ------
+    ModelError
+        If there is no model, or any of its files is damaged.
+    """
+    return Model.load(folder, runtime=runtime)

@@ -1,0 +1,306 @@
+"""The five stages of `train`: load, preprocess, fit, finalise and report."""
+
+import json
+import logging
+import shutil
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from mmrnet.errors import TableError
+from mmrnet.execution import Pool
+from mmrnet.inference.predictor import Predictor
+from mmrnet.inference.scorer import Scores
+from mmrnet.model.folder import Manifest, write_model
+from mmrnet.model.modality import CaseFinder, Preprocessor, modality_named, modality_of
+from mmrnet.model.recipe import Recipe, load_recipe
+from mmrnet.progress import Progress
+from mmrnet.storage import checksum, digest
+from mmrnet.tables import TRAIN, Cohort, Fit, SplitPlan, level_key, plan_splits, read_cohort
+from mmrnet.tables.cohorts.splits import FINAL
+from mmrnet.training.precision_checks import Reference, with_precisions
+from mmrnet.workflows.auditing import audit
+from mmrnet.workflows.model_card import describe
+from mmrnet.workflows.outputs import Outputs, Tested, path_of, probabilities
+from mmrnet.workflows.preprocessing import SEEN, PreprocessedCohort, exclusion_of, preprocess_cohort
+from mmrnet.workflows.run_folder import WORK, finish
+
+if TYPE_CHECKING:
+    from mmrnet.training.folds import Fitted
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """What was asked for, checked as far as that is possible without reading an image.
+
+    `intended` gives, by site and id, the test cohort of each patient if all images were usable.
+    `balance_by` and `clinical` are the cohort's own headers of those columns.
+    """
+
+    recipe: Recipe
+    cohort: Cohort
+    finder: CaseFinder
+    preprocessor: Preprocessor
+    outputs: Outputs
+    intended: Mapping[tuple[str, str], str]
+    balance_by: str | None
+    clinical: Sequence[str]
+
+    @property
+    def work(self) -> Path:
+        return self.outputs.folder / WORK
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    """The usable patients and their splits. `key` is a hash of all that shapes the run."""
+
+    usable: PreprocessedCohort
+    plan: SplitPlan
+    key: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Models:
+    """The model of each fit, by its name, and the files of the final one."""
+
+    by_fit: Mapping[str, Predictor]
+    final_files: Sequence[Path]
+
+
+def load(
+    table: Path,
+    folder: Path,
+    recipe_name: str | Path | None,
+    settings: Mapping[str, object] | None,
+    *,
+    label: Sequence[str],
+    positive: str | None,
+    subgroups: Sequence[str],
+    clinical: Sequence[str],
+) -> Task:
+    """Read the table and the recipe, and refuse at once a cohort that is too small to split."""
+    cohort = read_cohort(table, label=label, positive=positive)
+    paths = (row.path for patient in cohort.patients for row in patient.rows)
+    recipe = load_recipe(recipe_name or modality_of(paths).default_recipe, settings)
+    if recipe.exclude_labels:
+        cohort = read_cohort(table, label=label, positive=positive, exclude=recipe.exclude_labels)
+    for note in cohort.notes:
+        log.info("%s", note)
+    plan = plan_splits(cohort.patients, recipe.split, seed=recipe.seed, classes=cohort.classes)
+    modality = modality_named(recipe.modality)
+    outputs = Outputs(folder, table, cohort, subgroups, recipe.decision.by)
+    return Task(
+        recipe=recipe,
+        cohort=cohort,
+        finder=modality.finder(recipe),
+        preprocessor=modality.preprocessor(recipe, None),
+        outputs=outputs,
+        intended={cohort.patients[index].key: split for _, split, index in plan.tests},
+        balance_by=recipe.training.balance_by and outputs.column(recipe.training.balance_by),
+        clinical=[outputs.column(name) for name in clinical],
+    )
+
+
+def preprocess(task: Task, pool: Pool, progress: Progress, time_limit_s: float | None) -> Data:
+    """Read every case into the cache, and split the patients who can be used."""
+    recipe, cohort, preprocessor = task.recipe, task.cohort, task.preprocessor
+    usable = preprocess_cohort(
+        cohort.patients,
+        task.finder,
+        preprocessor,
+        pool=pool,
+        progress=progress,
+        time_limit_s=time_limit_s,
+    )
+    seen = [
+        index
+        for index, cases in enumerate(usable.images)
+        if any(preprocessor.seen.intersection(case.fingerprints) for case in cases)
+    ]
+    try:
+        plan = plan_splits(
+            usable.patients, recipe.split, seed=recipe.seed, classes=cohort.classes, untestable=seen
+        )
+    except TableError as error:
+        count = f"{len(usable.patients)} of {len(cohort.patients)}"
+        raise TableError(f"Only {count} patients have usable images. {error}") from None
+    preprocessor.check_cohort([case.details.facts for cases in usable.images for case in cases])
+    weights = recipe.network.weights
+    start = checksum(weights) if weights and weights.is_file() else None
+    settings = [_stored(recipe), start, preprocessor.settings]
+    key = digest([*settings, cohort.classes, cohort.excluded, usable.key])
+    return Data(usable=usable, plan=plan, key=key)
+
+
+def fit(task: Task, data: Data, pool: Pool, progress: Progress) -> dict[str, "Fitted"]:
+    """Train every network, and then each fit's fusion, calibration, cut-offs and domain gate."""
+    from mmrnet.training.folds import fit_all
+    from mmrnet.training.networks import Networks
+
+    log.info("%s", data.plan.description)
+    patients, work = data.usable.patients, task.work
+    networks = Networks(
+        task.recipe,
+        task.preprocessor,
+        data.usable.images,
+        np.array([patient.label for patient in patients]),
+        strata=[
+            level_key(one.facts[task.balance_by]) if task.balance_by else "" for one in patients
+        ],
+        work=work,
+        pool=pool,
+        progress=progress,
+    )
+    subtypes = list(map(task.outputs.subtype, patients))
+    fitted = fit_all(
+        networks, data.plan.fits, subtypes=subtypes, work=work, pool=pool, progress=progress
+    )
+    pool.release()
+    return fitted
+
+
+def finalise(task: Task, data: Data, fitted: Mapping[str, "Fitted"], progress: Progress) -> Models:
+    """Make a model of each fit, and check which faster number formats the final one may run in."""
+    images, folds = data.usable.images, data.plan.final.folds
+    assets = [
+        shutil.copyfile(file, task.work / name) for name, file in task.preprocessor.assets.items()
+    ]
+    manifests = {
+        name: _manifest(task, data, fit, fitted[name], assets)
+        for name, fit in data.plan.fits.items()
+    }
+    held_out = [
+        Reference(images[index], fitted[FINAL].scores[index], number)
+        for number, fold in enumerate(folds)
+        for index in fold.held_out
+    ]
+    manifests[FINAL], files = with_precisions(
+        manifests[FINAL],
+        {file.name: file for file in (*fitted[FINAL].weights, *assets)},
+        task.preprocessor,
+        held_out,
+        [case for index in folds[0].fit for case in images[index]],
+        work=task.work,
+        progress=progress,
+    )
+    by_fit = {name: Predictor(task.work, one.id, one, "auto") for name, one in manifests.items()}
+    return Models(by_fit=by_fit, final_files=list(files.values()))
+
+
+def report(task: Task, data: Data, fitted: Mapping[str, "Fitted"], models: Models) -> None:
+    """Give each test patient their result, and write the model, the tables and the report."""
+    usable, final, folder = data.usable, models.by_fit[FINAL], task.outputs.folder
+    tested = _tested(task, data, fitted, models)
+    used = {*data.plan.final.development.tolist(), *(index for *_, index in data.plan.tests)}
+    reason = "The tumour finder was trained on this patient, who therefore cannot be tested."
+    excluded = [*task.cohort.excluded, *usable.excluded]
+    excluded += [
+        exclusion_of(one, reason, SEEN) for n, one in enumerate(usable.patients) if n not in used
+    ]
+    listed = [*(usable.patients[index] for index in used), *(case.patient for case in tested)]
+    facts = describe(
+        final, usable, notes=task.cohort.notes, split=data.plan.description
+    ).model_copy(
+        update={
+            "losses": fitted[FINAL].losses,
+            "audit": tuple(audit(usable, probabilities(tested), task.clinical)),
+            "excluded": task.outputs.exclusions(excluded, listed),
+        }
+    )
+    record = {
+        "models": [model.id for model in models.by_fit.values()],
+        "recipe": final.manifest.recipe,
+        "facts": facts.model_dump(mode="json"),
+    }
+    with finish(folder, data.key, record):
+        shutil.rmtree(folder / "model", ignore_errors=True)
+        write_model(final.manifest, models.final_files, folder / "model")
+        task.outputs.write(tested, excluded, facts, _roles(data, fitted[FINAL]))
+
+
+def _tested(task: Task, data: Data, fitted: Mapping[str, "Fitted"], models: Models) -> list[Tested]:
+    # Without test patients, the held-out ones give figures that are labelled as apparent.
+    apparent = [(FINAL, TRAIN, index) for index in sorted(fitted[FINAL].scores)]
+    tested = []
+    for name, split, index in data.plan.tests or apparent:
+        patient, cases = data.usable.patients[index], data.usable.images[index]
+        scores = Scores(fitted[name].scores[index], fitted[name].moments(index), {})
+        details, subtype = [case.details for case in cases], task.outputs.subtype(patient)
+        result = models.by_fit[name].result(path_of(patient), details, scores, subtype)
+        tested.append(Tested(patient, split, result, name.partition("-")[2]))
+    for patient, reason in data.usable.refused:
+        if split := task.intended.get(patient.key, ""):
+            tested.append(
+                Tested(patient, split, models.by_fit[FINAL].refusal(path_of(patient), reason))
+            )
+    return tested
+
+
+def _stored(recipe: Recipe) -> dict[str, Any]:
+    """Return the recipe as JSON data, without the folders of its files, which may name a person."""
+
+    def as_text(value: object) -> str:
+        return value.name if isinstance(value, Path) else str(value)
+
+    stored = json.loads(json.dumps(recipe.model_dump(), default=as_text))
+    network = stored["network"]
+    if network["name"].startswith(("local-dir:", "local_dir:")):
+        network["name"] = "local-dir:" + Path(network["name"]).name
+    return stored
+
+
+def _manifest(
+    task: Task, data: Data, fit: Fit, fitted: "Fitted", assets: Sequence[Path]
+) -> Manifest:
+    cases = [case for index in fit.development for case in data.usable.images[index]]
+    facts = [case.details.facts for case in cases]
+    textual = {name for own in facts for name, value in own.items() if isinstance(value, str)}
+    fingerprints = {mark for case in cases for mark in case.fingerprints} | task.preprocessor.seen
+    held_out_scores = [list(fitted.scores[n].values()) for fold in fit.folds for n in fold.held_out]
+    return Manifest(
+        mmrnet_version=version("mmrnet"),
+        preprocessing_version=task.preprocessor.version,
+        recipe=_stored(task.preprocessor.recipe_for(facts)),
+        classes=task.cohort.classes,
+        decision=fitted.decision,
+        gate=fitted.gate,
+        phantom=any(case.details.phantom for case in cases),
+        patients=len(fit.development),
+        fingerprints=tuple(sorted(fingerprints)),
+        # In an order of their own, so that none can be paired with a row of the cohort.
+        signatures=tuple(sorted((case.details.signature for case in cases), key=str)),
+        acquisition={
+            name: Counter(sorted(str(own.get(name, "")) for own in facts))
+            for name in sorted(textual)
+        },
+        held_out_quantiles=fitted.decision.quantiles(np.array(held_out_scores)),
+        checksums={file.name: checksum(file) for file in (*fitted.weights, *assets)},
+    )
+
+
+def _roles(data: Data, final: "Fitted") -> pd.DataFrame:
+    """Return each patient's cohort, their use in each fit, and the final fit's view scores."""
+    roles = pd.DataFrame(
+        {"patient_id": p.id, "site": p.site, "label": p.label} for p in data.usable.patients
+    )
+    roles["split"] = TRAIN
+    for _, split, index in data.plan.tests:
+        roles.loc[index, "split"] = split
+    for name, fit in data.plan.fits.items():
+        roles[name] = ""
+        roles.loc[fit.folds[0].fit, name] = "train"
+        for number, fold in enumerate(fit.folds, 1):
+            roles.loc[fold.held_out, name] = f"held out in fold {number}"
+        for split, indices in fit.test.items():
+            roles.loc[indices, name] = split
+    views = pd.DataFrame.from_dict(final.scores, "index")
+    return roles.join(views.add_prefix("view_"))[roles[FINAL] != ""]

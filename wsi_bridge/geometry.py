@@ -1,0 +1,19 @@
+"""Where a case's sampled tiles lie."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+__all__ = ["TileGeometry"]
+
+
+class TileGeometry(NamedTuple):
+    """For each tile: its file, its top left corner and side in level-0 pixels, and its weight.
+
+    `files` index `Specimen.slides`, or for ready-cut tiles `Specimen.tiles`, whose corners are 0.
+    """
+
+    files: np.ndarray
+    corners_xy: np.ndarray
+    sides_px: np.ndarray
+    weights: np.ndarray
