@@ -54,7 +54,7 @@ class Predictor:
     def load(
         cls, folder: "Self | str | os.PathLike[str] | None", *, runtime: RuntimeName = "auto"
     ) -> Self:
-        """Open a model folder, the run folder around it or `$MMRNET_MODEL`, unless given a model."""
+        """Open a model folder, its run folder or `$MMRNET_MODEL`, unless given a model."""
         if not isinstance(folder, str | os.PathLike | None):
             return folder
         folder = folder or os.environ.get("MMRNET_MODEL")
