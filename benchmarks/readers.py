@@ -3,7 +3,7 @@
     python benchmarks/readers.py cases --rivals DIR [--dcm2niix FILE] [--data DIR]
     python benchmarks/readers.py speed [--dcm2niix FILE] [--data DIR]
 
-docs/readers-compared.md says how to install the rivals and how results are classed.
+docs/background/readers-compared.md says how to install the rivals and how results are classed.
 """
 
 import argparse
@@ -169,7 +169,7 @@ def compare(options: argparse.Namespace, work: Path) -> None:
         worker.join()
         sys.path.append(str(options.rivals))  # Not before our own reader has run.
         if worker.exitcode:
-            sys.exit(f"{tool} did not start: see docs/readers-compared.md")
+            sys.exit(f"{tool} did not start: see docs/background/readers-compared.md")
     found = {
         tool: [verdict(work / tool / str(n), case) for n, case in enumerate(cases)]
         for tool in READERS

@@ -4,7 +4,7 @@
         --send-to PACS@HOST:104 --eligible accessions=FILE
 
 With --root in place of --pull-from, it scores a folder that something else fills, and deletes
-nothing. It exits with 1 if anything is left for the next run to try again. See docs/pulling.md.
+nothing. It exits with 1 if anything is left for the next run to try again. See docs/how-to/pulling.md.
 """
 
 import argparse
