@@ -5,6 +5,7 @@ from nibabel.processing import resample_from_to
 from scipy import ndimage
 
 from mmrnet.ct.heatmap import write_heat_nifti
+from mmrnet.ct.preprocessor import VolumeGeometry
 from mmrnet.model.cases import Preprocessed
 
 
@@ -17,9 +18,9 @@ def test_the_heat_lands_where_nibabel_resamples_it_in_any_orientation(seed, tmp_
     source_to_mm[:3, :3] = np.eye(3)[rng.permutation(3)] * rng.choice([-2, -1.3, 1.5, 4], 3)
     shape = rng.integers(20, 40, 3)
     source_to_mm[:3, 3] = [-20, -17, 20] - source_to_mm[:3, :3] @ shape / 2
-    layout = np.vstack([to_mm, source_to_mm, [*shape, 1]])
+    geometry = VolumeGeometry(to_mm, source_to_mm, shape)
     write_heat_nifti(
-        heat_zyx, Preprocessed(pixels=heat_zyx, layout=layout, source=""), tmp_path / "a.nii"
+        heat_zyx, Preprocessed(pixels=heat_zyx, geometry=geometry, source=""), tmp_path / "a.nii"
     )
     heat = nibabel.Nifti1Image(100 * heat_zyx.T, to_mm)
     expected = resample_from_to(heat, (shape, source_to_mm), order=1, mode="grid-constant")
