@@ -32,12 +32,12 @@ class Gpu:
 
 def usable_gpus() -> tuple[Gpu, ...]:
     """Return the GPUs to use, starting with the one that has the most free memory."""
-    return _survey()[0]
+    return _probe_gpus()[0]
 
 
 def gpu_faults() -> tuple[str, ...]:
     """Return a sentence for each GPU that is not used, saying why."""
-    return _survey()[1]
+    return _probe_gpus()[1]
 
 
 def gpus_gb() -> dict[str, float]:
@@ -59,7 +59,7 @@ def best_device() -> "torch.device":
 
 
 @cache
-def _survey() -> tuple[tuple[Gpu, ...], tuple[str, ...]]:
+def _probe_gpus() -> tuple[tuple[Gpu, ...], tuple[str, ...]]:
     has_driver = any(Path("/dev", name).exists() for name in _DEVICE_FILES)
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not (has_driver or "torch" in sys.modules):
         return (), ()  # Known without the seconds that importing torch takes.
@@ -70,10 +70,10 @@ def _survey() -> tuple[tuple[Gpu, ...], tuple[str, ...]]:
         faults.append("Apple's GPU is not used, because mmrnet supports only CUDA devices.")
     if has_driver and not torch.backends.cuda.is_built():
         faults.append("The GPU is not used, because this build of torch has no CUDA.")
-    with warnings.catch_warnings(action="ignore"):  # They say at length what the errors say.
+    with warnings.catch_warnings(action="ignore"):  # The warnings only repeat the errors.
         for index in range(torch.cuda.device_count()):
             try:
-                gpus.append(_tried(index))
+                gpus.append(_probe(index))
             except Exception as error:  # torch raises several unrelated types for a bad driver.
                 cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
                 faults.append(f"GPU {index} is not used, because a trial on it failed: {cause}.")
@@ -90,7 +90,7 @@ def _survey() -> tuple[tuple[Gpu, ...], tuple[str, ...]]:
     return usable, tuple(faults)
 
 
-def _tried(index: int) -> Gpu:
+def _probe(index: int) -> Gpu:
     """Run a convolution and a matrix product, which start cuDNN and cuBLAS, or raise."""
     import torch
 

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use, and the names of the ways to use them."""
+"""The cores and memory that this process may use, and the names of the runtimes."""
 
 import gc
 import os
@@ -73,7 +73,7 @@ def free_memory_bytes() -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Tell a failed allocation, which torch and OpenVINO report as a `RuntimeError`."""
+    """Tell whether an allocation failed. torch and OpenVINO report that as a `RuntimeError`."""
     if isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY):
         return True
     return error.__cause__ is not None and is_out_of_memory(error.__cause__)
@@ -92,7 +92,7 @@ def limit_threads() -> None:
 
 
 def tune_process() -> None:
-    """Set up a process that is ours alone, before its heavy imports."""
+    """Tune a process that mmrnet itself started. Call this before any slow import."""
     # By default torch's idle threads spin, which starves them all on a server with other work.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # The imports make a million objects that all stay, and each collection would visit them.

@@ -1,8 +1,8 @@
-"""Where the work on a cohort runs: in this process, in child processes, or on a Dask cluster."""
+"""Where the work on a cohort runs: in this process, in worker processes, or on a Dask cluster."""
 
-from mmrnet.execution.child import Lost, StoppedError
-from mmrnet.execution.needs import HEADERS, READING, SCORING, SERVING, TRAINING, Need
 from mmrnet.execution.pool import Pool
+from mmrnet.execution.resources import HEADERS, READING, SCORING, SERVING, TRAINING, Resources
+from mmrnet.execution.worker import Lost, StoppedError
 
 __all__ = [
     "HEADERS",
@@ -11,7 +11,7 @@ __all__ = [
     "SERVING",
     "TRAINING",
     "Lost",
-    "Need",
     "Pool",
+    "Resources",
     "StoppedError",
 ]

@@ -1,4 +1,4 @@
-"""An encoder compiled by OpenVINO for this processor, and the cache that spares compiling again."""
+"""An encoder compiled by OpenVINO for this processor, and the cache of compiled networks."""
 
 import logging
 import os
@@ -6,17 +6,15 @@ import warnings
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from isal.isal_zlib import crc32
 
 from mmrnet.errors import RunError
 from mmrnet.hardware import RuntimeName, cpu_count
+from mmrnet.inference.saved_encoder import SavedEncoder
 from mmrnet.storage import atomic_write, cache_folder, digest
-
-if TYPE_CHECKING:
-    from mmrnet.inference.runtime import SavedEncoder
 
 __all__ = ["OpenVinoRuntime", "processor_features"]
 
@@ -24,9 +22,9 @@ log = logging.getLogger(__name__)
 
 KEPT_NETWORKS = 48  # The least recently used go first.
 _CHECK_BYTES = 4
-# oneDNN's names for the most that it may use, from the oldest instructions up.
-_CAPS = "SSE41 AVX AVX2 AVX512_CORE AVX2_VNNI AVX512_CORE_VNNI AVX512_CORE_BF16".split()  # noqa: SIM905
-_LEAST_CAPS = {
+# The values of ONEDNN_MAX_CPU_ISA, from the oldest instruction set to the newest.
+_ISAS = "SSE41 AVX AVX2 AVX512_CORE AVX2_VNNI AVX512_CORE_VNNI AVX512_CORE_BF16".split()  # noqa: SIM905
+_REQUIRED_ISA = {
     "avx_vnni": "AVX2_VNNI",
     "avx512_vnni": "AVX512_CORE_VNNI",
     "avx512_bf16": "AVX512_CORE_BF16",
@@ -36,7 +34,7 @@ _LEAST_CAPS = {
 class OpenVinoRuntime:
     """A `Runtime`. Each core takes one image at a time, so that none waits for another."""
 
-    def __init__(self, encoder: "SavedEncoder", name: RuntimeName) -> None:
+    def __init__(self, encoder: SavedEncoder, name: RuntimeName) -> None:
         self.name, openvino = name, _import_openvino()
         core = openvino.Core()
         settings = {
@@ -46,15 +44,15 @@ class OpenVinoRuntime:
             "ENABLE_CPU_PINNING": False,
         }
         processor = [core.get_property("CPU", "FULL_DEVICE_NAME"), processor_features()]
-        makers = [version(one) for one in ("mmrnet", "torch", "timm", "openvino")]
-        key = digest([encoder.checksum, encoder.image_shape, name, makers, processor])
+        versions = [version(one) for one in ("mmrnet", "torch", "timm", "openvino")]
+        key = digest([encoder.checksum, encoder.image_shape, name, versions, processor])
         # The network reads its weights from this memory for as long as it lives.
-        self._blob = _recalled(key)
+        self._blob = _read_cache(key)
         if self._blob is None:
             graph = _graph(encoder, encoder.int8 if name == "openvino-int8" else None)
             exported = core.compile_model(graph, "CPU", settings).export_model().getbuffer()
             self._blob = np.frombuffer(exported, np.uint8)
-            _remember(key, self._blob)
+            _write_cache(key, self._blob)
         blob = openvino.Tensor(self._blob, shared_memory=True)
         self._network = core.import_model(blob, "CPU", settings)
         self._queue = openvino.AsyncInferQueue(self._network)
@@ -75,13 +73,13 @@ class OpenVinoRuntime:
 
 
 def processor_features() -> dict[str, Any]:
-    """Return what torch finds in this processor, less what an administrator has denied OpenVINO."""
+    """Return the processor's features, without those that ONEDNN_MAX_CPU_ISA turns off."""
     import torch
 
     features = dict(torch.cpu.get_capabilities())
     cap = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "DEFAULT"
-    for feature, least_cap in _LEAST_CAPS.items():
-        if cap.upper() in _CAPS[: _CAPS.index(least_cap)]:
+    for feature, required in _REQUIRED_ISA.items():
+        if cap.upper() in _ISAS[: _ISAS.index(required)]:
             features[feature] = False
     return features | {"cap": cap}
 
@@ -95,7 +93,7 @@ def _import_openvino() -> Any:
     return openvino
 
 
-def _graph(encoder: "SavedEncoder", int8: Path | None) -> Any:
+def _graph(encoder: SavedEncoder, int8: Path | None) -> Any:
     import torch
 
     log.info("Compiling %s for this processor.", encoder.weights.stem)
@@ -116,27 +114,27 @@ def _graph(encoder: "SavedEncoder", int8: Path | None) -> Any:
         raise RunError(f"OpenVINO cannot convert {encoder.weights}.") from error
 
 
-def _check(blob: np.ndarray) -> bytes:
+def _crc(blob: np.ndarray) -> bytes:
     return crc32(blob.data).to_bytes(_CHECK_BYTES)
 
 
-def _recalled(key: str) -> np.ndarray | None:
+def _read_cache(key: str) -> np.ndarray | None:
     """Return a compiled network from the cache, unless it is absent, damaged or out of reach."""
     with suppress(OSError):
         file = cache_folder("compiled") / f"{key}.blob"
         blob, check = np.split(np.fromfile(file, np.uint8), [-_CHECK_BYTES])
-        if len(blob) and _check(blob) == check.tobytes():
+        if len(blob) and _crc(blob) == check.tobytes():
             with suppress(OSError):  # The cache may be read-only.
                 file.touch()
             return blob
     return None
 
 
-def _remember(key: str, blob: np.ndarray) -> None:
+def _write_cache(key: str, blob: np.ndarray) -> None:
     try:
         folder = cache_folder("compiled")
         with atomic_write(folder / f"{key}.blob") as draft, draft.open("wb") as file:
-            file.writelines([blob.data, _check(blob)])
+            file.writelines([blob.data, _crc(blob)])
     except OSError:
         log.warning("The compiled network could not be cached. Set MMRNET_CACHE to a folder.")
         return

@@ -3,48 +3,19 @@
 import logging
 import platform
 from collections.abc import Collection
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, get_args
+from typing import Protocol, get_args
 
 import numpy as np
 
 from mmrnet.errors import RunError
-from mmrnet.gpus import usable_gpus
+from mmrnet.gpus import best_device, usable_gpus
 from mmrnet.hardware import RuntimeName, is_out_of_memory
 from mmrnet.inference.openvino_runtime import OpenVinoRuntime, processor_features
+from mmrnet.inference.saved_encoder import SavedEncoder
 
-if TYPE_CHECKING:
-    from mmrnet.model.encoder import Encoder
-
-__all__ = [
-    "Runtime",
-    "SavedEncoder",
-    "exact_runtime",
-    "faster_runtimes",
-    "open_runtime",
-    "torch_runtime",
-]
+__all__ = ["Runtime", "exact_runtime", "faster_runtimes", "open_runtime", "torch_runtime"]
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SavedEncoder:
-    """An encoder's weights on disk, their checksum, and the images that it takes.
-
-    `int8` is the file of its 8-bit form, if it has one, and the checksum then covers that too.
-    """
-
-    weights: Path
-    checksum: str
-    image_shape: tuple[int, int, int]
-    int8: Path | None = None
-
-    def load(self) -> "Encoder":
-        from mmrnet.model.encoder import load_encoder
-
-        return load_encoder(self.weights)
 
 
 class Runtime(Protocol):
@@ -56,13 +27,13 @@ class Runtime(Protocol):
 
 
 def faster_runtimes() -> list[RuntimeName]:
-    """Return the runtimes below float32 that this machine computes natively, fastest first."""
-    able = processor_features()
+    """Return the reduced-precision runtimes that this machine supports, fastest first."""
+    features = processor_features()
     has: dict[RuntimeName, bool] = {
         "cuda-float16": bool(usable_gpus()),
         # Without VNNI, sums of 8-bit products saturate, unlike those that were checked.
-        "openvino-int8": bool(able.get("avx512_vnni") or able.get("avx_vnni")),
-        "openvino-bfloat16": bool(able.get("avx512_bf16")),
+        "openvino-int8": bool(features.get("avx512_vnni") or features.get("avx_vnni")),
+        "openvino-bfloat16": bool(features.get("avx512_bf16")),
     }
     return [name for name in has if has[name]]
 
@@ -91,8 +62,8 @@ def open_runtime(
 ) -> Runtime:
     """Make an encoder ready to run.
 
-    A runtime below float32 must be among those `approved` for the model and native to the machine.
-    `auto` takes the fastest that is, and otherwise float32.
+    A reduced-precision runtime must be `approved` for the model and supported by the machine.
+    `auto` takes the fastest such runtime, and otherwise float32.
     """
     if name not in get_args(RuntimeName):
         raise ValueError(f"runtime must be one of {get_args(RuntimeName)}, got {name!r}")
@@ -105,21 +76,23 @@ def open_runtime(
             name = "torch"
     if name not in (*usable, exact_runtime(), "openvino-float32", "torch"):
         raise RunError(
-            f"This machine lacks {name}, or the model has not passed its check in it. "
+            f"This machine cannot run {name}, or the model has not passed the check for it. "
             "Leave the runtime on 'auto'."
         )
-    return OpenVinoRuntime(encoder, name) if name.startswith("openvino") else _Torch(encoder, name)
+    return (
+        OpenVinoRuntime(encoder, name)
+        if name.startswith("openvino")
+        else _TorchRuntime(encoder, name)
+    )
 
 
-class _Torch:
+class _TorchRuntime:
     def __init__(self, encoder: SavedEncoder, name: RuntimeName) -> None:
         import torch
 
-        from mmrnet.gpus import best_device
-
         self.name, self.half = name, name == "cuda-float16"
         self.device = torch.device("cpu") if name == "torch" else best_device()
-        self.at_once = 8 if name == "torch" else 128
+        self.batch_size = 8 if name == "torch" else 128
         try:
             self.module = encoder.load().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         except torch.OutOfMemoryError as error:
@@ -142,10 +115,10 @@ class _Torch:
         ):
             while True:
                 try:
-                    batches = torch.tensor(images).split(self.at_once)
+                    batches = torch.tensor(images).split(self.batch_size)
                     features = [self.module(batch.to(self.device)).float() for batch in batches]
                     return torch.cat(features).cpu().numpy()
                 except RuntimeError as error:
-                    if self.at_once == 1 or not is_out_of_memory(error):
+                    if self.batch_size == 1 or not is_out_of_memory(error):
                         raise
-                    self.at_once //= 2
+                    self.batch_size //= 2

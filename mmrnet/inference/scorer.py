@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from mmrnet.hardware import RuntimeName
-from mmrnet.inference.runtime import SavedEncoder, open_runtime
+from mmrnet.inference.runtime import open_runtime
+from mmrnet.inference.saved_encoder import SavedEncoder
 from mmrnet.model.cases import Bag, weights_of
 from mmrnet.model.domain_gate import FeatureMoments, feature_moments
 from mmrnet.model.folder import int8_name, weight_names

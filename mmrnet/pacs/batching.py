@@ -134,7 +134,7 @@ def batch(
         model,
         policy,
         stop,
-        need=SCORING,
+        resources=SCORING,
         scheduler=scheduler,
         shared=[root],
         wait_s=_WAIT_FOR_OTHER_RUN_S,

@@ -86,7 +86,7 @@ def serve(
     if model.recipe.modality != "ct":
         raise ModelError(f"A node takes CT, and {model.folder} is for another kind of image.")
     folder, stop = Path(os.path.abspath(spool)), stop or threading.Event()  # noqa: PTH100
-    with running(folder, model, policy, stop, need=SERVING) as engine:
+    with running(folder, model, policy, stop, resources=SERVING) as engine:
         store = Spool(folder)
         queue = _Queue(engine, store, quiet_s=quiet_s, keep_s=3600 * keep_hours)
         with (

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from mmrnet.execution import SCORING, Pool
-from mmrnet.inference.runtime import Runtime, SavedEncoder, open_runtime
+from mmrnet.inference.runtime import Runtime, open_runtime
+from mmrnet.inference.saved_encoder import SavedEncoder
 from mmrnet.model.modality import Preprocessor
 from mmrnet.progress import Progress
 from mmrnet.storage import atomic_write, cache_folder, checksum, digest

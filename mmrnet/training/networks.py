@@ -12,7 +12,8 @@ from torch.nn import functional
 
 from mmrnet.execution import Pool
 from mmrnet.gpus import best_device
-from mmrnet.inference.runtime import SavedEncoder, open_runtime, torch_runtime
+from mmrnet.inference.runtime import open_runtime, torch_runtime
+from mmrnet.inference.saved_encoder import SavedEncoder
 from mmrnet.inference.scorer import ViewLogits
 from mmrnet.model.cases import weights_of
 from mmrnet.model.domain_gate import feature_moments

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from mmrnet.errors import RunError
+from mmrnet.gpus import best_device
 from mmrnet.hardware import RuntimeName
 from mmrnet.inference.runtime import faster_runtimes
 from mmrnet.inference.scorer import Scorer
@@ -29,7 +30,7 @@ MAX_PROBABILITY_SHIFT = 0.02
 MAX_LOGIT_SHIFT = 0.1
 MAX_PATIENTS = 40
 SAMPLE_IMAGES = 96
-# Of the arithmetic, left out of the 8-bit form. A form with more would gain too little.
+# The shares of the arithmetic to try leaving in float32. With more, 8 bits would gain too little.
 FLOAT32_SHARES = (0, 0.08, 0.25)
 # A network this small takes less time than reading its images.
 MIN_ENCODER_BYTES = 8_000_000
@@ -75,20 +76,20 @@ def with_precisions(
         if runtime != "openvino-int8":
             yield 0, {}
             return
-        forms: dict[str, _Int8] = {}
+        quantised: dict[str, _Int8] = {}
         for name, views in encoders.items():
-            progress("Fitting 8-bit weights", len(forms), len(encoders))
+            progress("Fitting 8-bit weights", len(quantised), len(encoders))
             draws = [
                 preprocessor.draw(sample[index].open(), rng.choice(views), 1, rng)
                 for index in np.resize(rng.permutation(len(sample)), SAMPLE_IMAGES).tolist()
             ]
-            forms[int8_name(name)] = _Int8(files[name], np.concatenate(draws))
-        progress("Fitting 8-bit weights", len(forms), len(encoders))
+            quantised[int8_name(name)] = _Int8(files[name], np.concatenate(draws))
+        progress("Fitting 8-bit weights", len(quantised), len(encoders))
         for share in FLOAT32_SHARES:
-            yield share, {name: form.save(share, work / name) for name, form in forms.items()}
+            yield share, {name: form.save(share, work / name) for name, form in quantised.items()}
 
     for runtime in faster_runtimes() if is_large and recipe.precision == "auto" else ():
-        log.info("Checking whether %s keeps the answers; precision=float32 skips this.", runtime)
+        log.info("Checking the accuracy of %s. Set precision=float32 to skip this.", runtime)
         for share, own in attempts(runtime):
             checksums |= {name: checksum(file) for name, file in own.items()}
             shape = preprocessor.image_shape
@@ -105,31 +106,30 @@ def with_precisions(
                 files |= own
                 break
         if runtime in checks:
-            outcome = "" if checks[runtime].passed else " No harm is done: it will not be used."
+            outcome = "" if checks[runtime].passed else " The model will not use this runtime."
             log.info("%s: %s.%s", runtime, checks[runtime], outcome)
     checksums = {name: checksums[name] for name in files}
     return manifest.model_copy(update={"precisions": checks, "checksums": checksums}), files
 
 
 class _Int8:
-    """An encoder's 8-bit form, which can leave more or less of it in float32."""
+    """An encoder's quantised weights, of which any share can be left in float32."""
 
     def __init__(self, weights: Path, images: np.ndarray) -> None:
-        from mmrnet.gpus import best_device
-        from mmrnet.inference.quantisation import by_harm, quantise
+        from mmrnet.inference.quantisation import quantise, rank_layers
         from mmrnet.model.encoder import load_encoder
 
         self._arrays = quantise(load_encoder(weights).to(best_device()), images)
-        self._harmful = cache(lambda: by_harm(load_encoder(weights), self._arrays, images))
+        self._ranking = cache(lambda: rank_layers(load_encoder(weights), self._arrays, images))
 
     def save(self, float32_share: float, target: Path) -> Path:
         from safetensors.torch import save_file
 
-        from mmrnet.inference.quantisation import sparing
+        from mmrnet.inference.quantisation import without_sensitive_layers
 
-        harmful = self._harmful() if float32_share else {}
+        ranking = self._ranking() if float32_share else {}
         with atomic_write(target) as draft:
-            save_file(sparing(self._arrays, harmful, float32_share), draft)
+            save_file(without_sensitive_layers(self._arrays, ranking, float32_share), draft)
         return target
 
 
@@ -155,7 +155,7 @@ def _check(
         moved = (_logits(np.array(scores)) - _logits(exact[: len(scores)])) / spread
         squares = float(np.square(moved).sum(axis=0).max())
         if shift > MAX_PROBABILITY_SHIFT or squares / len(patients) >= MAX_LOGIT_SHIFT**2:
-            break  # No further patient could save it.
+            break  # It has failed, whatever the remaining patients give.
     logit_shift = math.sqrt(squares / len(scores))
     cuts = [decision.threshold]
     if recipe.decision.rule == "double":  # A call counts as changed if it would be in any subtype.

@@ -8,20 +8,20 @@ from chores import chore, wait_for
 
 from mmrnet import hardware
 from mmrnet.errors import ImageError, RunError
-from mmrnet.execution import READING, SCORING, TRAINING, Lost, Need, Pool
+from mmrnet.execution import READING, SCORING, TRAINING, Lost, Pool, Resources
 
-QUICK = Need(cores=1, memory_gb=0.1, start_s=0.01)
+QUICK = Resources(cores=1, memory_gb=0.1, min_tasks=7)
 needs_two_cores = pytest.mark.skipif(hardware.cpu_count() < 2, reason="needs two cores")
 
 
 @needs_two_cores
-def test_long_work_moves_to_processes_and_keeps_its_order_while_short_work_stays():
+def test_a_large_job_runs_in_workers_and_keeps_its_order_while_a_small_one_stays():
     naps = [0.02 + 0.001 * (index % 7) for index in range(40)]
     with Pool() as pool:
-        assert {pid for _, pid in pool.map(chore, range(100), QUICK)} == {os.getpid()}
+        assert {pid for _, pid in pool.map(chore, range(6), QUICK)} == {os.getpid()}
         items, pids = zip(*pool.map(chore, naps, QUICK), strict=True)
     assert list(items) == naps
-    others = set(pids) - {os.getpid()}
+    others = set(pids)
     assert len(others) >= 2
     assert not any(map(psutil.pid_exists, others))
 
@@ -31,7 +31,7 @@ def test_a_lost_process_costs_only_its_own_item_and_a_refusal_comes_through(tmp_
     with Pool() as pool:
         answers = [answer for _, answer in pool.isolated(chore, items, QUICK, limit_s=lambda _: 1)]
         assert answers[1:3] == [
-            Lost("was killed, probably for lack of memory"),
+            Lost("was killed, probably for lack of memory", is_killed=True),
             Lost("gave no answer within 1 s"),
         ]
         assert (answers[0][0], answers[3][0]) == (1, 2)
@@ -45,7 +45,7 @@ def test_work_that_needs_every_answer_names_the_loss():
         list(pool.map(chore, [0.05] * 6 + ["killed"], QUICK))
 
 
-def test_a_child_ends_with_its_parent(tmp_path):
+def test_a_worker_ends_with_its_parent(tmp_path):
     code = f"""
 from pathlib import Path
 from chores import chore
@@ -60,7 +60,7 @@ list(Pool().isolated(chore, [Path({str(tmp_path / "pid")!r})], TRAINING))"""
 
 
 @pytest.mark.parametrize(
-    ("need", "cores", "memory_gb", "gpus_gb", "expected"),
+    ("resources", "cores", "memory_gb", "gpus_gb", "expected"),
     [
         (READING, 16, 128, {}, [("1", "")] * 16),
         (READING, 16, 7, {}, [("8", "")] * 2),
@@ -74,8 +74,8 @@ list(Pool().isolated(chore, [Path({str(tmp_path / "pid")!r})], TRAINING))"""
         (TRAINING, 64, 512, {}, [("64", "")]),
     ],
 )
-def test_processes_share_the_cores_memory_and_gpus(need, cores, memory_gb, gpus_gb, expected):
-    found = need.environments(cores, memory_gb, gpus_gb)
+def test_processes_share_the_cores_memory_and_gpus(resources, cores, memory_gb, gpus_gb, expected):
+    found = resources.environments(cores, memory_gb, gpus_gb)
     assert [(one["MMRNET_THREADS"], one["CUDA_VISIBLE_DEVICES"]) for one in found] == expected
 
 

@@ -8,7 +8,8 @@ from safetensors.torch import save_file
 from scipy.special import expit
 
 from mmrnet.errors import RecipeError
-from mmrnet.inference.runtime import SavedEncoder, open_runtime
+from mmrnet.inference.runtime import open_runtime
+from mmrnet.inference.saved_encoder import SavedEncoder
 from mmrnet.model.encoder import load_encoder, new_encoder, save_weights
 from mmrnet.model.head import Head
 from mmrnet.model.recipe import AugmentConfig, HeadConfig, NetworkConfig

@@ -9,7 +9,7 @@ from torch import nn
 
 import mmrnet
 from mmrnet.errors import RunError
-from mmrnet.inference.quantisation import by_harm, quantise, quantised, sparing
+from mmrnet.inference.quantisation import quantise, quantised, rank_layers, without_sensitive_layers
 from mmrnet.inference.runtime import faster_runtimes
 from mmrnet.model.encoder import new_encoder
 from mmrnet.model.recipe import NetworkConfig
@@ -35,7 +35,7 @@ def test_compensated_rounding_beats_plain_rounding_on_correlated_inputs():
     assert (quantised(layer, arrays)(inputs) - expected).std() < 0.02 * expected.std()
 
 
-def test_the_layer_whose_rounding_does_the_harm_is_the_one_spared():
+def test_the_layer_that_is_most_sensitive_to_rounding_stays_in_float32():
     with seeded(0):
         layers = nn.Sequential(*(nn.Linear(32, 32) for _ in range(3)))
         inputs = torch.randn(256, 32)
@@ -44,12 +44,15 @@ def test_the_layer_whose_rounding_does_the_harm_is_the_one_spared():
         layers[1].bias -= 100 * layers[1].weight.sum(dim=1)
     layers.mean, expected = torch.zeros(1), layers(inputs).detach()
     arrays = quantise(layers, inputs.numpy())
-    harmful = by_harm(layers, arrays, inputs.numpy())
-    assert next(iter(harmful)) == "1"
-    assert list(harmful.values()) == pytest.approx([1 / 3] * 3)
-    forms = (quantised(deepcopy(layers), sparing(arrays, harmful, share)) for share in (0, 0.4))
-    whole, spared = ((form(inputs) - expected).std() for form in forms)
-    assert spared < whole / 10
+    ranking = rank_layers(layers, arrays, inputs.numpy())
+    assert next(iter(ranking)) == "1"
+    assert list(ranking.values()) == pytest.approx([1 / 3] * 3)
+    forms = (
+        quantised(deepcopy(layers), without_sensitive_layers(arrays, ranking, share))
+        for share in (0, 0.4)
+    )
+    full, partial = ((form(inputs) - expected).std() for form in forms)
+    assert partial < full / 10
 
 
 @pytest.fixture
@@ -92,15 +95,18 @@ def test_int8_that_moves_the_scores_is_left_out_and_cannot_be_forced(train, tmp_
 
 
 @pytest.mark.parametrize("name", ["test_convnext", "test_efficientnet", "test_vit"])
-def test_sparing_layers_brings_other_kinds_of_network_nearer_to_float32(name):
+def test_skipping_sensitive_layers_brings_other_kinds_of_network_nearer_to_float32(name):
     images = np.random.default_rng(0).integers(0, 256, (8, 64, 64, 3), dtype=np.uint8)
     with seeded(0):
         config = NetworkConfig(name=name, pretrained=False, features="stages")
         encoder = new_encoder(config, (64, 64, 3))
     arrays, expected = quantise(encoder, images), encoder(torch.tensor(images)).detach()
-    harmful = by_harm(encoder, arrays, images)
-    forms = (quantised(deepcopy(encoder), sparing(arrays, harmful, share)) for share in (0, 0.6))
-    whole, spared = (
+    ranking = rank_layers(encoder, arrays, images)
+    forms = (
+        quantised(deepcopy(encoder), without_sensitive_layers(arrays, ranking, share))
+        for share in (0, 0.6)
+    )
+    full, partial = (
         ((form(torch.tensor(images)) - expected) / expected.std(0)).std() for form in forms
     )
-    assert spared < whole
+    assert partial < full

@@ -10,7 +10,8 @@ import numpy as np
 from scipy.special import softmax
 
 from mmrnet.hardware import RuntimeName
-from mmrnet.inference.runtime import Runtime, SavedEncoder, open_runtime
+from mmrnet.inference.runtime import Runtime, open_runtime
+from mmrnet.inference.saved_encoder import SavedEncoder
 from mmrnet.storage import checksum
 from wsi_bridge.slide import resized
 from wsi_bridge.tumour.card import read_card

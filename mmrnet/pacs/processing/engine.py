@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mmrnet.execution import Lost, Need, Pool
+from mmrnet.execution import Lost, Pool, Resources
 from mmrnet.inference.predictor import Predictor, Subtype
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.folders import DRAFTS, INCOMING, OUTBOX, RESULTS, claimed
@@ -59,14 +59,20 @@ class Engine:
     """Use `running` to get one. It logs keys and never paths, which may name a patient."""
 
     def __init__(
-        self, folder: Path, model: Predictor, policy: Policy, ledger: Ledger, pool: Pool, need: Need
+        self,
+        folder: Path,
+        model: Predictor,
+        policy: Policy,
+        ledger: Ledger,
+        pool: Pool,
+        resources: Resources,
     ) -> None:
         self.folder, self.model, self.policy, self.ledger = folder, model, policy, ledger
         self.courier: DeliveryQueue | None = None
         self.outbox = Outbox(folder, ledger)
         archive = policy.send_to if policy.ask_archive else None
         self.watcher = Watcher(ledger, model, archive, hold_s=policy.hold_s)
-        self._pool, self._need = pool, need
+        self._pool, self._resources = pool, resources
         self._fresh: set[str] = set()
         self._is_in_order = False
 
@@ -140,7 +146,9 @@ class Engine:
     def _perform(self, tasks: Iterable[_Task]) -> Generator[tuple[_Task, Any], None, None]:
         """Yield each task's answer from another process, so that no decoder can stop the queue."""
         work = partial(perform, self.model)
-        return self._pool.isolated(work, tasks, self._need, limit_s=lambda task: task.time_limit_s)
+        return self._pool.isolated(
+            work, tasks, self._resources, limit_s=lambda task: task.time_limit_s
+        )
 
     def _follow_correction(self, found: Found) -> None:
         """Of two patients who were given the same images, the later is the right one."""
@@ -282,7 +290,7 @@ def running(
     policy: Policy,
     stop: threading.Event,
     *,
-    need: Need,
+    resources: Resources,
     scheduler: object = None,
     shared: Sequence[Path] = (),
     wait_s: float = 0,
@@ -299,7 +307,7 @@ def running(
         ledger = stack.enter_context(closing(Ledger(folder)))
         shared = [folder, model.folder, *shared]
         pool = stack.enter_context(Pool(scheduler, shared=shared, stop=stop))
-        engine = Engine(folder, model, policy, ledger, pool, need)
+        engine = Engine(folder, model, policy, ledger, pool, resources)
         if policy.retry:
             ledger.retry_set_aside()
         ledger.note_model(model.id, Baseline.of(model).model_dump_json())

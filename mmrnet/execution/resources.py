@@ -1,9 +1,9 @@
-"""What each kind of task takes of a machine, and so how many of them run at once."""
+"""The cores and memory that each kind of task requires, and so how many can run at once."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-__all__ = ["HEADERS", "READING", "SCORING", "SERVING", "TRAINING", "Need"]
+__all__ = ["HEADERS", "READING", "SCORING", "SERVING", "TRAINING", "Resources"]
 
 
 # Dask sets the last three to 1 for its workers, and torch obeys the one for MKL.
@@ -11,25 +11,25 @@ _THREAD_VARIABLES = ("MMRNET_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OP
 
 
 @dataclass(frozen=True, kw_only=True)
-class Need:
-    """The share of one process.
+class Resources:
+    """What one worker process requires.
 
-    Without `cores` it takes them all, or with several GPUs one of those and its part of the cores.
-    Beside a GPU it takes half its `cores`, since they are left only the reading, and does the work
-    of `gpu_gain` processes without one. GPUs are left idle where they have room for so few
-    processes that the CPU alone would do more. `start_s` is about how long it takes to start.
+    If `cores` is None, the process takes all the cores, or one GPU and an equal share of the cores.
+    A process with a GPU takes half its `cores`, because they only read images, and does the work of
+    `gpu_gain` processes without one. GPUs stay idle if the CPU alone would do more. A job of fewer
+    than `min_tasks` tasks is too small to be worth starting worker processes for.
     """
 
     cores: int | None = None
     memory_gb: float = 0
     gpu_gb: float = 0
     gpu_gain: float = 1
-    start_s: float = 5
+    min_tasks: int = 0
 
     def environments(
         self, cores: int, memory_gb: float, gpus_gb: Mapping[str, float]
     ) -> list[dict[str, str]]:
-        """Return the variables that set each process on its share of such a machine.
+        """Return the environment variables of each process that such a machine can run.
 
         Examples
         --------
@@ -44,9 +44,9 @@ class Need:
             in_memory = int(memory_gb / self.memory_gb)
             without_gpus = max(1, min(cores // self.cores, in_memory))
             # A GPU's name once for each process that it has room for, the GPUs taking turns.
-            rooms = {name: int(gb / self.gpu_gb) for name, gb in gpus_gb.items() if self.gpu_gb}
-            turns = range(max(rooms.values(), default=0))
-            names = [name for turn in turns for name in rooms if turn < rooms[name]]
+            capacity = {name: int(gb / self.gpu_gb) for name, gb in gpus_gb.items() if self.gpu_gb}
+            turns = range(max(capacity.values(), default=0))
+            names = [name for turn in turns for name in capacity if turn < capacity[name]]
             count = min(len(names), max(1, min(cores // max(1, self.cores // 2), in_memory)))
             if count * self.gpu_gain < without_gpus:
                 names, count = [], without_gpus
@@ -57,8 +57,9 @@ class Need:
         ]
 
 
-HEADERS = Need(cores=1, memory_gb=0.5, start_s=0.3)
-READING = Need(cores=1, memory_gb=3, gpu_gb=1.5)  # A tumour finder may run while slides are read.
-SCORING = Need(cores=4, memory_gb=4, gpu_gb=3, gpu_gain=8)
-SERVING = Need()
-TRAINING = Need()
+HEADERS = Resources(cores=1, memory_gb=0.5, min_tasks=8)
+# A tumour finder may use the GPU while slides are read.
+READING = Resources(cores=1, memory_gb=3, gpu_gb=1.5)
+SCORING = Resources(cores=4, memory_gb=4, gpu_gb=3, gpu_gain=8, min_tasks=100)
+SERVING = Resources()
+TRAINING = Resources()

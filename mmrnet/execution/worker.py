@@ -1,4 +1,4 @@
-"""A child process that does one task at a time, so that no crash or hang takes its parent down.
+"""A worker process that runs one task at a time, so that a crash or a hang costs only that task.
 
 It is a fresh interpreter: it neither forks the caller nor runs the caller's script again. It ends
 as soon as its parent does, however that happens.
@@ -23,7 +23,7 @@ from typing import NamedTuple
 from mmrnet.errors import MmrnetError
 from mmrnet.hardware import tune_process
 
-__all__ = ["Call", "Child", "Lost", "StoppedError"]
+__all__ = ["Lost", "StoppedError", "Task", "WorkerProcess"]
 
 _START_LIMIT_S = 300
 _POLL_S = 0.1
@@ -32,8 +32,8 @@ _STARTED = b""
 _log = logging.getLogger(__name__)
 
 
-class Call(NamedTuple):
-    """A function and its argument, pickled. A child keeps the function for as long as it recurs."""
+class Task(NamedTuple):
+    """A pickled function and its argument. A worker unpickles the function only when it changes."""
 
     work: bytes
     item: bytes
@@ -41,7 +41,7 @@ class Call(NamedTuple):
 
 
 class Lost(NamedTuple):
-    """The answer to a task that crashed or hung. `what` holds nothing from any file.
+    """The result of a task that crashed or hung. `what` describes that without quoting any file.
 
     `is_killed` says that its process was ended from outside, which may be no fault of the task.
     """
@@ -54,19 +54,19 @@ class StoppedError(Exception):
     """The caller asked for the work to end."""
 
 
-class Child:
-    """The process starts with the first call, and again after it is lost."""
+class WorkerProcess:
+    """The process is started for the first task, and is started again after it is lost."""
 
     def __init__(self, environment: Mapping[str, str], folder: str | None = None) -> None:
         self._environment, self._folder = environment, folder
         self._process: subprocess.Popen | None = None
 
-    def answer(self, call: Call, is_stopped: Callable[[], bool]) -> bytes:
-        """Return the pickled result or exception, or `Lost` if the call fails twice."""
-        answer, has_started = self._attempt(call, is_stopped)
+    def run(self, task: Task, is_stopped: Callable[[], bool]) -> bytes:
+        """Return the pickled result or exception, or `Lost` if the task fails twice."""
+        answer, has_started = self._attempt(task, is_stopped)
         if isinstance(answer, Lost):
             _log.warning("A worker process %s; trying its task again.", answer.what)
-            answer, has_started = self._attempt(call, is_stopped)
+            answer, has_started = self._attempt(task, is_stopped)
         if isinstance(answer, bytes):
             return answer
         if not has_started:
@@ -82,16 +82,16 @@ class Child:
         self._pipe.close()
         return process.wait()
 
-    def _attempt(self, call: Call, is_stopped: Callable[[], bool]) -> tuple[bytes | Lost, bool]:
-        """Return the answer, and whether the child got as far as starting on the item."""
+    def _attempt(self, task: Task, is_stopped: Callable[[], bool]) -> tuple[bytes | Lost, bool]:
+        """Return the answer, and whether the worker got as far as starting the task."""
         if self._process is None or self._process.poll() is not None:
             self._start()
         with suppress(OSError):  # If it has died, the answer says so.
-            self._pipe.send(call)
+            self._pipe.send(task)
         answer = self._receive(_START_LIMIT_S, is_stopped)
         if answer != _STARTED:
             return answer, False
-        return self._receive(call.limit_s, is_stopped), True
+        return self._receive(task.limit_s, is_stopped), True
 
     def _start(self) -> None:
         self.kill()
@@ -99,7 +99,7 @@ class Child:
         code = f"from {__name__} import serve; serve({theirs.fileno()})"
         paths = os.pathsep.join(map(os.path.abspath, sys.path))
         environment = {**os.environ, **self._environment, "PYTHONPATH": paths}
-        environment.pop("MALLOC_TRIM_THRESHOLD_", None)  # Dask's, which slows large allocations.
+        environment.pop("MALLOC_TRIM_THRESHOLD_", None)  # Dask sets it, and it slows allocation.
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-W", "ignore", "-c", code],
@@ -109,7 +109,7 @@ class Child:
                 env=environment,
                 cwd=self._folder,
                 umask=0o077,
-                process_group=0,  # Ctrl-C is for the parent to answer.
+                process_group=0,  # Only the parent receives Ctrl-C.
             )
 
     def _receive(self, limit_s: float, is_stopped: Callable[[], bool]) -> bytes | Lost:
@@ -131,7 +131,7 @@ class Child:
 
 
 def serve(descriptor: int) -> None:
-    """Be the child: answer calls until the parent closes the pipe, or has none for an hour."""
+    """Run tasks in a worker process, until the parent closes the pipe or is idle for an hour."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A service manager sends it to every process.
     # Only the networks' own warnings get out. Others may hold paths and tags that name a patient.
     logging.getLogger().addHandler(handler := logging.StreamHandler())
@@ -140,26 +140,26 @@ def serve(descriptor: int) -> None:
     )
     logging.disable(logging.INFO)
     tune_process()
-    pipe, calls = Connection(descriptor), SimpleQueue[Call]()
+    pipe, tasks = Connection(descriptor), SimpleQueue[Task]()
     function = lru_cache(maxsize=1)(pickle.loads)
 
     def listen() -> None:
         with suppress(EOFError, OSError):
             while True:
-                calls.put(pipe.recv())
+                tasks.put(pipe.recv())
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
     try:
-        while call := calls.get(timeout=_IDLE_LIMIT_S):
+        while task := tasks.get(timeout=_IDLE_LIMIT_S):
             try:
-                work = function(call.work)
+                work = function(task.work)
                 pipe.send_bytes(_STARTED)
-                answer = pickle.dumps(work(pickle.loads(call.item)))
+                answer = pickle.dumps(work(pickle.loads(task.item)))
             except Exception as error:  # It is raised again in the parent.
                 if not isinstance(error, MmrnetError | OSError):
                     error.add_note(traceback.format_exc())
                 answer = pickle.dumps(error)
             pipe.send_bytes(answer)
     finally:
-        os._exit(0)  # Without waiting for a thread that may hang.
+        os._exit(0)  # This does not wait for threads, which may hang.

@@ -1,0 +1,28 @@
+"""An encoder's files, which every runtime loads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mmrnet.model.encoder import Encoder
+
+__all__ = ["SavedEncoder"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedEncoder:
+    """An encoder's weights on disk, their checksum, and the images that it takes.
+
+    `int8` is the file of its quantised weights, if there is one. The checksum then covers it too.
+    """
+
+    weights: Path
+    checksum: str
+    image_shape: tuple[int, int, int]
+    int8: Path | None = None
+
+    def load(self) -> "Encoder":
+        from mmrnet.model.encoder import load_encoder
+
+        return load_encoder(self.weights)
