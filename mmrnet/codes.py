@@ -22,6 +22,9 @@ class Reason(StrEnum):
     TOO_LARGE = "too-large"
     RESOLUTION = "resolution"
     NO_TISSUE = "no-tissue"
+    NO_TUMOUR = "no-tumour"
+    BLURRED = "blurred"
+    NOT_BRIGHTFIELD = "not-brightfield"
     NOT_DIAGNOSTIC = "not-diagnostic"
     UNLIKE_TILES = "unlike-tiles"
     WORKER_LOST = "worker-lost"
@@ -47,6 +50,8 @@ class Caution(StrEnum):
     MAY_BE_INCOMPLETE = "may-be-incomplete"
     RESOLUTION = "resolution"
     FEW_TILES = "few-tiles"
+    BLURRED = "blurred"
+    NOT_DIAGNOSTIC = "not-diagnostic"
     MODALITY_UNUSED = "modality-unused"
 
 

@@ -2,8 +2,9 @@
 
 import re
 from dataclasses import dataclass
+from enum import StrEnum
 
-__all__ = ["Barcode", "barcode_in"]
+__all__ = ["Barcode", "NonDiagnostic", "barcode_in"]
 
 _BARCODE = re.compile(
     r"(?<![A-Z0-9])(?P<patient>TCGA-(?P<site>[A-Z0-9]{2})-[A-Z0-9]{4})(?![A-Z0-9])"
@@ -11,16 +12,22 @@ _BARCODE = re.compile(
 )
 _FROZEN_SECTIONS = ("TS", "MS", "BS")
 _FIRST_NORMAL_SAMPLE = 10
-NORMAL = "normal tissue"
+
+
+class NonDiagnostic(StrEnum):
+    """What a slide is, if it is not a diagnostic slide of a tumour."""
+
+    FROZEN = "a frozen section"
+    NORMAL = "normal tissue"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Barcode:
-    """`unsuitable` says what the slide is, if it is not a diagnostic slide of a tumour."""
+    """The patient, the tissue source site and the kind of sample."""
 
     patient_id: str = ""
     site: str = ""
-    unsuitable: str = ""
+    non_diagnostic: NonDiagnostic | None = None
 
 
 def barcode_in(name: str) -> Barcode:
@@ -28,13 +35,13 @@ def barcode_in(name: str) -> Barcode:
 
     Examples
     --------
-    >>> barcode_in("TCGA-A6-2671-01A-01-TS1.svs")
-    Barcode(patient_id='TCGA-A6-2671', site='A6', unsuitable='a frozen section')
+    >>> barcode_in("TCGA-A6-2671-01A-01-TS1.svs").non_diagnostic.name
+    'FROZEN'
     """
     found = _BARCODE.search(name.upper())
     if not found:
         return Barcode()
-    unsuitable = "a frozen section" if found["section"] in _FROZEN_SECTIONS else ""
+    non_diagnostic = NonDiagnostic.FROZEN if found["section"] in _FROZEN_SECTIONS else None
     if int(found["sample"] or 0) >= _FIRST_NORMAL_SAMPLE:
-        unsuitable = NORMAL
-    return Barcode(patient_id=found["patient"], site=found["site"], unsuitable=unsuitable)
+        non_diagnostic = NonDiagnostic.NORMAL
+    return Barcode(patient_id=found["patient"], site=found["site"], non_diagnostic=non_diagnostic)

@@ -4,39 +4,45 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
-from mmrnet.codes import Message, Reason
+from mmrnet.codes import Caution, Message, Reason
 from mmrnet.errors import ImageError
 from mmrnet.model.cases import Case, Listing
 from mmrnet.progress import Progress
-from wsi_bridge.barcodes import NORMAL, barcode_in
+from wsi_bridge.barcodes import NonDiagnostic, barcode_in
 from wsi_bridge.finding import Source, find_sources
 from wsi_bridge.slide import slide_name
 
-__all__ = ["SlideFinder", "Specimen"]
+__all__ = ["SlideFinder", "SlideImage", "Specimen"]
+
+
+@dataclass(frozen=True)
+class SlideImage:
+    """A slide, or one scene of a slide that has several, with its tumour outlines."""
+
+    path: Path
+    scene: int | None
+    outlines: Path | None
+
+    @property
+    def name(self) -> str:
+        return slide_name(self.path, self.scene)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Specimen:
-    """A case's slides with the outlines of each, or else its ready-cut tiles.
+    """A case's slides, or else its tile files. `left_out` says why any others are not used."""
 
-    A file with several scenes is in `slides` once for each, and `scenes` has their numbers.
-    `notes` are said of the case, and are why it is refused if it has neither.
-    """
-
-    slides: tuple[Path, ...] = ()
-    scenes: tuple[int | None, ...] = ()
-    outlines: tuple[Path | None, ...] = ()
-    tiles: tuple[Path, ...] = ()
-    notes: tuple[str, ...] = ()
-
-    def name(self, index: int) -> str:
-        return slide_name(self.slides[index], self.scenes[index])
+    slides: tuple[SlideImage, ...]
+    tiles: tuple[Path, ...]
+    left_out: tuple[Message, ...]
+    warnings: tuple[Message, ...]
 
 
 class SlideFinder:
-    """A case is one patient's slides, or a folder of their ready-cut tiles."""
+    """A case is one patient's slides, or a folder of their tiles."""
 
     options = frozenset({"mpp", "outlines"})
 
@@ -48,7 +54,7 @@ class SlideFinder:
         if options.get("outlines") and sum(map(len, groups.values())) > 1:
             raise ImageError(
                 f"{path} holds several slides, and outlines belong to one. "
-                "Put each slide's beside it, under its own name with the ending .geojson.",
+                "Save each slide's outlines beside it, under its name with the ending .geojson.",
                 Reason.ANNOTATION,
             )
         return [_case(sources, options, is_named=path.is_file()) for sources in groups.values()]
@@ -64,10 +70,10 @@ class SlideFinder:
                     Reason.AMBIGUOUS,
                     "the folder has several patients' tiles; give each patient a folder",
                 )
-            elif barcode.unsuitable and not source.is_tiles:
+            elif barcode.non_diagnostic and not source.is_tiles:
                 problem = Message(
                     Reason.NOT_DIAGNOSTIC,
-                    f"not a diagnostic tumour slide: its barcode says {barcode.unsuitable}",
+                    f"not a diagnostic tumour slide: its barcode says {barcode.non_diagnostic}",
                 )
             yield Listing(
                 path=source.path,
@@ -82,49 +88,58 @@ class SlideFinder:
 
 
 def _case(sources: Sequence[Source], options: Mapping[str, str], *, is_named: bool) -> Case:
-    used = [one for one in sources if is_named or one.is_tiles or not one.barcode.unsuitable]
-    verdict = "" if is_named else ", and is left out unless the file itself is named"
-    notes = tuple(
-        f"{one.path.name} is {one.barcode.unsuitable} by its barcode{verdict}."
-        for one in sources
-        if one.barcode.unsuitable and not one.is_tiles
-    )
-    files = tuple(file for one in used for file in one.files)
+    used, left_out, warnings = [], [], []
+    for source in sources:
+        kind = None if source.is_tiles else source.barcode.non_diagnostic
+        text = f"{source.path.name} is {kind} by its barcode"
+        if kind and not is_named:
+            text += ", and is left out unless the file itself is named."
+            left_out.append(Message(Reason.NOT_DIAGNOSTIC, text))
+            continue
+        used.append(source)
+        if kind:
+            warnings.append(Message(Caution.NOT_DIAGNOSTIC, f"{text}."))
+    files = tuple(file for source in used for file in source.files)
+    slides: tuple[SlideImage, ...] = ()
     if sources[0].is_tiles:
-        # Tiles of frozen sections are published as cohorts of their own, so those are only named.
-        kinds = {file: barcode_in(file.name).unsuitable for file in files}
-        files = tuple(file for file in files if kinds[file] != NORMAL)
-        notes = tuple(
-            f"{count} tile(s) are {kind} by their barcode{', and are left out' * (kind == NORMAL)}."
-            for kind, count in Counter(filter(None, kinds.values())).items()
-        )
-        specimen = Specimen(tiles=files, notes=notes)
+        kinds = [barcode_in(file.name).non_diagnostic for file in files]
+        files = tuple(compress(files, (kind is not NonDiagnostic.NORMAL for kind in kinds)))
+        if count := kinds.count(NonDiagnostic.NORMAL):
+            text = f"{count} tile(s) are normal tissue by their barcode, and are left out."
+            left_out.append(Message(Reason.NOT_DIAGNOSTIC, text))
+        # Tiles of frozen sections are published as cohorts of their own, so they are kept.
+        if count := kinds.count(NonDiagnostic.FROZEN):
+            text = f"{count} tile(s) are from a frozen section by their barcode."
+            warnings.append(Message(Caution.NOT_DIAGNOSTIC, text))
     else:
         given = Path(options["outlines"]) if options.get("outlines") else None
-        specimen = _slides(used, given, notes)
+        slides = tuple(image for source in used for image in _images(source, given, left_out))
     patient_id = sources[0].barcode.patient_id
     return Case(
         path=Path(os.path.commonpath([one.path for one in used or sources])),
-        files=(*files, *filter(None, specimen.outlines)),
+        files=(*files, *(image.outlines for image in slides if image.outlines)),
         options=dict(options),
-        content=specimen,
+        content=Specimen(
+            slides=slides,
+            tiles=files if sources[0].is_tiles else (),
+            left_out=tuple(left_out),
+            warnings=tuple(warnings),
+        ),
         identifiers={"patient_id": patient_id} if patient_id else {},
     )
 
 
-def _slides(sources: Sequence[Source], outlines: Path | None, notes: tuple[str, ...]) -> Specimen:
-    """List every scene of the slides, or of a slide with outlines, the scenes that have them."""
-    rows: list[tuple[Path, int | None, Path | None]] = []
-    for source in sources:
-        try:
-            scenes = source.scenes(outlines)
-        except ImageError as error:
-            notes += (str(error),)
-            continue
-        for scene, own in scenes.items():
-            if own or not any(scenes.values()):
-                rows.append((source.path, scene, own))
-            else:
-                notes += (f"{slide_name(source.path, scene)} has no outlines, and is left out.",)
-    paths, numbers, files = zip(*rows, strict=True) if rows else ((), (), ())
-    return Specimen(slides=paths, scenes=numbers, outlines=files, notes=notes)
+def _images(source: Source, outlines: Path | None, left_out: list[Message]) -> Iterator[SlideImage]:
+    """Yield every scene of a slide or, if any has outlines, only the scenes that have them."""
+    try:
+        scenes = source.scenes(outlines)
+    except ImageError as error:
+        left_out.append(error.reason)
+        return
+    for scene, own in scenes.items():
+        image = SlideImage(source.path, scene, own)
+        if own or not any(scenes.values()):
+            yield image
+        else:
+            text = f"{image.name} has no outlines, and is left out."
+            left_out.append(Message(Reason.ANNOTATION, text))

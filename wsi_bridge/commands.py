@@ -24,24 +24,27 @@ def train_tumour(
     ],
     data: Annotated[
         Path | None,
-        typer.Argument(help="Class folders of tiles; images/ and masks/; or slides with GeoJSON."),
+        typer.Argument(
+            help="A folder of tiles for each class, images/ and masks/, or outlined slides."
+        ),
     ] = None,
     published: Annotated[
         str | None,
-        typer.Option("--import", metavar="NAME", help="Take this timm classifier as it is."),
+        typer.Option("--import", metavar="NAME", help="Import this timm classifier as it is."),
     ] = None,
     mpp: Annotated[
         float | None, typer.Option(callback=_positive, help="Microns per pixel of the images.")
     ] = None,
     tumour: Annotated[
-        list[str] | None, typer.Option(help="A class or mask value that is tumour; repeatable.")
+        list[str] | None,
+        typer.Option(help="A class or mask value that is tumour. You may repeat it."),
     ] = None,
     kind: Annotated[
         Literal["classifier", "fcn", "deeplabv3"] | None,
-        typer.Option(help="By default a classifier from class folders, and otherwise fcn."),
+        typer.Option(help="The default is classifier for class folders, and otherwise fcn."),
     ] = None,
     stain: Annotated[
-        Literal["none", "macenko"], typer.Option(help="The normalisation that it works on.")
+        Literal["none", "macenko"], typer.Option(help="How the finder's tiles are normalised.")
     ] = "none",
     normalised: Annotated[
         bool | None, typer.Option("--normalised", help="The images are Macenko-normalised already.")
@@ -49,17 +52,31 @@ def train_tumour(
     tile_um: Annotated[
         float | None, typer.Option(callback=_positive, help="The side of a tile in microns.")
     ] = None,
-    tile_px: Annotated[int | None, typer.Option(min=32, max=4096, help="And in pixels.")] = None,
-    network: Annotated[str | None, typer.Option(help="Any timm name; resnet50 if none.")] = None,
-    pretrained: Annotated[bool | None, typer.Option(help="Start from the hub's weights.")] = None,
+    tile_px: Annotated[
+        int | None, typer.Option(min=32, max=4096, help="The side of a tile in pixels.")
+    ] = None,
+    network: Annotated[
+        str | None, typer.Option(help="The timm network to train. The default is resnet50.")
+    ] = None,
+    pretrained: Annotated[bool | None, typer.Option(help="Start from pretrained weights.")] = None,
     weights: Annotated[Path | None, typer.Option(help="A file of the network's weights.")] = None,
-    epochs: Annotated[int | None, typer.Option(min=1, help="Passes over the tiles.")] = None,
-    batch_size: Annotated[int | None, typer.Option(min=2, help="Tiles in a step.")] = None,
-    learning_rate: Annotated[float | None, typer.Option(callback=_positive, help="Adam's.")] = None,
-    seed: Annotated[int | None, typer.Option(min=0, max=2**31, help="Of the split too.")] = None,
+    epochs: Annotated[
+        int | None, typer.Option(min=1, help="The number of passes over the tiles.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(min=2, help="The number of tiles in each training step.")
+    ] = None,
+    learning_rate: Annotated[
+        float | None,
+        typer.Option(callback=_positive, help="The learning rate of the Adam optimiser."),
+    ] = None,
+    seed: Annotated[
+        int | None,
+        typer.Option(min=0, max=2**31, help="The random seed of the split and the training."),
+    ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Make a tumour finder for slides. The same command resumes a run that was stopped."""
+    """Train or import a tumour finder for slides. Repeat the command to resume a stopped run."""
     shared = _given(mpp=mpp, tumour=tumour, stain=stain, tile_px=tile_px, weights=weights)
     training = _given(
         kind=kind,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import matplotlib
 import numpy as np
@@ -10,11 +11,13 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
+from mmrnet.codes import PHANTOM_WARNING
 from mmrnet.model.cases import Case, Preprocessed
 from mmrnet.report.canvas import COLOURS, house_style, shortened
 from mmrnet.storage import atomic_write, write_json
-from wsi_bridge.recipe import SlideConfig
-from wsi_bridge.whole_slides import Trace, traces
+from wsi_bridge.preprocessor import SlidePreprocessor
+from wsi_bridge.slide import open_slide
+from wsi_bridge.whole_slides import SampledSlide, sample_slides
 
 __all__ = ["explain"]
 
@@ -22,6 +25,12 @@ SCORE = "mmrnet score"
 SCORE_COLOURS = "viridis"  # It has no pink or white, so no score is mistaken for tissue or glass.
 TOP_TILES = 12
 DPI = 150
+THUMBNAIL_PX = 1600
+
+
+class _Background(NamedTuple):
+    thumbnail: np.ndarray
+    size_xy: tuple[int, int]
 
 
 def explain(
@@ -29,7 +38,7 @@ def explain(
     preprocessed: Preprocessed,
     scores: Mapping[str, np.ndarray],
     stem: Path,
-    config: SlideConfig,
+    preprocessor: SlidePreprocessor,
     notice: str = "For research use.",
 ) -> None:
     """Write `STEM-top-tiles.png`, and for each whole slide its pictures and its tiles.
@@ -43,7 +52,7 @@ def explain(
         For the one view, a score from 0 to 1 for each tile of `preprocessed`.
     """
     (values,) = scores.values()
-    if preprocessed.phantom and "phantom" not in notice:
+    if preprocessed.phantom and PHANTOM_WARNING not in notice:
         notice += " The slide is a phantom."
 
     def save(figure: Figure, ending: str) -> None:
@@ -53,35 +62,38 @@ def explain(
 
     with house_style():
         save(_top_tiles(case, preprocessed, values), "-top-tiles")
-        for trace in traces(case, config) if case.content.slides else ():
-            number = f"-slide{trace.index + 1}" if len(case.content.slides) > 1 else ""
-            own = preprocessed.geometry.files == trace.index
-            squares = _squares(preprocessed.geometry.corners_xy[own], trace.side)
-            save(_heatmap(trace, squares, values[own]), f"{number}-heatmap")
-            save(_filters(trace), f"{number}-filters")
+        # The filters run again, because a preprocessed case keeps only its sampled tiles.
+        for slide in sample_slides(case, preprocessor.config, preprocessor.tumour_finder, []):
+            with open_slide(slide.image.path, slide.mpp, scene=slide.image.scene) as opened:
+                background = _Background(opened.thumbnail(THUMBNAIL_PX), opened.size_xy)
+            number = f"-slide{slide.index + 1}" if len(case.content.slides) > 1 else ""
+            own = preprocessed.geometry.files == slide.index
+            squares = _squares(preprocessed.geometry.corners_xy[own], slide.sample.side)
+            save(_heatmap(slide, background, squares, values[own]), f"{number}-heatmap")
+            save(_filters(slide, background), f"{number}-filters")
             objects = _objects(squares, values[own], preprocessed.geometry.weights[own], notice)
             write_json(objects, Path(f"{stem}{number}.geojson"))
 
 
-def _squares(origins_xy: np.ndarray, side: float) -> np.ndarray:
+def _squares(corners_xy: np.ndarray, side: float) -> np.ndarray:
     """Return closed rings (n, 5, 2) in level-0 pixels."""
     ring = np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]])
-    return np.rint(origins_xy[:, None] + side * ring).astype(int)
+    return np.rint(corners_xy[:, None] + side * ring).astype(int)
 
 
-def _panels(count: int, columns: int, width_in: float, trace: Trace | None = None) -> Figure:
+def _panels(count: int, columns: int, width_in: float, slide: _Background | None = None) -> Figure:
     """Return a figure of bare panels, each showing the slide if there is one."""
     columns, rows = min(columns, count), math.ceil(count / columns)
-    aspect = np.clip(trace.size_xy[1] / trace.size_xy[0], 0.3, 1.5) if trace else 1
+    aspect = np.clip(slide.size_xy[1] / slide.size_xy[0], 0.3, 1.5) if slide else 1
     size_in = max(7, columns * width_in), rows * (width_in * aspect + 0.4) + 0.5
     figure = Figure(figsize=size_in, layout="compressed")
     for index in range(count):
         panel = figure.add_subplot(rows, columns, index + 1)
         panel.set_axis_off()
-        if trace:
-            step = max(1, int(trace.thumbnail.shape[1] / (width_in * DPI)))
-            extent = (0, trace.size_xy[0], trace.size_xy[1], 0)
-            panel.imshow(trace.thumbnail[::step, ::step], extent=extent)
+        if slide:
+            step = max(1, int(slide.thumbnail.shape[1] / (width_in * DPI)))
+            extent = (0, slide.size_xy[0], slide.size_xy[1], 0)
+            panel.imshow(slide.thumbnail[::step, ::step], extent=extent)
     return figure
 
 
@@ -92,26 +104,28 @@ def _paint(panel: Axes, squares: np.ndarray, **style: object) -> PolyCollection:
     return tiles
 
 
-def _heatmap(trace: Trace, squares: np.ndarray, scores: np.ndarray) -> Figure:
-    figure = _panels(1, 1, 8, trace)
+def _heatmap(
+    slide: SampledSlide, background: _Background, squares: np.ndarray, scores: np.ndarray
+) -> Figure:
+    figure = _panels(1, 1, 8, background)
     (panel,) = figure.axes
     panel.images[0].set_alpha(0.6)
     tiles = _paint(panel, squares, array=scores, cmap=SCORE_COLOURS, clim=(0, 1), alpha=0.8)
     figure.colorbar(tiles, shrink=0.6, label="Tile score (1 favours the positive class)")
-    panel.set_title(f"{shortened(trace.name, 70)}: the {len(scores)} tiles that were scored")
+    panel.set_title(f"{shortened(slide.image.name, 70)}: the {len(scores)} scored tiles")
     return figure
 
 
-def _filters(trace: Trace) -> Figure:
-    names = list(trace.stages)[1:]  # The first is the bare grid.
-    figure = _panels(len(names), 3, 3.4, trace)
-    before = next(iter(trace.stages.values()))
+def _filters(slide: SampledSlide, background: _Background) -> Figure:
+    names = list(slide.sample.stages)[1:]  # The first is the bare grid.
+    figure = _panels(len(names), 3, 3.4, background)
+    before = next(iter(slide.sample.stages.values()))
     for panel, name in zip(figure.axes, names, strict=True):
-        kept = trace.stages[name]
-        _paint(panel, _squares(kept, trace.side), facecolors=COLOURS[0], alpha=0.45)
+        kept = slide.sample.stages[name]
+        _paint(panel, _squares(kept, slide.sample.side), facecolors=COLOURS[0], alpha=0.45)
         panel.set_title(f"{name.capitalize()}: {len(kept):,} of {len(before):,}")
         before = kept
-    figure.suptitle(f"{shortened(trace.name, 70)}: in blue, the tiles that each step kept")
+    figure.suptitle(f"{shortened(slide.image.name, 70)}: in blue, the tiles that each step kept")
     return figure
 
 

@@ -1,4 +1,4 @@
-"""Finding slides and folders of ready-cut tiles on disk, without reading pixels."""
+"""Finding slides and folders of tiles on disk, without reading pixels."""
 
 import os
 from collections import defaultdict
@@ -13,14 +13,15 @@ import tifffile
 from pydicom.errors import BytesLengthException, InvalidDicomError
 from pydicom.uid import VLWholeSlideMicroscopyImageStorage
 
+from mmrnet.codes import Reason
 from mmrnet.errors import ImageError
 from wsi_bridge.barcodes import Barcode, barcode_in
-from wsi_bridge.pyramids import DAMAGE, count_scenes
+from wsi_bridge.pyramids import READ_ERRORS, count_scenes
 
 __all__ = ["MAX_TILE_PX", "SLIDE_SUFFIXES", "Source", "find_sources", "looks_like_slides"]
 
 MAX_TILE_PX = 2048
-GLANCED_FILES = 50
+FILES_TO_RECOGNISE = 50
 
 _TIFFS = {".tif", ".tiff"}
 SLIDE_SUFFIXES = {
@@ -42,7 +43,7 @@ _DICOM = {".dcm", ".dicom"}
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """A slide and every file that it is stored in, or one patient's ready-cut tiles."""
+    """A slide and every file that it is stored in, or one patient's folder of tiles."""
 
     path: Path
     files: tuple[Path, ...]
@@ -66,7 +67,8 @@ class Source:
             raise ImageError(
                 f"{self.path.name} has {count} scenes, and {outlines.name} does not say which it "
                 f"was drawn on. Put it beside the slide as {self.path.stem}.scene1.geojson, with "
-                "the number of its scene, and name no outlines in the table or the command."
+                "the number of its scene, and name no outlines in the table or the command.",
+                Reason.ANNOTATION,
             )
         return {n: self._beside(f".scene{n}.geojson") for n in range(1, count + 1)}
 
@@ -76,7 +78,7 @@ class Source:
 
 
 def find_sources(path: Path) -> list[Source]:
-    """Return what a file is, or all that lies under a folder; raise `ImageError` if nothing."""
+    """Return the slides and tiles in a file or folder, or raise `ImageError` if it has none."""
     if path.is_file():
         if _is_tile(path):
             return [Source(path=path, files=(path,), barcode=barcode_in(path.name), is_tiles=True)]
@@ -85,12 +87,16 @@ def find_sources(path: Path) -> list[Source]:
             return [Source(path=path, files=tuple(sorted({*files})), barcode=barcode_in(path.name))]
         return [_slide(path)]
     if not path.is_dir():
-        raise ImageError(f"{path} does not exist. Give a slide, or a folder of slides or tiles.")
+        raise ImageError(
+            f"{path} does not exist. Give a slide, or a folder of slides or tiles.",
+            Reason.NOT_FOUND,
+        )
     sources = [one for folder in _folders(path) for one in _sources_in(folder)]
     if not sources:
         raise ImageError(
             f"{path} holds no slide (SVS, NDPI, MRXS, TIFF, OME-TIFF, DICOM) and no tiles "
-            "(PNG, JPEG, TIFF). Give a folder that does."
+            "(PNG, JPEG, TIFF). Give a folder that does.",
+            Reason.NOT_FOUND,
         )
     return sources
 
@@ -98,7 +104,7 @@ def find_sources(path: Path) -> list[Source]:
 def looks_like_slides(path: Path) -> bool:
     """Tell whether the first few files are slides or tiles, with no other scan among them."""
     under = (file for folder in _folders(path) for file in _files_in(folder))
-    files = [path] if path.is_file() else list(islice(under, GLANCED_FILES))
+    files = [path] if path.is_file() else list(islice(under, FILES_TO_RECOGNISE))
     named = [file for file in files if file.suffix.lower() in SLIDE_SUFFIXES | _PICTURES]
     others = [file for file in files if file not in named and _may_be_dicom(file)]
     return all(map(_slide_series, others)) if others else bool(named)
@@ -106,15 +112,15 @@ def looks_like_slides(path: Path) -> bool:
 
 def _folders(root: Path) -> Iterator[Path]:
     seen = set()
-    for folder, children, _ in os.walk(root, followlinks=True):
+    for folder, subfolders, _ in os.walk(root, followlinks=True):
         place = Path(folder)
         if (real := place.resolve()) in seen:
-            children.clear()
+            subfolders.clear()
             continue
         seen.add(real)
-        children[:] = sorted(
+        subfolders[:] = sorted(
             name
-            for name in children
+            for name in subfolders
             if not name.startswith((".", "__MACOSX")) and not (place / f"{name}.mrxs").exists()
         )
         yield place
@@ -154,7 +160,7 @@ def _slide(path: Path) -> Source:
 
 def _is_tile(file: Path) -> bool:
     if file.suffix.lower() in _TIFFS:
-        with suppress(*DAMAGE), tifffile.TiffFile(file) as tiff:
+        with suppress(*READ_ERRORS), tifffile.TiffFile(file) as tiff:
             page = tiff.pages.first
             is_small = max(page.imagewidth, page.imagelength) <= MAX_TILE_PX // 2
             return is_small and not page.is_tiled and not tiff.is_ome
@@ -169,7 +175,7 @@ def _may_be_dicom(file: Path) -> bool:
 
 def _slide_series(file: Path) -> str:
     """Return the series of a DICOM slide's file, and "" for any other file."""
-    with suppress(InvalidDicomError, BytesLengthException, EOFError, *DAMAGE):
+    with suppress(InvalidDicomError, BytesLengthException, EOFError, *READ_ERRORS):
         tags = ["SOPClassUID", "SeriesInstanceUID"]
         header = pydicom.dcmread(file, stop_before_pixels=True, specific_tags=tags)
         if header.get("SOPClassUID") == VLWholeSlideMicroscopyImageStorage:

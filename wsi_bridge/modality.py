@@ -22,7 +22,7 @@ def _write_heatmaps(
 ) -> None:
     from wsi_bridge.explain import explain
 
-    explain(case, preprocessed, evidence.scores, stem, preprocessor.config, evidence.notice)
+    explain(case, preprocessed, evidence.scores, stem, preprocessor, evidence.notice)
 
 
 def _write_demo(folder: Path, progress: Progress) -> None:

@@ -1,11 +1,9 @@
-"""From a patient's slides or ready-cut tiles to the bag of tiles that is scored."""
+"""From a patient's slides or tile files to the bag of tiles that is scored."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,14 +13,12 @@ from mmrnet.model.cases import Acquisition, Bag, Case, Facts, Measure, Preproces
 from mmrnet.storage import checksum
 from wsi_bridge.case_finder import Specimen
 from wsi_bridge.geometry import TileGeometry
-from wsi_bridge.origins import name_hashes, names_of
-from wsi_bridge.ready_cut import mismatch, read_ready_cut, settled_config, slide_facts
+from wsi_bridge.hashes import name_hashes, names_of
 from wsi_bridge.recipe import SlideConfig, SlideRecipe
 from wsi_bridge.stain import MEASURES
-from wsi_bridge.whole_slides import given_mpp, read_slides
-
-if TYPE_CHECKING:
-    from wsi_bridge.tumour import Finder
+from wsi_bridge.tile_folders import config_for_cohort, mismatch, read_tile_files, slide_facts
+from wsi_bridge.tumour import load_finder
+from wsi_bridge.whole_slides import given_mpp, join_slides, sample_slides
 
 __all__ = ["SlidePreprocessor"]
 
@@ -59,35 +55,36 @@ class SlidePreprocessor:
         values = _with_finder(self.config, None).model_dump(mode="json")
         self.settings: object = ["slide", self.version, values, finder and checksum(finder)]
         self.description = _description(self.config)
-        card = self._finder and self._finder.card
+        self.tumour_finder = load_finder(finder) if finder else None
+        card = self.tumour_finder and self.tumour_finder.card
         self.seen = frozenset(card.seen if card else ())
         self._is_overlap_unknown = bool(card and not card.all_slides_known)
         if self._is_overlap_unknown:
             self.description += f" {UNKNOWN_OVERLAP}"
 
     def preprocess(self, case: Case[Specimen]) -> Preprocessed:
-        specimen = case.content
-        if specimen.tiles:
-            preprocessed = read_ready_cut(case.path, specimen.tiles, self.config, given_mpp(case))
-            self._require_like_tiles(preprocessed.facts, str(case.path))
-        elif specimen.slides:
+        """Sample the tiles. A slide that fails gives a warning, as long as another gives tiles."""
+        specimen, left_out = case.content, list(case.content.left_out)
+        if specimen.slides:
             self._require_like_tiles(slide_facts(self.config), case.path.name)
-            preprocessed = read_slides(case, self.config, self._finder)
+        if specimen.tiles:
+            preprocessed = read_tile_files(case.path, specimen.tiles, self.config, given_mpp(case))
+            self._require_like_tiles(preprocessed.facts, str(case.path))
+        elif slides := list(sample_slides(case, self.config, self.tumour_finder, left_out)):
+            preprocessed = join_slides(slides, self.config, self.tumour_finder)
         else:
-            raise ImageError(" ".join(specimen.notes))
+            raise ImageError(" ".join(left_out), Reason(left_out[-1].code))
+        skipped = [Message(Caution.IMAGES_SKIPPED, reason) for reason in left_out]
         # Two patients' files may share a name, so a name counts only where the finder knows it.
-        names = names_of(specimen.slides, specimen.tiles) if self.seen else ()
+        names = names_of([one.path for one in specimen.slides], specimen.tiles) if self.seen else ()
         return replace(
             preprocessed,
-            warnings=(
-                *(Message(Caution.IMAGES_SKIPPED, note) for note in specimen.notes),
-                *preprocessed.warnings,
-            ),
-            origins=(*preprocessed.origins, *sorted(self.seen & name_hashes(names))),
+            warnings=(*specimen.warnings, *skipped, *preprocessed.warnings),
+            source_hashes=(*preprocessed.source_hashes, *sorted(self.seen & name_hashes(names))),
         )
 
     def bags(self, preprocessed: Preprocessed) -> dict[str, Bag]:
-        # A run's test patients are preprocessed before its recipe is settled.
+        # A run's test patients are preprocessed before the recipe is fitted to the cohort.
         self._require_like_tiles(preprocessed.facts, preprocessed.source)
         weights = preprocessed.geometry.weights.astype(np.float32)
         bag = Bag(
@@ -112,18 +109,10 @@ class SlidePreprocessor:
 
     def recipe_for(self, facts: Sequence[Facts]) -> SlideRecipe:
         config = _with_finder(self.config, Path(FINDER_FILE) if self.assets else None)
-        return self.recipe.model_copy(update={"slide": settled_config(config, facts)})
+        return self.recipe.model_copy(update={"slide": config_for_cohort(config, facts)})
 
     def objection(self, facts: Facts, trained_on: Acquisition) -> None:
         """Tiles that are unlike the model's are refused as they are read."""
-
-    @cached_property
-    def _finder(self) -> "Finder | None":
-        if not self.config.tumour.finder:
-            return None
-        from wsi_bridge.tumour import load_finder
-
-        return load_finder(self.config.tumour.finder)
 
     def _require_like_tiles(self, facts: Facts, name: str) -> None:
         if reason := mismatch(facts, self.config):
@@ -135,9 +124,9 @@ def _with_finder(config: SlideConfig, finder: Path | None) -> SlideConfig:
 
 
 def _description(config: SlideConfig) -> str:
-    ready_cut = f"Ready-cut tiles were used as they were, at {config.image_px} px."
+    tile_files = f"Ready-cut tiles were used as they were, at {config.image_px} px."
     if config.ready_cut.used and not (config.ready_cut.mpp and config.ready_cut.stain):
-        return ready_cut
+        return tile_files
     how = "by a network, or by outlines where given" if config.tumour.finder else "by any outlines"
     spacing = (
         f"best first and at least {config.min_distance:g} tiles apart"
@@ -150,5 +139,5 @@ def _description(config: SlideConfig) -> str:
         f"with ink, blur or under {config.min_tissue_fraction:.0%} tissue were dropped, and tumour "
         f"was chosen {how}. Up to {config.max_tiles} tiles were sampled, {spacing}, and resized "
         f"to {config.image_px} px. Their stain was {stain}."
-        + ("" if config.ready_cut.used is False else f" {ready_cut}")
+        + ("" if config.ready_cut.used is False else f" {tile_files}")
     )

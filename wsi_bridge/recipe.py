@@ -22,7 +22,7 @@ class TumourConfig(Section):
 
 
 class ReadyCutConfig(Section):
-    """How ready-cut tiles were made; None is unknown. Training fills in `used`."""
+    """How tiles that were extracted elsewhere were made, if known. Training fills in `used`."""
 
     mpp: PositiveFloat | None = None
     stain: Stain | None = None

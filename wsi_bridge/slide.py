@@ -11,9 +11,10 @@ import cv2
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mmrnet.codes import Reason
 from mmrnet.errors import ImageError
 from mmrnet.hardware import cpu_count
-from wsi_bridge.pyramids import DAMAGE, Pyramid, open_pyramid
+from wsi_bridge.pyramids import READ_ERRORS, Pyramid, open_pyramid
 
 __all__ = ["Slide", "open_slide", "resized", "slide_name"]
 
@@ -38,10 +39,8 @@ class Slide:
         Width and height at level 0.
     """
 
-    def __init__(
-        self, path: Path, name: str, pyramid: Pyramid, mpp: float, pool: ThreadPoolExecutor
-    ) -> None:
-        self.path, self.name, self.mpp = path, name, mpp
+    def __init__(self, name: str, pyramid: Pyramid, mpp: float, pool: ThreadPoolExecutor) -> None:
+        self.name, self.mpp = name, mpp
         self.size_xy = pyramid.sizes_xy[0]
         self.description = pyramid.description
         self._pyramid, self._pool = pyramid, pool
@@ -90,7 +89,7 @@ class Slide:
     def _region(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
         try:
             return self._pyramid.region(level, x, y, width, height)
-        except DAMAGE as error:
+        except READ_ERRORS as error:
             raise _unreadable(self.name, error) from None
 
 
@@ -105,16 +104,16 @@ def open_slide(
     Raises
     ------
     ImageError
-        If it is unreadable, or its resolution is unknown or none that a scanner gives.
+        If it is unreadable, or its resolution is unknown or is not one that a scanner gives.
     """
     path = Path(path)
     name = slide_name(path, scene)
     try:
         pyramid = open_pyramid(path, scene)
-    except DAMAGE as error:
+    except READ_ERRORS as error:
         raise _unreadable(name, error) from None
     with closing(pyramid), ThreadPoolExecutor(min(cpu_count(), MAX_THREADS)) as pool:
-        yield Slide(path, name, pyramid, _checked_mpp(name, pyramid.mpp_xy, mpp), pool)
+        yield Slide(name, pyramid, _checked_mpp(name, pyramid.mpp_xy, mpp), pool)
 
 
 def slide_name(path: Path, scene: int | None) -> str:
@@ -145,7 +144,8 @@ def _checked_mpp(name: str, recorded_xy: tuple[float, float] | None, given: floa
         found = f"records {x:.4g} µm/px" if is_square else f"records {x:.4g} by {y:.4g} µm/px"
     raise ImageError(
         f"{name} {found}; a scan has square pixels of {MIN_SCAN_MPP:g} to {MAX_SCAN_MPP:g} "
-        "µm. Give the true value in the cohort's 'mpp' column, or with --mpp."
+        "µm. Give the true value in the cohort's 'mpp' column, or with --mpp.",
+        Reason.RESOLUTION,
     )
 
 

@@ -26,11 +26,11 @@ MIN_STAINED_PIXELS = 100
 MIN_ANGLE_DEG = 5
 MAX_GAIN = 4.0
 # H&E absorbs green most. Brown, blue and grey stains do not, and normalising would hide that.
-# Past this lead, H&E slides differ only as laboratories do.
 MEASURES = {
     "green_excess_percent": Measure("the excess of green absorption over red and blue", 8, "%")
 }
-FULL_LEAD_PERCENT = 15
+# Above this excess, H&E slides differ only as laboratories do.
+MAX_GREEN_EXCESS_PERCENT = 15
 
 
 def optical_density(rgb: np.ndarray, light: ArrayLike = REFERENCE_LIGHT) -> np.ndarray:
@@ -90,7 +90,7 @@ def stain_measures(tiles: np.ndarray, light: ArrayLike = REFERENCE_LIGHT) -> dic
     pixels = np.ascontiguousarray(tiles[:, ::8, ::8]).reshape(1, -1, 3)
     absorbed = optical_density(pixels, light)[0].clip(0, 2).mean(axis=0, dtype=float) + 1e-9
     red, green, blue = 100 * absorbed / absorbed.sum()
-    return dict.fromkeys(MEASURES, float(min(green - max(red, blue), FULL_LEAD_PERCENT)))
+    return dict.fromkeys(MEASURES, float(min(green - max(red, blue), MAX_GREEN_EXCESS_PERCENT)))
 
 
 def _extreme_colours(density: np.ndarray) -> np.ndarray:

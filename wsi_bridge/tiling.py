@@ -1,25 +1,24 @@
-"""One slide's way through the filters: grid, tissue, ink, outlines, sharpness, tumour, sampling.
+"""Filtering and sampling one slide's tiles by tissue, ink, outlines, sharpness and tumour.
 
 Pixels are read only for the tiles that the sampler asks about, a batch at a time.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from enum import StrEnum
 
 import cv2
 import numpy as np
 
+from mmrnet.codes import Caution, Message, Reason
 from mmrnet.errors import ImageError
 from wsi_bridge.recipe import SlideConfig
 from wsi_bridge.sampling import BATCH, sample_iteratively, sample_spread
 from wsi_bridge.slide import Slide
 from wsi_bridge.stain import Macenko, fit_macenko, stain_measures
 from wsi_bridge.tissue import edge_fraction, map_tissue
+from wsi_bridge.tumour import Finder, Outlines
 
-if TYPE_CHECKING:
-    from wsi_bridge.tumour import Finder, Outlines
-
-__all__ = ["Cut", "Grid", "cut_tiles", "lay_grid"]
+__all__ = ["Grid", "SampledTiles", "Stage", "sample_tiles", "tile_grid"]
 
 MASK_MPP = 16.0
 MAX_MASK_PX = 2560
@@ -32,8 +31,21 @@ MAX_ENLARGEMENT = 2.1
 MIN_SHARP_SHARE = 0.1
 READ_BEFORE_GIVING_UP = 512
 FEW_TILES = 10
-# Fewer tiles than the first are a speck, on a grid of at least the second. A small crop may pass.
+# A slide with room for WHOLE_SLIDE tiles must give SPECK_TILES. A small crop may give fewer.
 SPECK_TILES, WHOLE_SLIDE = 4, 100
+
+
+class Stage(StrEnum):
+    """The filters in their order. Each value describes the tiles that the filter leaves."""
+
+    GRID = "on the grid"
+    TISSUE = "with tissue"
+    NO_INK = "free of ink"
+    OUTLINED = "inside the outlines"
+    READ = "read"
+    SHARP = "sharp"
+    TUMOUR = "tumour"
+    SAMPLED = "sampled"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,37 +59,38 @@ class Grid:
     cells: np.ndarray
     side: float
     scores: np.ndarray | None
-    outlines: "Outlines | None"
+    outlines: Outlines | None
     glass: np.ndarray
-    stages: dict[str, np.ndarray]
+    stages: dict[Stage, np.ndarray]
 
-    def origins(self, cells: np.ndarray) -> np.ndarray:
+    def corners(self, cells: np.ndarray) -> np.ndarray:
         """Return the level-0 (x, y) of the top left corner of each cell."""
         return np.rint(cells * self.side).astype(int)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cut:
+class SampledTiles:
     """A slide's sampled tiles, uint8 (n, px, px, 3), with their tumour scores if there are any.
 
-    `stages` has the level-0 (x, y) of the tiles left by each filter, in order. Those after `read`
-    speak only of the tiles that were read, and the last, `sampled`, places `tiles`.
+    `stages` has the level-0 (x, y) of the tiles left by each filter, in order. The stages after
+    `READ` cover only the tiles that were read, and `SAMPLED` has the positions of `tiles`.
     """
 
     tiles: np.ndarray
     scores: np.ndarray | None
     side: float
-    stages: dict[str, np.ndarray]
-    warnings: tuple[str, ...]
+    stages: dict[Stage, np.ndarray]
+    warnings: tuple[Message, ...]
     measures: dict[str, float]
 
 
-def lay_grid(slide: Slide, config: SlideConfig, outlines: "Outlines | None" = None) -> Grid:
+def tile_grid(slide: Slide, config: SlideConfig, outlines: Outlines | None = None) -> Grid:
     """Find the whole tiles that hold tissue and no ink, or raise `ImageError` if none does."""
     if slide.mpp > MAX_ENLARGEMENT * max(config.mpp, config.tile_um / config.image_px):
         raise ImageError(
             f"{slide.name} has {slide.mpp:.3g} µm/px, too coarse for tiles at {config.mpp:g}. "
-            "Give a scan at a higher magnification, or its true value with 'mpp' or --mpp."
+            "Give a scan at a higher magnification, or its true value with 'mpp' or --mpp.",
+            Reason.RESOLUTION,
         )
     side = config.tile_um / slide.mpp
     mask_mpp = min(MASK_MPP, config.tile_um / MIN_MASK_PX_PER_TILE)
@@ -85,76 +98,81 @@ def lay_grid(slide: Slide, config: SlideConfig, outlines: "Outlines | None" = No
     found = map_tissue(slide.thumbnail(int(mask_px)), config.foreground)
     columns, rows = (int((length + 1) / side) for length in slide.size_xy)
     cells = np.argwhere(np.ones((rows, columns), bool))[:, ::-1]
-    stages = {"on the grid": cells}
+    stages = {Stage.GRID: cells}
 
     tissue = _coverage(found.tissue, cells * side, side, slide.size_xy)
-    stages["with tissue"] = cells = cells[(tissue >= config.min_tissue_fraction) & (tissue > 0)]
+    stages[Stage.TISSUE] = cells = cells[(tissue >= config.min_tissue_fraction) & (tissue > 0)]
     ink = _coverage(found.ink, cells * side, side, slide.size_xy)
-    stages["free of ink"] = cells = cells[ink <= MAX_INK_FRACTION]
+    stages[Stage.NO_INK] = cells = cells[ink <= MAX_INK_FRACTION]
     if found.dark_field:
-        raise _refusal(slide, stages, "It is dark, as fluorescence is. Give an H&E slide.")
+        advice = "It is dark, like a fluorescence scan. Give an H&E slide."
+        raise _refusal(slide, stages, advice, Reason.NOT_BRIGHTFIELD)
     if not columns * rows:
-        raise _refusal(slide, stages, f"It is smaller than one tile of {config.tile_um:g} µm.")
+        advice = f"It is smaller than one tile of {config.tile_um:g} µm."
+        raise _refusal(slide, stages, advice, Reason.NO_TISSUE)
     if not len(cells):
-        raise _refusal(slide, stages, "Give a slide that shows H&E tissue clear of ink.")
+        raise _refusal(slide, stages, "Give a slide with H&E tissue free of ink.", Reason.NO_TISSUE)
     scores = None
     if outlines:
         scores = np.array([outlines.mask(xy, side, OUTLINE_PX).mean() for xy in cells * side])
         inside = scores > config.tumour.min_score
         cells, scores = cells[inside], scores[inside]
-        stages["inside the outlines"] = cells
+        stages[Stage.OUTLINED] = cells
         if not len(cells):
-            raise _refusal(slide, stages, "Check that the outlines were drawn on this slide.")
+            advice = "Check that the outlines were drawn on this slide."
+            raise _refusal(slide, stages, advice, Reason.ANNOTATION)
     return Grid(
         cells=cells, side=side, scores=scores, outlines=outlines, glass=found.glass, stages=stages
     )
 
 
-def cut_tiles(
-    slide: Slide, grid: Grid, config: SlideConfig, count: int, finder: "Finder | None" = None
-) -> Cut:
+def sample_tiles(
+    slide: Slide, grid: Grid, config: SlideConfig, count: int, finder: Finder | None = None
+) -> SampledTiles:
     """Sample up to `count` sharp tiles of tumour, or raise `ImageError` if there are none."""
-    examiner = _Examiner(slide, grid, config, None if grid.outlines else finder, count)
+    scorer = _TileScorer(slide, grid, config, None if grid.outlines else finder, count)
     if config.sampling == "iterative":
-        chosen = sample_iteratively(grid.cells, examiner.score, count, config.min_distance)
+        chosen = sample_iteratively(grid.cells, scorer.score, count, config.min_distance)
     else:
-        chosen = sample_spread(grid.cells, examiner.score, count)
-    examiner.require_sharpness()
+        chosen = sample_spread(grid.cells, scorer.score, count)
+    scorer.require_sharpness()
     if not len(chosen):
         advice = f"No tumour was found: none scores above {config.tumour.min_score:g}."
-        raise _refusal(slide, examiner.stages, advice)
-    if len(chosen) < min(SPECK_TILES, count) and len(grid.stages["on the grid"]) >= WHOLE_SLIDE:
+        raise _refusal(slide, scorer.stages, advice, Reason.NO_TUMOUR)
+    if len(chosen) < min(SPECK_TILES, count) and len(grid.stages[Stage.GRID]) >= WHOLE_SLIDE:
         advice = f"Only {len(chosen)} could be sampled, which is too little tissue for a call."
-        raise _refusal(slide, examiner.stages, advice)
+        raise _refusal(slide, scorer.stages, advice, Reason.NO_TISSUE)
     chosen.sort()
-    stages = examiner.stages | {"sampled": grid.cells[chosen]}
-    doubts = {
-        f"gave only {len(chosen)} tile(s)": len(chosen) < min(FEW_TILES, count),
-        "is mostly blurred": len(stages["sharp"]) < len(stages["read"]) / 2,
-        f"has only {slide.mpp:.2g} µm/px, so its tiles were enlarged": (
-            min(config.image_px, config.tile_px) > 1.2 * grid.side
-        ),
-    }
-    tiles, measures = examiner.finished(chosen)
-    return Cut(
+    stages = scorer.stages | {Stage.SAMPLED: grid.cells[chosen]}
+    warnings = []
+    if len(chosen) < min(FEW_TILES, count):
+        text = f"{slide.name} gave only {len(chosen)} tile(s)."
+        warnings.append(Message(Caution.FEW_TILES, text))
+    if len(stages[Stage.SHARP]) < len(stages[Stage.READ]) / 2:
+        warnings.append(Message(Caution.BLURRED, f"{slide.name} is mostly blurred."))
+    if min(config.image_px, config.tile_px) > 1.2 * grid.side:
+        text = f"{slide.name} has only {slide.mpp:.2g} µm/px, so its tiles were enlarged."
+        warnings.append(Message(Caution.RESOLUTION, text))
+    tiles, measures = scorer.final_tiles(chosen)
+    return SampledTiles(
         tiles=tiles,
         measures=measures,
-        scores=examiner.scores[chosen] if grid.outlines or finder else None,
+        scores=scorer.scores[chosen] if grid.outlines or finder else None,
         side=grid.side,
-        stages={name: grid.origins(cells) for name, cells in stages.items()},
-        warnings=tuple(f"{slide.name} {doubt}." for doubt in doubts if doubts[doubt]),
+        stages={name: grid.corners(cells) for name, cells in stages.items()},
+        warnings=tuple(warnings),
     )
 
 
-class _Examiner:
-    """Reads and scores tiles, and holds the pixels of the first `room` that pass."""
+class _TileScorer:
+    """Reads and scores tiles, and keeps the pixels of the first `capacity` tiles that pass."""
 
     def __init__(
-        self, slide: Slide, grid: Grid, config: SlideConfig, finder: "Finder | None", room: int
+        self, slide: Slide, grid: Grid, config: SlideConfig, finder: Finder | None, capacity: int
     ) -> None:
         self._slide, self._grid, self._config = slide, grid, config
-        self._finder, self._room = finder, room
-        self._origins = grid.origins(grid.cells)
+        self._finder, self._capacity = finder, capacity
+        self._corners = grid.corners(grid.cells)
         self._read = np.zeros(len(grid.cells), bool)
         self._sharp = self._read.copy()
         self._held: dict[int, tuple[np.ndarray, np.ndarray]] = {}
@@ -166,30 +184,31 @@ class _Examiner:
             self._read[:] = self._sharp[:] = False
 
     @property
-    def stages(self) -> dict[str, np.ndarray]:
-        passed = {"read": self._read, "sharp": self._sharp}
+    def stages(self) -> dict[Stage, np.ndarray]:
+        passed = {Stage.READ: self._read, Stage.SHARP: self._sharp}
         if self._finder:
-            passed["tumour"] = ~np.isnan(self.scores)
+            passed[Stage.TUMOUR] = ~np.isnan(self.scores)
         return self._grid.stages | {name: self._grid.cells[own] for name, own in passed.items()}
 
     def score(self, indices: np.ndarray) -> np.ndarray:
-        """Return the score of equation 10 for each tile, or NaN if it is blurred or fails 11."""
+        """Return each tile's tumour score (equation 10), or NaN if it is blurred or too low."""
         tiles = self._sharp_tiles(indices)
         sharp = indices[self._sharp[indices]]
         for index, tile, tumour in zip(sharp, tiles, self._tumour(sharp), strict=True):
             score = tumour.mean() if self._grid.scores is None else self._grid.scores[index]
             if score > self._config.tumour.min_score:
                 self.scores[index] = score
-                if len(self._held) < self._room:
+                if len(self._held) < self._capacity:
                     self._held[index] = tile.copy(), tumour > 0
         return self.scores[indices]
 
     def require_sharpness(self) -> None:
         if self._sharp.sum() < MIN_SHARP_SHARE * self._read.sum():
-            raise _refusal(self._slide, self.stages, "It is out of focus. Scan it again.")
+            advice = "It is out of focus. Scan it again."
+            raise _refusal(self._slide, self.stages, advice, Reason.BLURRED)
 
-    def finished(self, chosen: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
-        """Return the chosen tiles, normalised and masked as the recipe asks, and their stain."""
+    def final_tiles(self, chosen: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
+        """Return the chosen tiles, normalised and masked as asked, and their stain measures."""
         config, px = self._config, self._config.image_px
         self._held = {index: self._held[index] for index in chosen if index in self._held}
         missing = np.array([index for index in chosen if index not in self._held], int)
@@ -210,7 +229,7 @@ class _Examiner:
 
     def _tiles(self, indices: np.ndarray, px: int | None = None) -> np.ndarray:
         px = px or self._config.image_px
-        return self._slide.read_tiles(self._origins[indices], self._grid.side, px)
+        return self._slide.read_tiles(self._corners[indices], self._grid.side, px)
 
     def _sharp_tiles(self, indices: np.ndarray) -> np.ndarray:
         tiles = self._tiles(indices)
@@ -228,7 +247,7 @@ class _Examiner:
         """Return each tile's map of tumour (n, height, width), where one pixel may cover it."""
         grid, config, finder = self._grid, self._config, self._finder
         if grid.outlines and config.tumour.mask:
-            corners = self._origins[indices]
+            corners = self._corners[indices]
             return np.array([grid.outlines.mask(xy, grid.side, config.image_px) for xy in corners])
         if not finder:
             return np.ones((len(indices), 1, 1))
@@ -238,18 +257,20 @@ class _Examiner:
 
 
 def _coverage(
-    mask: np.ndarray, origins_xy: np.ndarray, side: float, size_xy: tuple[int, int]
+    mask: np.ndarray, corners_xy: np.ndarray, side: float, size_xy: tuple[int, int]
 ) -> np.ndarray:
     """Return the share of each tile that a mask of the whole slide covers."""
     shape_xy = np.array(mask.shape[::-1])
-    low = np.minimum(np.rint(origins_xy * shape_xy / size_xy), shape_xy - 1).astype(int)
-    high = np.clip(np.rint((origins_xy + side) * shape_xy / size_xy), low + 1, shape_xy).astype(int)
+    low = np.minimum(np.rint(corners_xy * shape_xy / size_xy), shape_xy - 1).astype(int)
+    high = np.clip(np.rint((corners_xy + side) * shape_xy / size_xy), low + 1, shape_xy).astype(int)
     (left, top), (right, bottom) = low.T, high.T
     sums = cv2.integral(mask.view(np.uint8))
     covered = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
     return covered / (high - low).prod(axis=1)
 
 
-def _refusal(slide: Slide, stages: dict[str, np.ndarray], advice: str) -> ImageError:
+def _refusal(
+    slide: Slide, stages: dict[Stage, np.ndarray], advice: str, code: Reason
+) -> ImageError:
     left = ", ".join(f"{len(cells)} {name}" for name, cells in stages.items())
-    return ImageError(f"{slide.name} cannot be scored (tiles: {left}). {advice}")
+    return ImageError(f"{slide.name} cannot be scored (tiles: {left}). {advice}", code)

@@ -94,7 +94,7 @@ class Preprocessed(Generic[Geometry]):
         The series or slide that was used, in words and as additions to the case's identifiers.
     measures
         What the domain gate checks, by code.
-    origins, signature
+    source_hashes, signature
         Hashes that know the same images under other options, and the same study in other images.
     image_names
         Where a reader finds each plane of `pixels` in the archive.
@@ -107,7 +107,7 @@ class Preprocessed(Generic[Geometry]):
     facts: Facts = field(default_factory=dict)
     measures: Mapping[str, float] = field(default_factory=dict)
     identifiers: Mapping[str, str] = field(default_factory=dict)
-    origins: tuple[str, ...] = ()
+    source_hashes: tuple[str, ...] = ()
     signature: StudySignature = field(default_factory=StudySignature)
     phantom: bool = False
     image_names: tuple[str, ...] = ()

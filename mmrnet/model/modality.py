@@ -67,7 +67,7 @@ class Preprocessor(Protocol):
     assets: Mapping[str, Path]
     """Safetensors files that a model must carry for `preprocess`, by their name in its folder."""
     seen: frozenset[str]
-    """The `origins` of the cases that those files were trained on."""
+    """The `source_hashes` of the cases that those files were trained on."""
 
     def preprocess(self, case: Case) -> Preprocessed:
         """Read a case, or raise `ImageError`."""

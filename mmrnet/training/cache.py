@@ -19,8 +19,8 @@ from mmrnet.storage import atomic_write, cache_folder, digest, write_json
 __all__ = ["CachedCase", "fingerprint", "preprocess_once"]
 
 # Raise it when the same files give another record: other facts, another series, or a refusal.
-RECORD_VERSION = 4
-_PLAIN_FIELDS = ("source", "facts", "measures", "origins", "phantom")
+RECORD_VERSION = 5
+_PLAIN_FIELDS = ("source", "facts", "measures", "source_hashes", "phantom")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class CachedCase:
     @property
     def fingerprints(self) -> tuple[str, ...]:
         """Every hash by which these images can be known again."""
-        return (self.fingerprint, *self.details.origins)
+        return (self.fingerprint, *self.details.source_hashes)
 
     def open(self) -> Preprocessed:
         # Copy-on-write, because torch will not wrap a read-only array.

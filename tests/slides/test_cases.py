@@ -56,6 +56,7 @@ def test_a_patients_diagnostic_slides_are_one_case_sampled_by_area(download):
     named = preprocess(next(download.glob("*/*BS1*")))
     assert len(named.pixels) == 4
     assert "frozen section" in named.warnings[0]
+    assert named.warnings[0].code == "not-diagnostic"
 
 
 def test_one_damaged_slide_of_a_patient_is_a_warning(download):
@@ -136,7 +137,7 @@ def trained_on(paths, **settings):
 
 
 def prepared_by(model, path, **options):
-    return model.preprocess(model.find(path, options)[0])
+    return model.preprocess(SlideFinder().find(path, options)[0])
 
 
 @pytest.fixture

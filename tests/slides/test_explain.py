@@ -37,7 +37,9 @@ def top_right(tmp_path_factory):
     folder = tmp_path_factory.mktemp("explain")
     write_slide(folder / "a.tif", positive=True, seed=0, mpp=1, side_um=1024, ink=True)
     out = folder / "out"
-    return out, *explained(folder / "a.tif", out, lambda at: (at[:, 1] >= 512) & (at[:, 2] < 512))
+    return out, *explained(
+        folder / "a.tif", out, lambda at: (at.corners_xy[:, 0] >= 512) & (at.corners_xy[:, 1] < 512)
+    )
 
 
 def test_a_slide_gets_three_pictures_that_say_research_use_and_phantom(top_right):

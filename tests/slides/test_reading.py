@@ -63,8 +63,11 @@ def test_a_40x_scan_gives_the_tiles_of_a_20x_scan(tmp_path, factors):
 @pytest.mark.parametrize(("mpp", "found"), [(None, "no resolution"), (25_400 / 72, "352.8 µm/px")])
 def test_an_unusable_resolution_is_refused_until_one_is_given(tmp_path, mpp, found):
     path = write_tiff(tmp_path / "case_007.tif", IMAGE, mpp)
-    with pytest.raises(ImageError, match=rf"case_007.tif records {found}.*'mpp' column.*--mpp"):
+    with pytest.raises(
+        ImageError, match=rf"case_007.tif records {found}.*'mpp' column.*--mpp"
+    ) as e:
         preprocess(path)
+    assert e.value.code == "resolution"
     assert len(preprocess(path, {"mpp": "0,5"}).pixels) == 16
 
 

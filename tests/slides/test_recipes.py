@@ -81,7 +81,9 @@ def test_slides_get_their_own_default_recipe_and_another_stain_is_out_of_domain(
     shutil.copy(cohort.with_name("21.tif"), tmp_path / "other.tif")
     seen = set(model.manifest.fingerprints)
     for name, patient in (("no outlines.tif", 20), ("other.tif", 21)):
-        (origin,) = model.preprocessor.preprocess(*model.finder.find(tmp_path / name, {})).origins
+        (origin,) = model.preprocessor.preprocess(
+            *model.finder.find(tmp_path / name, {})
+        ).source_hashes
         tested = patient in pd.read_csv(run.folder / "predictions.csv")["patient_id"].tolist()
         assert (origin in seen) != tested
     (tmp_path / "brown").mkdir()

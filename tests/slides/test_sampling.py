@@ -17,8 +17,8 @@ from slide_writer import (
 from mmrnet.errors import ImageError, RecipeError
 from wsi_bridge.sampling import decision_weights, sample_iteratively, sample_spread
 from wsi_bridge.slide import open_slide
-from wsi_bridge.tiling import cut_tiles, lay_grid
-from wsi_bridge.whole_slides import traces
+from wsi_bridge.tiling import Stage, sample_tiles, tile_grid
+from wsi_bridge.whole_slides import sample_slides
 
 IMAGE = section()
 CELLS = np.argwhere(np.ones((40, 40)))
@@ -66,7 +66,7 @@ def test_outlines_blank_filter_and_weigh_tiles_by_equations_9_to_13(tmp_path):
     (case,) = find(path, {})
     bag = reader.bags(reader.preprocess(case))["tiles"]
     assert outline in case.files
-    assert bag.positions.tolist() == [[0, 128, 0], [0, 256, 0]]
+    assert bag.positions.tolist() == [[128, 0], [256, 0]]
     expected = reduced(IMAGE[:128, 256:384], 2)
     expected[:, 48:] = 255
     np.testing.assert_array_equal(bag.images[1], expected)
@@ -88,9 +88,9 @@ def test_a_segmenters_pixels_give_the_score_of_equations_9_to_11(tmp_path, sampl
     tumour = {"min_score": 0.2, "mask": True}
     config = preprocessor(sampling=sampling, tumour=tumour).config
     with open_slide(write_tiff(tmp_path / "a.svs", IMAGE)) as slide:
-        cut = cut_tiles(slide, lay_grid(slide, config), config, 4, NucleusFinder())
+        cut = sample_tiles(slide, tile_grid(slide, config), config, 4, NucleusFinder())
     assert len(cut.tiles) == 4
-    for (x, y), tile, score in zip(cut.stages["sampled"], cut.tiles, cut.scores, strict=True):
+    for (x, y), tile, score in zip(cut.stages[Stage.SAMPLED], cut.tiles, cut.scores, strict=True):
         raw = reduced(IMAGE[y : y + TILE_PX, x : x + TILE_PX], 2)
         assert 0.2 < score == pytest.approx(np.mean(raw[..., 0] < 150))
         np.testing.assert_array_equal(tile, np.where(raw[..., :1] < 150, raw, 255))
@@ -100,7 +100,7 @@ def test_a_slide_without_tumour_is_refused_with_the_counts(tmp_path):
     path = write_tiff(tmp_path / "a.svs", IMAGE)
     config = preprocessor().config
     with open_slide(path) as slide, pytest.raises(ImageError, match=r"64 sharp, 0 tumour"):
-        cut_tiles(slide, lay_grid(slide, config), config, 4, NucleusFinder())
+        sample_tiles(slide, tile_grid(slide, config), config, 4, NucleusFinder())
     elsewhere = write_outline(tmp_path / "other.geojson", 2000, 2000, 3000, 3000)
     with pytest.raises(ImageError, match="64 free of ink, 0 inside the outlines"):
         preprocess(path, {"outlines": str(elsewhere)})
@@ -114,12 +114,13 @@ def test_a_recipe_that_needs_a_finder_says_how_to_get_one_before_reading(tmp_pat
         preprocessor(tumour={"finder": tmp_path / "absent.safetensors"})
 
 
-def test_the_same_tiles_come_each_time_and_the_trace_places_them(tmp_path):
+def test_the_same_tiles_come_each_time_and_the_stages_place_them(tmp_path):
     reader = preprocessor(max_tiles=12)
     (case,) = find(write_tiff(tmp_path / "a.svs", IMAGE), {})
-    preprocessed, (trace,) = reader.preprocess(case), traces(case, reader.config)
-    assert [len(origins) for origins in trace.stages.values()] == [64, 64, 64, 12, 12, 12]
-    np.testing.assert_array_equal(trace.stages["sampled"], preprocessed.geometry.corners_xy)
+    preprocessed, (slide,) = reader.preprocess(case), sample_slides(case, reader.config, None, [])
+    stages = slide.sample.stages
+    assert [len(corners) for corners in stages.values()] == [64, 64, 64, 12, 12, 12]
+    np.testing.assert_array_equal(stages[Stage.SAMPLED], preprocessed.geometry.corners_xy)
     assert reader.bags(preprocessed)["tiles"].weights is None
     drawn = reader.draw(preprocessed, "tiles", 24, np.random.default_rng(0))
     assert np.unique(drawn, axis=0, return_counts=True)[1].tolist() == [2] * 12

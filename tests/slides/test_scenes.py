@@ -7,7 +7,7 @@ from slide_writer import find, preprocess, preprocessor, reduced, section, write
 
 from mmrnet.errors import ImageError
 from wsi_bridge.explain import explain
-from wsi_bridge.tumour.sources import find_source
+from wsi_bridge.tumour.datasets import find_dataset
 
 FIRST, SECOND = section(512, seed=1), section(768, seed=2)[:512]
 
@@ -55,7 +55,7 @@ def test_scenes_of_one_shape_keep_their_own_resolutions(tmp_path):
 def test_each_scene_gets_its_own_pictures(two, tmp_path):
     reader = preprocessor()
     (case,) = find(two, {})
-    explain(case, reader.preprocess(case), {"tiles": np.zeros(40)}, tmp_path / "r", reader.config)
+    explain(case, reader.preprocess(case), {"tiles": np.zeros(40)}, tmp_path / "r", reader)
     for number, tiles in (1, 16), (2, 24):
         assert (tmp_path / f"r-slide{number}-heatmap.png").exists()
         objects = json.loads((tmp_path / f"r-slide{number}.geojson").read_bytes())
@@ -70,5 +70,5 @@ def test_outlines_must_name_their_scene(two, tmp_path):
     preprocessed = preprocess(two)
     assert preprocessed.source == "a.ome.tif scene 2 (8 tiles within outlines)"
     assert "scene 1 has no outlines" in preprocessed.warnings[0]
-    (item,) = find_source(tmp_path, mpp=None, tile_um=None, tumour=()).items
+    (item,) = find_dataset(tmp_path, mpp=None, tile_um=None, tumour=()).items
     assert item.scene == 2

@@ -57,17 +57,26 @@ def test_another_laboratorys_stain_is_not_ink(tmp_path, stains):
 
 
 @pytest.mark.parametrize(
-    ("image", "reason"),
+    ("image", "reason", "code"),
     [
-        (np.full_like(IMAGE, GLASS), "64 on the grid, 0 with tissue, 0 free of ink"),
-        (cv2.GaussianBlur(IMAGE, (0, 0), 10), "64 free of ink, 64 read, 0 sharp.*out of focus"),
-        ((IMAGE[..., :1] < 150) * np.uint8([200, 20, 220]), "0 with tissue.*fluorescence"),
+        (np.full_like(IMAGE, GLASS), "64 on the grid, 0 with tissue, 0 free of ink", "no-tissue"),
+        (
+            cv2.GaussianBlur(IMAGE, (0, 0), 10),
+            "64 free of ink, 64 read, 0 sharp.*out of focus",
+            "blurred",
+        ),
+        (
+            (IMAGE[..., :1] < 150) * np.uint8([200, 20, 220]),
+            "0 with tissue.*fluorescence",
+            "not-brightfield",
+        ),
     ],
     ids=["blank", "blurred", "fluorescence"],
 )
-def test_a_refusal_counts_the_tiles_left_by_each_filter(tmp_path, image, reason):
-    with pytest.raises(ImageError, match=reason):
+def test_a_refusal_counts_the_tiles_left_by_each_filter(tmp_path, image, reason, code):
+    with pytest.raises(ImageError, match=reason) as refusal:
         preprocess(write_tiff(tmp_path / "a.svs", image))
+    assert refusal.value.code == code
 
 
 def test_blurred_tiles_are_dropped_and_said(tmp_path):
@@ -76,6 +85,7 @@ def test_blurred_tiles_are_dropped_and_said(tmp_path):
     preprocessed = preprocess(write_tiff(tmp_path / "a.svs", image))
     assert columns(preprocessed) == {0, 1}
     assert preprocessed.warnings == ("a.svs is mostly blurred.",)
+    assert preprocessed.warnings[0].code == "blurred"
 
 
 def test_deconvolution_recovers_the_eosin_of_equation_6():

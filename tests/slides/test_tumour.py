@@ -141,7 +141,7 @@ def is_seen(path, finder):
     outlines = write_outline(finder.with_name("all.json"), 0, 0, 9999, 9999)
     reader = preprocessor(mpp=2, tumour={"finder": finder})
     preprocessed = reader.preprocess(*find(path, {"outlines": str(outlines)}))
-    return not reader.seen.isdisjoint(preprocessed.origins)
+    return not reader.seen.isdisjoint(preprocessed.source_hashes)
 
 
 def dice(found, truth):

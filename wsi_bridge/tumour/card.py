@@ -36,7 +36,7 @@ class Card(Section):
         Measures on data that took no part in training. An imported network has none.
     seen, all_slides_known
         Hashes of the slides and patients that it was made from, to be compared with
-        `Preprocessed.origins`; and whether they cover all of its training data.
+        `Preprocessed.source_hashes`; and whether they cover all of its training data.
     """
 
     format: Literal[1] = 1

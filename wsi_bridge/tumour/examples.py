@@ -10,16 +10,17 @@ import numpy as np
 import torch
 from sklearn.model_selection import StratifiedGroupKFold
 
+from mmrnet.codes import Reason
 from mmrnet.errors import ImageError
 from mmrnet.progress import Progress
 from mmrnet.storage import atomic_write, write_json
 from wsi_bridge.tissue import map_tissue
-from wsi_bridge.tumour.sources import Cut, Source, cut
+from wsi_bridge.tumour.datasets import Dataset, LabelledTiles, extract_tiles
 
 __all__ = ["Examples", "TileBatches", "store_examples"]
 
-# Those of "Deep learning to assess microsatellite instability directly from histopathological
-# whole slide images in endometrial cancer".
+# The classes of "Deep learning to assess microsatellite instability directly from
+# histopathological whole slide images in endometrial cancer".
 PIXEL_CLASSES = ("background", "tissue", "tumour")
 TILE_CLASSES = ("other", "tumour")
 PARTS = 5
@@ -63,18 +64,19 @@ class Examples:
         needed = {True} if self.segments else {True, False}
         if parts > 1:
             folds = StratifiedGroupKFold(parts, shuffle=True, random_state=seed)
-            with warnings.catch_warnings(action="ignore"):  # That a class is small.
+            with warnings.catch_warnings(action="ignore"):  # It warns when a class is small.
                 for sides in folds.split(strata, strata, self.slides):
                     if all(needed <= set(self.is_tumour(strata[rows])) for rows in sides):
                         return sides
         raise ImageError(
             "Nothing can be held out: tumour and other tissue must each come from at least two "
-            "slides. Add more."
+            "slides. Add more.",
+            Reason.ANNOTATION,
         )
 
 
 def store_examples(
-    source: Source,
+    dataset: Dataset,
     folder: Path,
     *,
     px: int,
@@ -83,24 +85,24 @@ def store_examples(
     seed: int,
     progress: Progress,
 ) -> Examples:
-    """Cut a source into `folder`, unless that has been done."""
-    classes, tumour = source.classes, source.tumour
-    if source.layout != "classes":
+    """Extract a dataset's tiles into `folder`, unless that has been done."""
+    classes, tumour = dataset.classes, dataset.tumour
+    if dataset.layout != "classes":
         classes, tumour = PIXEL_CLASSES if segments else TILE_CLASSES, ("tumour",)
     if not folder.exists():
         slides, strata, phantom = [], [], False
-        cuts = cut(source, px, normalise=normalise, rng=np.random.default_rng(seed))
+        extracted = extract_tiles(dataset, px, normalise=normalise, rng=np.random.default_rng(seed))
         with atomic_write(folder) as draft:
             draft.mkdir()
             with (draft / "tiles").open("wb") as tiles, (draft / "targets").open("wb") as targets:
-                for done, piece in enumerate(cuts, 1):
-                    wanted = _targets(piece, classes, segments=segments).astype(np.uint8)
-                    tiles.write(piece.tiles.tobytes())
+                for done, labelled in enumerate(extracted, 1):
+                    wanted = _targets(labelled, classes, segments=segments).astype(np.uint8)
+                    tiles.write(labelled.tiles.tobytes())
                     targets.write(wanted.tobytes())
-                    slides += [piece.item.slide or str(piece.item.image)] * len(wanted)
+                    slides += [labelled.item.slide or str(labelled.item.image)] * len(wanted)
                     strata += wanted.reshape(len(wanted), -1).max(axis=1).tolist()
-                    phantom |= piece.phantom
-                    progress("Cutting tiles", done, len(source.items))
+                    phantom |= labelled.phantom
+                    progress("Cutting tiles", done, len(dataset.items))
             write_json({"slides": slides, "strata": strata, "phantom": phantom}, draft / "index")
     return Examples(
         folder=folder,
@@ -108,18 +110,18 @@ def store_examples(
         segments=segments,
         classes=classes,
         tumour=tumour,
-        slides_known=all(item.slide for item in source.items),
+        slides_known=all(item.slide for item in dataset.items),
         **json.loads((folder / "index").read_bytes()),
     )
 
 
-def _targets(piece: Cut, classes: tuple[str, ...], *, segments: bool) -> np.ndarray:
-    if piece.masks is None:
-        return np.full(len(piece.tiles), classes.index(piece.item.labels.name))
+def _targets(labelled: LabelledTiles, classes: tuple[str, ...], *, segments: bool) -> np.ndarray:
+    if labelled.masks is None:
+        return np.full(len(labelled.tiles), classes.index(labelled.item.labels.name))
     if not segments:
-        return piece.masks.mean(axis=(1, 2)) >= 0.5
-    tissue = [map_tissue(tile).tissue for tile in piece.tiles]
-    return np.where(piece.masks, classes.index("tumour"), tissue)
+        return labelled.masks.mean(axis=(1, 2)) >= 0.5
+    tissue = [map_tissue(tile).tissue for tile in labelled.tiles]
+    return np.where(labelled.masks, classes.index("tumour"), tissue)
 
 
 class TileBatches:

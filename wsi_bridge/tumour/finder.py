@@ -75,22 +75,24 @@ class Finder:
             logits = np.stack([self._run(scaled[:, y, x]) for y, x in parts])
             tumour = softmax(logits, axis=2)[..., self.card.is_tumour].sum(axis=2)
             return tumour.mean(axis=0).clip(0, 1).reshape(count, 1, 1)
-        lead = np.zeros(scaled.shape[:3], np.float32)
+        margin = np.zeros(scaled.shape[:3], np.float32)
         for y, x in parts:
-            lead[:, y, x] += self._run(scaled[:, y, x]).reshape(count, px, px)
-        masks = [resized(each[:height, :width], shape[1], shape[0]) > 0 for each in lead]
+            margin[:, y, x] += self._run(scaled[:, y, x]).reshape(count, px, px)
+        masks = [resized(each[:height, :width], shape[1], shape[0]) > 0 for each in margin]
         return np.array(masks, np.float32)
 
     def _run(self, images: np.ndarray) -> np.ndarray:
         with self._lock:  # A runtime uses every core, and holds one queue.
             if self._runtime is None:
                 shape = (self.tile_px, self.tile_px, 3)
-                saved = _Saved(weights=self.path, checksum=checksum(self.path), image_shape=shape)
+                saved = _SavedFinder(
+                    weights=self.path, checksum=checksum(self.path), image_shape=shape
+                )
                 self._runtime = open_runtime(saved, self._runtime_name)
             return self._runtime(np.ascontiguousarray(images))
 
 
-class _Saved(SavedEncoder):
+class _SavedFinder(SavedEncoder):
     def load(self) -> Any:
         from wsi_bridge.tumour.network import load_scorer
 

@@ -14,7 +14,7 @@ from wsi_bridge.tumour.card import METADATA_KEY, Card, read_card
 
 __all__ = ["TumourNetwork", "check_target", "load_scorer", "save_finder"]
 
-# Those of "Rethinking Atrous Convolution for Semantic Image Segmentation".
+# These are from "Rethinking Atrous Convolution for Semantic Image Segmentation".
 OUTPUT_STRIDE, ATROUS_RATES = 16, (6, 12, 18)
 
 

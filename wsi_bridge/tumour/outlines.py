@@ -10,6 +10,7 @@ from typing import Any
 import cv2
 import numpy as np
 
+from mmrnet.codes import Reason
 from mmrnet.errors import ImageError
 
 __all__ = ["Outlines", "names_tumour", "read_outlines"]
@@ -20,6 +21,12 @@ TUMOUR_NAME = re.compile(
 )
 SUBPIXEL_BITS = 4
 EXPORT = "In QuPath, use File > Export objects as GeoJSON."
+
+
+class OutlinesError(ImageError):
+    """A file of outlines is unreadable, or outlines no tumour."""
+
+    code = Reason.ANNOTATION
 
 
 def names_tumour(name: str) -> bool:
@@ -45,7 +52,7 @@ class _Polygon:
 
 @dataclass(frozen=True)
 class Outlines:
-    """Polygons in pixels of a slide's full resolution. Where two overlap, the smaller holds."""
+    """Polygons in pixels of a slide's full resolution. Where two overlap, the smaller wins."""
 
     polygons: tuple[_Polygon, ...]
 
@@ -78,14 +85,14 @@ def read_outlines(path: Path | str) -> Outlines:
     try:
         areas = list(_areas(json.loads(path.read_bytes())))
     except OSError as error:
-        raise ImageError(f"The outlines {path} cannot be read ({error.strerror}).") from error
+        raise OutlinesError(f"The outlines {path} cannot be read ({error.strerror}).") from error
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-        raise ImageError(f"{path.name} is damaged, or is not GeoJSON. {EXPORT}") from error
+        raise OutlinesError(f"{path.name} is damaged, or is not GeoJSON. {EXPORT}") from error
     if not areas:
-        raise ImageError(f"{path.name} outlines no area. Draw around the tumour. {EXPORT}")
+        raise OutlinesError(f"{path.name} outlines no area. Draw around the tumour. {EXPORT}")
     classes = sorted({name for name, _ in areas if name})
     if classes and not any(map(names_tumour, classes)):
-        raise ImageError(
+        raise OutlinesError(
             f"{path.name} has the classes {', '.join(classes[:8])}, and none is plainly tumour. "
             "Give the tumour the class 'Tumor' in QuPath."
         )

@@ -1,4 +1,4 @@
-"""Training a tumour finder on the core's loop.
+"""Training a tumour finder with mmrnet's training loop.
 
 The defaults are those of the tumour classifier in "Multi-cancer analysis of histopathologic MSI
 screening based on digital histology image", except that every layer is trained and colours vary.
@@ -27,10 +27,10 @@ from mmrnet.training.trainer import fit
 from wsi_bridge.recipe import Stain
 from wsi_bridge.slide import MAX_SCAN_MPP, MIN_SCAN_MPP
 from wsi_bridge.tumour.card import Card, Kind
+from wsi_bridge.tumour.datasets import find_dataset, training_hashes
 from wsi_bridge.tumour.examples import Examples, TileBatches, store_examples
 from wsi_bridge.tumour.finder import Finder, load_finder
 from wsi_bridge.tumour.network import TumourNetwork, check_target, save_finder
-from wsi_bridge.tumour.sources import find_source, origins
 
 __all__ = ["train_tumour"]
 
@@ -93,15 +93,15 @@ def train_tumour(
     """
     out = Path(out)
     check_target(out, overwrite=overwrite)
-    source = find_source(Path(data), mpp=mpp, tile_um=tile_um, tumour=tumour)
-    if not MIN_SCAN_MPP <= source.tile_um / tile_px <= MAX_SCAN_MPP:
+    dataset = find_dataset(Path(data), mpp=mpp, tile_um=tile_um, tumour=tumour)
+    if not MIN_SCAN_MPP <= dataset.tile_um / tile_px <= MAX_SCAN_MPP:
         raise RecipeError(
-            f"Tiles of {source.tile_um:g} µm and {tile_px} px are outside {MIN_SCAN_MPP} to "
+            f"Tiles of {dataset.tile_um:g} µm and {tile_px} px are outside {MIN_SCAN_MPP} to "
             f"{MAX_SCAN_MPP} µm/px. Change --tile-um or --tile-px."
         )
-    kind = kind or ("classifier" if source.layout == "classes" else "fcn")
+    kind = kind or ("classifier" if dataset.layout == "classes" else "fcn")
     segments = kind != "classifier"
-    if segments and source.layout == "classes":
+    if segments and dataset.layout == "classes":
         raise RecipeError(f"Class folders train a classifier; {kind} needs masks or outlines.")
     start = NetworkConfig(name=network, pretrained=pretrained, weights=weights)
     config = TrainingConfig(
@@ -115,15 +115,15 @@ def train_tumour(
     with seeded(seed):
         encoder = new_encoder(start, (tile_px, tile_px, 3))
 
-    files = [file for item in source.items for file in (item.image, item.labels)]
+    files = [file for item in dataset.items for file in (item.image, item.labels)]
     stamps = [(file.stat().st_size, file.stat().st_mtime_ns) for file in [*files, weights] if file]
-    settings = [source, stamps, kind, stain, normalised, tile_px, start, config, seed]
+    settings = [dataset, stamps, kind, stain, normalised, tile_px, start, config, seed]
     # A folder for each output, so that a stopped run with other settings leaves nothing behind.
     work = cache_folder("tumour") / digest(out.resolve()) / digest(settings)
     for stale in set(work.parent.glob("*")) - {work}:
         shutil.rmtree(stale)
     examples = store_examples(
-        source,
+        dataset,
         work / "examples",
         px=tile_px,
         segments=segments,
@@ -137,13 +137,13 @@ def train_tumour(
             "The images do not say which slide they come from, so the held-out measures may be "
             "too high. Put each slide's images in a subfolder of their own."
         )
-    seen, all_slides_known = origins(source)
+    seen, all_slides_known = training_hashes(dataset)
     card = Card(
         kind=kind,
         blueprint=encoder.blueprint,
         classes=examples.classes,
         tumour=examples.tumour,
-        mpp=source.tile_um / tile_px,
+        mpp=dataset.tile_um / tile_px,
         tile_px=tile_px,
         stain="macenko" if normalised else stain,
         phantom=examples.phantom,

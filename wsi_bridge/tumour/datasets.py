@@ -1,4 +1,4 @@
-"""The three layouts of labelled data that a finder learns from, each cut into tiles."""
+"""The three layouts of labelled data that a finder learns from, and their tiles."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -11,21 +11,22 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
+from mmrnet.codes import Reason
 from mmrnet.errors import ImageError, RecipeError
 from wsi_bridge.barcodes import barcode_in
 from wsi_bridge.finding import find_sources
-from wsi_bridge.origins import exported_from, name_hashes, pixel_hash
+from wsi_bridge.hashes import exported_from, name_hashes, pixel_hash
 from wsi_bridge.pyramids import on_white
 from wsi_bridge.recipe import SlideConfig
 from wsi_bridge.slide import MAX_SCAN_MPP, MIN_SCAN_MPP, open_slide, resized
 from wsi_bridge.stain import Macenko, fit_macenko
-from wsi_bridge.tiling import lay_grid
+from wsi_bridge.tiling import tile_grid
 from wsi_bridge.tumour.card import tumour_classes
 from wsi_bridge.tumour.finder import windows
 from wsi_bridge.tumour.outlines import read_outlines
 from wsi_bridge.whole_slides import PHANTOM_MARK
 
-__all__ = ["Cut", "Item", "Source", "cut", "find_source", "origins"]
+__all__ = ["Dataset", "LabelledTiles", "extract_tiles", "find_dataset", "training_hashes"]
 
 log = logging.getLogger("mmrnet.slides")
 
@@ -37,10 +38,10 @@ STAIN_SAMPLE = 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class Item:
-    """An image or a slide, its labels (a class folder, a mask or outlines) and whose it is.
+class LabelledImage:
+    """An image or a slide, with its labels: a class folder, a mask or outlines.
 
-    `slide` is empty where nothing tells.
+    `slide` names the slide or patient that it comes from, and is empty if that is unknown.
     """
 
     image: Path
@@ -50,11 +51,11 @@ class Item:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source:
+class Dataset:
     """A folder of labelled data. `classes` are the class folders, or the values in the masks."""
 
     layout: Literal["classes", "masks", "slides"]
-    items: tuple[Item, ...]
+    items: tuple[LabelledImage, ...]
     mpp: float | None
     tile_um: float
     classes: tuple[str, ...] = ()
@@ -62,38 +63,44 @@ class Source:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cut:
+class LabelledTiles:
     """The tiles (n, px, px, 3) of one item and, except for class folders, their tumour masks."""
 
-    item: Item
+    item: LabelledImage
     tiles: np.ndarray
     masks: np.ndarray | None
     phantom: bool = False
 
 
-def find_source(
+def find_dataset(
     folder: Path, *, mpp: float | None, tile_um: float | None, tumour: Sequence[str]
-) -> Source:
+) -> Dataset:
     """Tell which layout a folder has, and list it."""
     if not folder.is_dir():
-        raise ImageError(f"There is no folder {folder}.")
+        raise ImageError(f"There is no folder {folder}.", Reason.NOT_FOUND)
     if mpp is not None and not MIN_SCAN_MPP <= mpp <= MAX_SCAN_MPP:
-        raise ImageError(f"--mpp is {mpp:g}; expected {MIN_SCAN_MPP} to {MAX_SCAN_MPP} µm/px.")
+        raise ImageError(
+            f"--mpp is {mpp:g}; expected {MIN_SCAN_MPP} to {MAX_SCAN_MPP} µm/px.", Reason.RESOLUTION
+        )
     if _files(folder, {".geojson"}):
         if tumour:
             raise RecipeError("Outlines name their own tumour class. Leave --tumour out.")
-        items = _outlined(folder)
-        return Source(layout="slides", items=items, mpp=mpp, tile_um=tile_um or USUAL_TILE_UM)
+        items = _slides_with_outlines(folder)
+        return Dataset(layout="slides", items=items, mpp=mpp, tile_um=tile_um or USUAL_TILE_UM)
 
     masked = (folder / "images").is_dir() and (folder / "masks").is_dir()
-    items = _masked(folder) if masked else _classified(folder)
+    items = _images_with_masks(folder) if masked else _class_folders(folder)
     if mpp is None:
         raise ImageError(
-            f"Images do not record their scale. Give the µm/px of those in {folder} with --mpp."
+            f"Images do not record their scale. Give the µm/px of those in {folder} with --mpp.",
+            Reason.RESOLUTION,
         )
     smallest_um = mpp * min(min(_opened(item.image).size) for item in items)
     if tile_um and tile_um > smallest_um + 1e-6:
-        raise ImageError(f"The smallest image spans {smallest_um:g} µm. Lower --tile-um to that.")
+        raise ImageError(
+            f"The smallest image spans {smallest_um:g} µm. Lower --tile-um to that.",
+            Reason.RESOLUTION,
+        )
     if masked:
         values = set[int]().union(*(np.unique(_mask(item)).tolist() for item in items))
         classes = tuple(map(str, sorted(values)))
@@ -101,7 +108,7 @@ def find_source(
             tumour = classes[1:]
     else:
         classes = tuple(sorted({item.labels.name for item in items}))
-    return Source(
+    return Dataset(
         layout="masks" if masked else "classes",
         items=tuple(sorted(items, key=lambda item: item.slide)),
         mpp=mpp,
@@ -111,68 +118,78 @@ def find_source(
     )
 
 
-def cut(source: Source, px: int, *, normalise: bool, rng: np.random.Generator) -> Iterator[Cut]:
+def extract_tiles(
+    dataset: Dataset, px: int, *, normalise: bool, rng: np.random.Generator
+) -> Iterator[LabelledTiles]:
     """Yield each item's tiles. Stains are fitted once for a slide, as they are at prediction."""
-    if source.layout == "slides":
-        for item in source.items:
-            yield _cut_slide(source, item, px, normalise=normalise, rng=rng)
+    if dataset.layout == "slides":
+        for item in dataset.items:
+            yield _tiles_of_slide(dataset, item, px, normalise=normalise, rng=rng)
         return
-    for _, group in groupby(source.items, lambda item: item.slide or item.image):
+    for _, group in groupby(dataset.items, lambda item: item.slide or item.image):
         items, stains = list(group), None
         if normalise:
             sample = items[:: 1 + len(items) // STAIN_SAMPLE]
-            stains = fit_macenko(np.concatenate([_cut_image(source, i, px).tiles for i in sample]))
+            stains = fit_macenko(
+                np.concatenate([_tiles_of_image(dataset, i, px).tiles for i in sample])
+            )
         for item in items:
-            yield _cut_image(source, item, px, stains)
+            yield _tiles_of_image(dataset, item, px, stains)
 
 
-def origins(source: Source) -> tuple[set[str], bool]:
-    """Return hashes of a source's slides and patients, and whether every item has one.
+def training_hashes(dataset: Dataset) -> tuple[set[str], bool]:
+    """Return hashes of a dataset's slides and patients, and whether every item has one.
 
     A slide is known by its pixels and its TCGA patient. Tiles are known by their slide's name.
     """
     hashes, names = set(), set()
-    for item in source.items:
+    for item in dataset.items:
         # Without a barcode, a slide's `slide` is only its path.
         names.add(item.slide if item.slide != str(item.image) else "")
-        if source.layout != "classes":  # An image beside a mask may be a whole slide.
+        if dataset.layout != "classes":  # An image beside a mask may be a whole slide.
             with (
                 suppress(ImageError),
-                open_slide(item.image, source.mpp, scene=item.scene) as slide,
+                open_slide(item.image, dataset.mpp, scene=item.scene) as slide,
             ):
                 hashes.add(pixel_hash(slide))
-    return hashes | name_hashes(names), all(item.slide for item in source.items)
+    return hashes | name_hashes(names), all(item.slide for item in dataset.items)
 
 
-def _cut_image(source: Source, item: Item, px: int, stains: Macenko | None = None) -> Cut:
+def _tiles_of_image(
+    dataset: Dataset, item: LabelledImage, px: int, stains: Macenko | None = None
+) -> LabelledTiles:
     pixels = on_white(_opened(item.image, load=True))
-    scale = (source.mpp or 0) * px / source.tile_um
+    scale = (dataset.mpp or 0) * px / dataset.tile_um
     height, width = (max(px, round(side * scale)) for side in pixels.shape[:2])
     scaled, parts = resized(pixels, width, height), windows((height, width), px, cover=False)
     tiles, masks = np.stack([scaled[part] for part in parts]), None
-    if source.layout == "masks":
-        tumour = np.isin(_mask(item), [int(value) for value in source.tumour])
+    if dataset.layout == "masks":
+        tumour = np.isin(_mask(item), [int(value) for value in dataset.tumour])
         if tumour.shape != pixels.shape[:2]:
-            raise ImageError(f"{item.labels} is not the size of its image. Export it at that size.")
+            raise ImageError(
+                f"{item.labels} is not the size of its image. Export it at that size.",
+                Reason.ANNOTATION,
+            )
         tumour = resized(tumour.astype(np.float32), width, height) > 0.5
         masks = np.stack([tumour[part] for part in parts])
-    return Cut(item=item, tiles=stains(tiles) if stains else tiles, masks=masks)
+    return LabelledTiles(item=item, tiles=stains(tiles) if stains else tiles, masks=masks)
 
 
-def _cut_slide(
-    source: Source, item: Item, px: int, *, normalise: bool, rng: np.random.Generator
-) -> Cut:
+def _tiles_of_slide(
+    dataset: Dataset, item: LabelledImage, px: int, *, normalise: bool, rng: np.random.Generator
+) -> LabelledTiles:
     outlines = read_outlines(item.labels)
-    with open_slide(item.image, source.mpp, scene=item.scene) as slide:
-        config = SlideConfig(mpp=source.tile_um / px, tile_px=px, min_tissue_fraction=MIN_TISSUE)
-        grid = lay_grid(slide, config)
-        corners, side = rng.permutation(grid.origins(grid.cells)), grid.side
+    with open_slide(item.image, dataset.mpp, scene=item.scene) as slide:
+        config = SlideConfig(mpp=dataset.tile_um / px, tile_px=px, min_tissue_fraction=MIN_TISSUE)
+        grid = tile_grid(slide, config)
+        corners, side = rng.permutation(grid.corners(grid.cells)), grid.side
         # A small tumour in a large section would otherwise be all but missed.
-        touched = np.array([outlines.mask(origin, side, 8).any() for origin in corners])
+        touched = np.array([outlines.mask(corner, side, 8).any() for corner in corners])
         if not touched.any():
             raise ImageError(
                 f"{item.labels.name} outlines none of the tissue of {item.image.name}. Check that "
-                "it was drawn on this slide, at full resolution."
+                "it was drawn on this slide, at full resolution.",
+                Reason.ANNOTATION,
             )
         half = TILES_PER_SLIDE // 2
         chosen = np.concatenate([corners[touched][:half], corners[~touched][:half]])
@@ -180,8 +197,10 @@ def _cut_slide(
         if normalise:
             sample = slide.read_tiles(corners[:STAIN_SAMPLE], side, px)
             tiles = fit_macenko(sample, grid.glass)(tiles)
-        masks = np.stack([outlines.mask(origin, side, px) for origin in chosen])
-        return Cut(item=item, tiles=tiles, masks=masks, phantom=PHANTOM_MARK in slide.description)
+        masks = np.stack([outlines.mask(corner, side, px) for corner in chosen])
+        return LabelledTiles(
+            item=item, tiles=tiles, masks=masks, phantom=PHANTOM_MARK in slide.description
+        )
 
 
 def _files(folder: Path, suffixes: set[str]) -> list[Path]:
@@ -202,38 +221,44 @@ def _slide_of(relative: Path) -> str:
     return exported_from(relative.name)
 
 
-def _classified(folder: Path) -> tuple[Item, ...]:
+def _class_folders(folder: Path) -> tuple[LabelledImage, ...]:
     items = tuple(
-        Item(image=file, labels=named, slide=_slide_of(file.relative_to(named)))
+        LabelledImage(image=file, labels=named, slide=_slide_of(file.relative_to(named)))
         for file in _files(folder, IMAGE_SUFFIXES)
         if (named := folder / file.relative_to(folder).parts[0]) != file
     )
     if len({item.labels for item in items}) < 2:
         raise ImageError(
             f"{folder} must hold a folder of tiles for each class, or the folders 'images' and "
-            "'masks', or slides that each have a .geojson file of the same name."
+            "'masks', or slides that each have a .geojson file of the same name.",
+            Reason.NOT_FOUND,
         )
     return items
 
 
-def _masked(folder: Path) -> tuple[Item, ...]:
+def _images_with_masks(folder: Path) -> tuple[LabelledImage, ...]:
     images, masks = (
         {file.relative_to(part).with_suffix(""): file for file in _files(part, IMAGE_SUFFIXES)}
         for part in (folder / "images", folder / "masks")
     )
     if not images:
-        raise ImageError(f"{folder / 'images'} holds no PNG, JPEG, TIFF or BMP file.")
+        raise ImageError(
+            f"{folder / 'images'} holds no PNG, JPEG, TIFF or BMP file.", Reason.NOT_FOUND
+        )
     if lone := sorted(images.keys() - masks.keys()):
         raise ImageError(
-            f"{len(lone)} of the images have no mask of the same name, such as {images[lone[0]]}."
+            f"{len(lone)} of the images have no mask of the same name, such as {images[lone[0]]}.",
+            Reason.ANNOTATION,
         )
-    return tuple(Item(image=images[key], labels=masks[key], slide=_slide_of(key)) for key in images)
+    return tuple(
+        LabelledImage(image=images[key], labels=masks[key], slide=_slide_of(key)) for key in images
+    )
 
 
-def _outlined(folder: Path) -> tuple[Item, ...]:
+def _slides_with_outlines(folder: Path) -> tuple[LabelledImage, ...]:
     slides = [found for found in find_sources(folder) if not found.is_tiles]
     items = [
-        Item(
+        LabelledImage(
             image=one.path,
             labels=outlines,
             slide=one.barcode.patient_id or str(one.path),
@@ -244,7 +269,10 @@ def _outlined(folder: Path) -> tuple[Item, ...]:
         if outlines
     ]
     if not items:
-        raise ImageError(f"No slide in {folder} has a .geojson file of the same name beside it.")
+        raise ImageError(
+            f"No slide in {folder} has a .geojson file of the same name beside it.",
+            Reason.ANNOTATION,
+        )
     if lacking := len(slides) - len({item.image for item in items}):
         log.warning("Slides left out for lack of outlines: %d.", lacking)
     return tuple(items)
@@ -260,11 +288,12 @@ def _opened(file: Path, *, load: bool = False) -> Image.Image:
         raise ImageError(f"{file} cannot be read as an image. Replace or remove it.") from error
 
 
-def _mask(item: Item) -> np.ndarray:
+def _mask(item: LabelledImage) -> np.ndarray:
     """Return a mask's whole numbers: for one with a palette, the indices."""
     values = np.atleast_3d(np.asarray(_opened(item.labels, load=True), np.int32))[..., :3]
     if (values != values[..., :1]).any() or item.labels.suffix.lower() in (".jpg", ".jpeg"):
         raise ImageError(
-            f"{item.labels} must hold one number for each class: a grey or indexed PNG."
+            f"{item.labels} must hold one number for each class: a grey or indexed PNG.",
+            Reason.ANNOTATION,
         )
     return values[..., 0]

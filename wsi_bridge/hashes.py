@@ -1,4 +1,4 @@
-"""Hashes by which a slide or its patient is known again, in a model or in a tumour finder."""
+"""Hashes that recognise a slide or a patient that a model or a tumour finder was trained on."""
 
 import hashlib
 import re
@@ -11,12 +11,12 @@ from wsi_bridge.slide import Slide
 
 __all__ = ["exported_from", "name_hashes", "names_of", "pixel_hash"]
 
-ORIGIN_PX = 256
+HASH_PX = 256
 
 
 def pixel_hash(slide: Slide) -> str:
     """Return a hash that is equal for copies of a slide, whatever the recipe and the outlines."""
-    return hashlib.sha256(slide.thumbnail(ORIGIN_PX).tobytes()).hexdigest()[:20]
+    return hashlib.sha256(slide.thumbnail(HASH_PX).tobytes()).hexdigest()[:20]
 
 
 def name_hashes(names: Iterable[str]) -> set[str]:

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 
 import tifffile
 
-__all__ = ["Scene", "scenes_of"]
+__all__ = ["TiffImage", "scanned_images"]
 
 _MICRONS_IN = {"nm": 1e-3, "µm": 1.0, "μm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}
 _MICRONS_IN_TIFF_UNIT = {2: 25_400.0, 3: 1e4, 4: 1e3, 5: 1.0}
@@ -22,7 +22,7 @@ _OVERVIEW_FACTOR = 8  # An image this much coarser than the main one is an overv
 
 
 @dataclass(frozen=True, eq=False)
-class Scene:
+class TiffImage:
     """One of tifffile's series, and its recorded microns per pixel."""
 
     series: Any
@@ -36,13 +36,13 @@ class Scene:
     def area_px(self) -> int:
         return math.prod(self.size_xy)
 
-    def has_shape_of(self, other: "Scene") -> bool:
+    def has_shape_of(self, other: "TiffImage") -> bool:
         """Tell whether it has the proportions of a larger image, up to rounding."""
         (x, y), (width, height) = self.size_xy, other.size_xy
         return abs(x * height - y * width) <= width + height
 
 
-def scenes_of(file: tifffile.TiffFile) -> list[Scene]:
+def scanned_images(file: tifffile.TiffFile) -> list[TiffImage]:
     """Return the scenes in the file's order. A file that is not OME has one: its largest image."""
     described = _ome_pixels(file) if file.is_ome else []
     images = []
@@ -53,7 +53,7 @@ def scenes_of(file: tifffile.TiffFile) -> list[Scene]:
         if pixels is not None:
             described.remove(pixels)
         if frame.parent is file:  # The header may describe the other files of a set too.
-            images.append(Scene(series, _mpp(frame, pixels)))
+            images.append(TiffImage(series, _mpp(frame, pixels)))
     if not images:
         raise OSError("it holds no image")
     scans = [one for one in images if not _PHOTOGRAPH.search(one.series.name or "")] or images
@@ -68,16 +68,16 @@ def scenes_of(file: tifffile.TiffFile) -> list[Scene]:
     ]
 
 
-def _is_photograph(image: Scene, main: Scene) -> bool:
-    """Tell an unnamed label or overview: it is far coarser than the scan, or small and unscaled."""
+def _is_photograph(image: TiffImage, main: TiffImage) -> bool:
+    """Recognise an unnamed label or overview, which is very coarse, or small with no scale."""
     if image.mpp_xy and main.mpp_xy:
         return image.mpp_xy[0] > _OVERVIEW_FACTOR * main.mpp_xy[0]
     side = max(image.size_xy)
     return side <= _MAX_PHOTOGRAPH_PX and (bool(main.mpp_xy) or 4 * side <= max(main.size_xy))
 
 
-def _is_reduced(image: Scene, other: Scene) -> bool:
-    """Tell a pyramid level that is stored as an image of its own."""
+def _is_reduced(image: TiffImage, other: TiffImage) -> bool:
+    """Recognise a pyramid level that is stored as an image of its own."""
     factor = other.size_xy[0] / image.size_xy[0]
     if factor < 1.5 or not image.has_shape_of(other):
         return False

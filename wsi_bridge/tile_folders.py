@@ -1,4 +1,4 @@
-"""Tiles that someone else has cut: reading them, and keeping them apart from unlike tiles.
+"""Reading tiles that were extracted elsewhere, and checking that they match a model's tiles.
 
 A case's facts say how its tiles were made: `input` (`slide` or `tiles`), `tile_px`, and, where
 they are known, `tile_mpp` and `stain`.
@@ -23,10 +23,12 @@ from wsi_bridge.recipe import SlideConfig
 from wsi_bridge.slide import resized
 from wsi_bridge.stain import stain_measures
 
-__all__ = ["mismatch", "read_ready_cut", "settled_config", "slide_facts"]
+__all__ = ["config_for_cohort", "mismatch", "read_tile_files", "slide_facts"]
 
 SCALE_TOLERANCE = 0.12
-_STATE_THEM = "--set slide.ready_cut.mpp=MICRONS --set slide.ready_cut.stain=macenko (or none)"
+_SETTINGS_TO_GIVE = (
+    "--set slide.ready_cut.mpp=MICRONS --set slide.ready_cut.stain=macenko (or none)"
+)
 
 
 def slide_facts(config: SlideConfig) -> dict[str, str | float]:
@@ -35,11 +37,11 @@ def slide_facts(config: SlideConfig) -> dict[str, str | float]:
     return {"input": "slide", "stain": config.stain, **facts}
 
 
-def read_ready_cut(
+def read_tile_files(
     folder: Path, files: Sequence[Path], config: SlideConfig, mpp: float | None
 ) -> Preprocessed:
     """Read up to `max_tiles` of the files, resized and otherwise as they are."""
-    # By hash, because the first names of a sorted folder lie in one corner of the slide.
+    # Order by hash, because the first names of a sorted folder lie in one corner of the slide.
     order = sorted(range(len(files)), key=lambda i: digest(files[i].name))
     tiles: dict[int, np.ndarray] = {}
     sides, skipped = {}, 0
@@ -79,7 +81,7 @@ def read_ready_cut(
     )
 
 
-def settled_config(config: SlideConfig, facts: Sequence[Facts]) -> SlideConfig:
+def config_for_cohort(config: SlideConfig, facts: Sequence[Facts]) -> SlideConfig:
     """Record whether training had ready-cut tiles, and cut slides like them if it is known how.
 
     Raises
@@ -96,22 +98,22 @@ def settled_config(config: SlideConfig, facts: Sequence[Facts]) -> SlideConfig:
         stated = stated.model_copy(update={"mpp": mpp})
         changes = {"tile_px": tile_px, "mpp": mpp or config.mpp}
         changes["stain"] = stated.stain or config.stain
-    settled = config.model_copy(update={**changes, "ready_cut": stated})
+    fitted = config.model_copy(update={**changes, "ready_cut": stated})
     for one in facts:
-        if reason := mismatch(one, settled):
+        if reason := mismatch(one, fitted):
             raise RecipeError(f"The cohort mixes unlike tiles. {reason}")
-    return settled
+    return fitted
 
 
 def mismatch(facts: Facts, config: SlideConfig) -> str | None:
-    """Say why a model with this settled config cannot take such tiles, or return None."""
+    """Say why a model with this configuration cannot take such tiles, or return None."""
     stated = config.ready_cut
     if stated.used is None:
         return None
     if stated.used and facts["input"] == "slide" and not (stated.mpp and stated.stain):
         return (
             "The model learns from ready-cut tiles of unknown scale or normalisation, so a whole "
-            f"slide cannot be cut to match. Give such tiles, or train with {_STATE_THEM}."
+            f"slide cannot be cut to match. Give such tiles, or train with {_SETTINGS_TO_GIVE}."
         )
     if stated.used and not stated.mpp:
         return None
@@ -123,12 +125,12 @@ def mismatch(facts: Facts, config: SlideConfig) -> str | None:
     tile_um = float(facts["tile_mpp"]) * float(facts["tile_px"])
     if not math.isclose(tile_um, config.tile_um, rel_tol=SCALE_TOLERANCE):
         return (
-            f"Tiles of {tile_um:.0f} µm cannot stand for the model's tiles of {config.tile_um:.0f} "
-            "µm. Cut them alike: slide.mpp × slide.tile_px is the size of a slide's tiles."
+            f"Tiles of {tile_um:.0f} µm do not match the model's tiles of {config.tile_um:.0f} µm. "
+            "Cut them at the same size. For slides, that size is slide.mpp × slide.tile_px."
         )
     if facts.get("stain", config.stain) != config.stain:
         return (
-            f"Tiles with the normalisation {facts['stain']!r} cannot stand for the model's, with "
+            f"Tiles with the normalisation {facts['stain']!r} do not match the model's, with "
             f"{config.stain!r}. Make slide.stain and slide.ready_cut.stain agree."
         )
     return None
