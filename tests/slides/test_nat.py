@@ -6,7 +6,8 @@ import timm
 import torch
 
 from mmrnet.errors import RecipeError
-from mmrnet.inference.runtime import SavedEncoder, open_runtime
+from mmrnet.inference.runtime import open_runtime
+from mmrnet.inference.saved_encoder import SavedEncoder
 from mmrnet.model.encoder import new_encoder, save_weights
 from mmrnet.model.recipe import NetworkConfig
 from mmrnet.storage import checksum
