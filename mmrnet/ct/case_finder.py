@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 class CtFinder:
-    """A case is a study."""
+    """Finds CT cases. Each study is one case."""
 
     options = frozenset({"series", "study", "mask", "segment"})
 
@@ -45,7 +45,7 @@ class CtFinder:
         studies = [find_study(path, wanted)] if wanted else find_studies(path)
         scans = [one for one in studies if len(studies) == 1 or not is_mask(one)] or studies
         if masks := len(studies) - len(scans):
-            log.info("Passed over %d file(s) in %s that hold a mask and no scan.", masks, path)
+            log.info("Skipped %d file(s) in %s that hold a mask and no scan.", masks, path)
         if self.config.roi and "mask" in options and len(scans) > 1:
             raise ImageError(
                 f"{path} holds {len(scans)} studies, and a mask belongs to one. "
@@ -107,7 +107,7 @@ def _listing(study: Study, folder: Path, rules: SelectionRules) -> Listing:
     except ImageError as error:
         problem = error.reason
     sources = {str(frame.source) for one in study.series for frame in one.frames}
-    name = Path(os.path.relpath(_shared_start(sources) or study.path / study.member, folder))
+    name = Path(os.path.relpath(_common_prefix(sources) or study.path / study.member, folder))
     if is_mask(study):
         problem = Message(Reason.NOT_CT, f"{name} holds a mask, not a CT image.")
     return Listing(
@@ -153,7 +153,7 @@ def _may_be_partial(stacks: list[Series], study: Study, rules: SelectionRules) -
     )
 
 
-def _shared_start(paths: set[str]) -> str:
+def _common_prefix(paths: set[str]) -> str:
     """Return the whole words that all paths start with: `a/P1_` of `a/P1_09` and `a/P1_10`."""
     start = os.path.commonprefix(list(paths))  # noqa: RUF071
     return start if len(paths) < 2 else re.sub(r"[^\W_]+$", "", start)

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from mmrnet.codes import Reason
 from mmrnet.ct.masks import Mask, Segment, choose_segment
 from mmrnet.dicom import Study
 from mmrnet.dicom.reading.files import Source
-from mmrnet.dicom.volume_files.formats import ENDINGS, as_value_error, open_volume_file
+from mmrnet.dicom.volume_files.formats import ENDINGS, as_image_error, open_volume_file
 from mmrnet.errors import ImageError
 
 __all__ = ["is_mask", "read_mask"]
@@ -24,28 +25,31 @@ def read_mask(path: str | os.PathLike[str], segment: str | int | None = None) ->
     Raises
     ------
     ImageError
-        If the file is no mask, has no geometry, or leaves the choice of segment open.
+        If the file is not a mask, has no geometry, or has several segments and none is named.
     """
     path = Path(path)
     if not path.is_file() or not path.name.lower().endswith(ENDINGS):
-        fault = "is of another kind" if path.exists() else "does not exist"
-        raise ImageError(f"The mask {path} {fault}. Give a NIfTI, NRRD or MHA file.")
+        fault = "is not in a supported format" if path.exists() else "does not exist"
+        raise ImageError(
+            f"The mask {path} {fault}. Give a NIfTI, NRRD or MHA file.", Reason.ANNOTATION
+        )
     try:
-        with as_value_error():
+        with as_image_error():
             opened = open_volume_file(Source(str(path)))
             if opened.geometry_fault:
-                raise ValueError(opened.geometry_fault)
+                raise ImageError(opened.geometry_fault)
             values = opened.load(opened.shape[2])
             labels = _labels(values)
             segments = _slicer_segments(opened.fields)
             if any(layer >= opened.layers for layer, _ in segments.values()):
-                raise ValueError("it lists segments that it does not hold")
+                raise ImageError("it lists segments that it does not hold")
             if not segments and opened.layers > 1:
-                raise ValueError("its voxels are colours or vectors, not labels")
-    except ValueError as error:
+                raise ImageError("its voxels are colours or vectors, not labels")
+    except ImageError as error:
         raise ImageError(
             f"{path} cannot be used as a mask: {error}. "
-            "Export the tumour's outline again, as a label map with the scan's geometry."
+            "Export the tumour's outline again, as a label map with the scan's geometry.",
+            Reason.ANNOTATION,
         ) from error
     # A program that knows nothing of Slicer's fields may have copied them and changed the labels.
     if opened.layers == 1 and not {*labels} <= {label for _, label in segments.values()}:
@@ -59,35 +63,33 @@ def is_mask(study: Study) -> bool:
     if not (study.member or study.path.name).lower().endswith(ENDINGS):
         return False
     try:
-        with as_value_error():
+        with as_image_error():
             opened = open_volume_file(Source(str(study.path), study.member))
             values = opened.load(1)  # One slice settles it for nearly every scan.
             _labels(values[len(values) // 2 :][:1])
             values = values if len(values) == opened.shape[2] else opened.load(opened.shape[2])
             _labels(values)
             return not (values < 0).any()
-    except ValueError:
+    except ImageError:
         return False
 
 
 def _labels(values: np.ndarray) -> list[float]:
-    """Return the labels of voxels [z, y, x, layer], or raise `ValueError` if they are an image.
+    """Return the labels of voxels [z, y, x, layer], or raise `ImageError` if they are an image.
 
     The background is 0 or NaN. Around a single label it may also be one negative value.
     """
     levels = np.unique(np.concatenate([np.unique(plane[plane != 0]) for plane in values]))
     labels = levels[levels > 0]
     span = f"its values run from {np.nanmin(values):g} to {np.nanmax(values):g}"
-    if (levels < 0).sum() > (len(labels) == 1) or (
-        len(labels) > _FEW_LABELS and _is_grainy(values)
-    ):
-        raise ValueError(f"{span}, so it is an image")
+    if (levels < 0).sum() > (len(labels) == 1) or (len(labels) > _FEW_LABELS and _is_noisy(values)):
+        raise ImageError(f"{span}, so it is an image")
     if len(labels) > 1 and (np.abs(labels - np.rint(labels)).max() > 0.01 or labels[0] < 0.5):
-        raise ValueError(f"{span} in fractions, so it is an image or a map of probabilities")
+        raise ImageError(f"{span} in fractions, so it is an image or a map of probabilities")
     return labels.tolist()
 
 
-def _is_grainy(values: np.ndarray) -> bool:
+def _is_noisy(values: np.ndarray) -> bool:
     """Tell whether neighbouring voxels often differ, as they do not within labelled regions."""
     left, right = values[:, :, :-1], values[:, :, 1:]
     both = (left > 0) & (right > 0)

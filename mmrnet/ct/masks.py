@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mmrnet.codes import Reason
 from mmrnet.dicom.volume_files.geometry import corners, spacing_mm
 from mmrnet.errors import ImageError
 
@@ -31,7 +32,10 @@ class Segment:
 def choose_segment(segments: Sequence[Segment], wanted: str | int | None, source: str) -> Segment:
     """Return the segment with the wanted number or name, or else the only one."""
     if not segments:
-        raise ImageError(f"{source} marks nothing. Outline the tumour, and save the mask again.")
+        raise ImageError(
+            f"{source} marks nothing. Outline the tumour, and save the mask again.",
+            Reason.ANNOTATION,
+        )
     text = "" if wanted is None else str(wanted).strip()
     number = None
     with suppress(ValueError):
@@ -49,7 +53,8 @@ def choose_segment(segments: Sequence[Segment], wanted: str | int | None, source
     fault += f" {text!r}; it has {listed}" if text else f": {listed}"
     raise ImageError(
         f"{source} has {fault}. Say which is the tumour, by its number or name, in the 'segment' "
-        "column or by --segment."
+        "column or by --segment.",
+        Reason.ANNOTATION,
     )
 
 
@@ -74,18 +79,21 @@ class Mask:
         if self._has_lost_geometry(hu.shape, affine):
             raise ImageError(
                 f"{self.source} has the scan's number of voxels, but not its spacing and position: "
-                "it was saved without the scan's geometry. Save it again with that geometry."
+                "it was saved without the scan's geometry. Save it again with that geometry.",
+                Reason.ANNOTATION,
             )
         count = int(np.count_nonzero(self.marked))
         if (litres := count * abs(np.linalg.det(self.affine)) / 1e6) > MAX_LITRES:
             raise ImageError(
-                f"{self.source} marks {litres:.0f} litres, which is no tumour. "
-                "Give a mask that is 0 everywhere but in the tumour."
+                f"{self.source} marks {litres:.0f} litres, which is too much for a tumour. "
+                "Give a mask that is 0 everywhere except in the tumour.",
+                Reason.ANNOTATION,
             )
-        if (outside := self._share_outside(hu.shape, affine)) > 0.5:
+        if (outside := self._fraction_outside(hu.shape, affine)) > 0.5:
             raise ImageError(
                 f"{self.source} lies {outside:.0%} outside the scan. Check that it was drawn on "
-                "this series, and saved with its geometry."
+                "this series, and saved with its geometry.",
+                Reason.ANNOTATION,
             )
         inside = ndimage.affine_transform(
             self.marked.view(np.uint8),
@@ -98,17 +106,19 @@ class Mask:
         if (fewest := min(count, len(values))) < MIN_VOXELS:
             raise ImageError(
                 f"{self.source} marks only {fewest} voxel(s), and at least {MIN_VOXELS} are "
-                "needed. Outline the whole tumour."
+                "needed. Outline the whole tumour.",
+                Reason.ANNOTATION,
             )
         if np.median(values) < _GAS_HU:
             raise ImageError(
                 f"{self.source} marks mostly air in this scan. Check that it was drawn on this "
-                "series, and saved with its geometry."
+                "series, and saved with its geometry.",
+                Reason.ANNOTATION,
             )
         return inside
 
     def _has_lost_geometry(self, shape: tuple[int, ...], affine: np.ndarray) -> bool:
-        """Tell an array of the scan's size that lies elsewhere, with origin 0 or 1 mm voxels."""
+        """Tell whether the mask has the scan's size but a default origin or spacing."""
         is_default = not self.affine[:3, 3].any() or np.allclose(spacing_mm(self.affine), 1)
         if not is_default or sorted(shape) != sorted(self.marked.shape):
             return False
@@ -116,7 +126,7 @@ class Mask:
         apart_mm = np.linalg.norm(own[:, None] - scans, axis=-1).min(axis=1).max()
         return bool(apart_mm > spacing_mm(affine).max())
 
-    def _share_outside(self, shape: tuple[int, ...], affine: np.ndarray) -> float:
+    def _fraction_outside(self, shape: tuple[int, ...], affine: np.ndarray) -> float:
         marked = np.flatnonzero(self.marked.T)
         sample = np.unravel_index(marked[:: 1 + len(marked) // 100_000], self.marked.shape, "F")
         to_scan = np.linalg.inv(affine) @ self.affine

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
+from mmrnet.codes import Message, Reason
 from mmrnet.dicom.reading.phase_tags import TIMED_PHASES
 
 __all__ = ["phase_objection", "trained_phases"]
 
 _MIN_SHARE = 0.1
-_ENOUGH_CASES = 30  # So many count, however large the cohort.
+_ENOUGH_CASES = 30  # A phase with this many cases counts, however large the cohort is.
 
 
 def trained_phases(cases_by_phase: Mapping[str, int]) -> tuple[str, ...]:
@@ -30,7 +31,7 @@ def trained_phases(cases_by_phase: Mapping[str, int]) -> tuple[str, ...]:
 
 def phase_objection(
     facts: Mapping[str, str | float], trained: Sequence[str], *, wanted: str
-) -> str | None:
+) -> Message | None:
     """Say why a case's phase allows no call, or return None. An unknown phase is no objection.
 
     Parameters
@@ -38,7 +39,7 @@ def phase_objection(
     trained
         What `trained_phases` gave for the model.
     wanted
-        The recipe's `ct.selection.phase`, which stands in if `trained` is empty.
+        The recipe's `ct.selection.phase`, which is used if `trained` is empty.
     """
     phase, known = facts.get("phase"), set(trained or [wanted])
     if "enhanced" in known:
@@ -50,7 +51,8 @@ def phase_objection(
         return None
     found = f"in the {phase} phase" if phase in TIMED_PHASES else phase
     names = " or ".join(sorted(known))
-    return (
+    return Message(
+        Reason.OTHER_PHASE,
         f"The scan is {found}, and the model was trained on {names} CT. "
-        "Give a scan of that kind, or choose another series with --series."
+        "Give a scan of that kind, or choose another series with --series.",
     )

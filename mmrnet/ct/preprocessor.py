@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmrnet.codes import Caution, Message, Reason
+from mmrnet.codes import Message, Reason
 from mmrnet.ct.anatomy_hash import anatomy_hash
 from mmrnet.ct.body import MEASURES
 from mmrnet.ct.image_names import image_names
@@ -82,7 +82,7 @@ class CtPreprocessor:
             measures=scan.measures,
             identifiers={"series": chosen.id, "series_uid": chosen.uid} if chosen else {},
             source=volume.series,
-            warnings=tuple(Message(Caution.SERIES_CHOICE, text) for text in volume.warnings),
+            warnings=volume.warnings,
             facts=volume.facts,
             signature=StudySignature(
                 uids=tuple(digest(uid)[:20] for uid in volume.study_uids),
@@ -124,5 +124,4 @@ class CtPreprocessor:
 
     def objection(self, facts: Facts, trained_on: Acquisition) -> Message | None:
         phases = trained_phases(trained_on.get("phase", {}))
-        text = phase_objection(facts, phases, wanted=self.config.selection.phase)
-        return Message(Reason.OTHER_PHASE, text) if text else None
+        return phase_objection(facts, phases, wanted=self.config.selection.phase)

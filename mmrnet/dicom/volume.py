@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mmrnet.codes import Caution, Message, Reason
 from mmrnet.dicom.reading.files import Source
 from mmrnet.dicom.reading.finding import find_studies
 from mmrnet.dicom.reading.geometry import plan_grid, resample
@@ -50,7 +51,7 @@ class Volume:
     hu: np.ndarray = field(repr=False)
     affine: np.ndarray
     series: str = ""
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Message, ...] = ()
     phantom: bool = False
     facts: dict[str, str | float] = field(default_factory=dict)
     enhanced: bool | None = None
@@ -78,7 +79,8 @@ def read_ct(
         stack = read_stack(chosen.frames)
         if fault := rescale_fault(stack):
             raise ImageError(
-                f"Series {chosen.id} of {study} is not in HU: {fault}. {EXPORT_AGAIN}."
+                f"Series {chosen.id} of {study} is not in HU: {fault}. {EXPORT_AGAIN}.",
+                Reason.NOT_CT,
             )
         hu, affine = (resample(stack, grid) if grid.notes else stack).T, grid.affine
     else:
@@ -124,10 +126,12 @@ def _only_study(path: Path | str) -> Study:
         for study in studies[:5]
     )
     more = "; …" if len(studies) > 5 else ""
-    raise ImageError(f"{path} holds {len(studies)} studies: {listed}{more}. Say which to read.")
+    raise ImageError(
+        f"{path} holds {len(studies)} studies: {listed}{more}. Say which to read.", Reason.AMBIGUOUS
+    )
 
 
-def _is_enhanced(series: Series, level: Enhancement) -> tuple[bool | None, list[str]]:
+def _is_enhanced(series: Series, level: Enhancement) -> tuple[bool | None, list[Message]]:
     """Weigh the tags against the images. Where they disagree, say so and do not answer False."""
     if series.phase == "unknown":
         return None, []
@@ -137,6 +141,6 @@ def _is_enhanced(series: Series, level: Enhancement) -> tuple[bool | None, list[
     return level.enhanced or None, [_doubt(series, level)]
 
 
-def _doubt(series: Series, level: Enhancement) -> str:
-    claim = f"Series {series.id} passes for {series.phase} ({series.phase_evidence})"
-    return f"{claim}, but its images show {level}."
+def _doubt(series: Series, level: Enhancement) -> Message:
+    claim = f"Series {series.id} is labelled as {series.phase} ({series.phase_evidence})"
+    return Message(Caution.SERIES_CHOICE, f"{claim}, but its images show {level}.")

@@ -3,14 +3,15 @@ import tarfile
 
 import numpy as np
 import pytest
-from mmrnet.ct.listing import list_studies
 from pydicom.fileset import FileSet
 from typer.testing import CliRunner
 
 import mmrnet
 from mmrnet.cli import app
+from mmrnet.ct.case_finder import CtFinder
 from mmrnet.ct.phantom_cohort import write_phantom_cohort
-from mmrnet.dicom import SelectionRules, find_studies, read_ct
+from mmrnet.ct.recipe import CtRecipe
+from mmrnet.dicom import find_studies, read_ct
 from mmrnet.errors import IncompleteError
 from mmrnet.progress import silent
 from tests.dicom_writer import abdomen, axial_affine, make_slices, save
@@ -239,7 +240,7 @@ def test_inspect_convert_and_cohort_say_so(cut_study, tmp_path):
     assert shown.exit_code == 1
     assert "is incomplete: it covers 170 mm, and series 2 goes on for 130 mm" in shown.stdout
     (converted,) = mmrnet.convert(cut_study, tmp_path / "out")
-    (listing,) = list_studies(cut_study, SelectionRules(), silent)
+    (listing,) = CtFinder(CtRecipe()).survey(cut_study, silent)
     assert converted.file is None
     assert "--series 3:cropped" in converted.reason
     assert listing.problem == converted.reason

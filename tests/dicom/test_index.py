@@ -115,7 +115,8 @@ def test_small_inputs_and_lone_studies_leave_nothing_and_old_indexes_go(flat, ca
 def test_unguarded_scripts_index_at_once_with_worker_processes(flat, cache):
     script = flat.parent / "script.py"
     script.write_text(
-        "from mmrnet.dicom import find_studies, index\nindex.MANY_FILES = 8\n"
+        "from mmrnet.dicom import find_studies\n"
+        "from mmrnet.dicom.reading import index\nindex.MANY_FILES = 8\n"
         f"print([s.series[0].slices for s in find_studies({flat.name!r})])"
     )
     command = [sys.executable, script]

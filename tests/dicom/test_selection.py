@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 from dicom_writer import abdomen, assert_same, write_series
-from mmrnet.ct.listing import list_studies
 from pydantic import ValidationError
 
+from mmrnet.ct.case_finder import CtFinder
+from mmrnet.ct.recipe import CtRecipe
 from mmrnet.dicom import SelectionRules, choose_series, find_studies, read_ct, write_nifti
 from mmrnet.errors import ImageError
 
@@ -267,7 +268,7 @@ def test_a_dense_vertebra_is_not_an_arterial_aorta(tmp_path, flip):
 def test_a_listing_describes_the_series_that_is_read(tmp_path):
     add(tmp_path, 2, "unenhanced", slices=20, step_mm=10, Manufacturer="Old")
     add(tmp_path, 3, slices=40, step_mm=2.5, Manufacturer="New")
-    (listing,) = list_studies(tmp_path, SelectionRules(), lambda *_: None)
+    (listing,) = CtFinder(CtRecipe()).survey(tmp_path, lambda *_: None)
     assert (listing.facts["thickness"], listing.facts["scanner"]) == ("2.5", "New")
 
 

@@ -8,9 +8,11 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, cast
 
+from mmrnet.codes import Caution, Message, Reason
 from mmrnet.dicom.reading.dicomdir import listed_images
 from mmrnet.dicom.reading.files import Skipped, Source, list_files, stamp_of
 from mmrnet.dicom.reading.header import Header
@@ -55,7 +57,7 @@ class Catalogue:
         self._records = read_records(list_files(root, self._stamps), root, progress)
         parts, skipped, volume_files, sop_hashes = self._summarise(progress)
         if not parts and not volume_files:
-            raise ImageError(_nothing_found(root, skipped))
+            raise _nothing_found(root, skipped)
 
         alike = grouped(parts, lambda part: _identity(part.first))
         studies = _reunited([study for group in alike for study in _by_folder(group)])
@@ -119,7 +121,10 @@ class Catalogue:
             return found[0]
         keys = ", ".join(entry.key for entry in (found or self.entries)[:5])
         fault = f"{len(found)} studies with the UID" if found else "no study"
-        raise ImageError(f"{self._root} holds {fault} {key_or_uid!r}. Give a key, such as {keys}.")
+        raise ImageError(
+            f"{self._root} holds {fault} {key_or_uid!r}. Give a key, such as {keys}.",
+            Reason.AMBIGUOUS if found else Reason.NOT_FOUND,
+        )
 
     def study(self, entry: Entry) -> Study:
         if entry.volume_file:
@@ -132,13 +137,18 @@ class Catalogue:
                 series=series,
             )
         study = build_study(self._headers(entry), key=entry.key, path=entry.path)
-        count, warnings = self._beside[entry.path]
+        skipped = self._beside[entry.path]
+        warnings = (
+            Message(Caution.IMAGES_SKIPPED, f"{file.source} {file.damage}; it was skipped.")
+            for file in skipped
+            if file.damage
+        )
         checked = [self._as_listed(self._suspects.checked(one, entry.uid)) for one in study.series]
         return replace(
             study,
             series=with_joined(checked),
-            skipped_files=study.skipped_files + count,
-            warnings=warnings,
+            skipped_files=study.skipped_files + len(skipped),
+            warnings=tuple(islice(warnings, 5)),
         )
 
     def _as_listed(self, series: Series) -> Series:
@@ -163,14 +173,16 @@ class Catalogue:
         return [cast(Header, self._records[row]) for row in rows]
 
 
-def _nothing_found(path: Path, skipped: list[Skipped]) -> str:
+def _nothing_found(path: Path, skipped: list[Skipped]) -> ImageError:
     damaged = next((file for file in skipped if file.damage), None)
     if damaged:
-        return f"{damaged.source} {damaged.damage}. Export or unpack the study again."
+        text = f"{damaged.source} {damaged.damage}. Export or unpack the study again."
+        return ImageError(text, damaged.code)
     endings = Counter(Path(file.source.name).suffix or "without ending" for file in skipped)
     kinds = ", ".join(f"{count} {ending}" for ending, count in endings.most_common(4))
     found = f"holds no images, only other files ({kinds})" if skipped else "is empty"
-    return f"{path} {found}. Give DICOM files, a zip of them, or a NIfTI, NRRD or MHA file."
+    remedy = "Give DICOM files, a zip of them, or a NIfTI, NRRD or MHA file."
+    return ImageError(f"{path} {found}. {remedy}", Reason.NOT_FOUND)
 
 
 def _identity(header: Header) -> tuple:
@@ -247,21 +259,11 @@ def _entry(parts: list[_Part], root: Path) -> Entry:
     )
 
 
-def _skipped_beside(
-    entries: list[Entry], skipped: list[Skipped]
-) -> dict[Path, tuple[int, tuple[str, ...]]]:
-    """Return, for the path of each study, the count of skipped files and the first warnings."""
+def _skipped_beside(entries: list[Entry], skipped: list[Skipped]) -> dict[Path, list[Skipped]]:
+    """Return the skipped files that lie under the path of each study."""
     inside: dict[Path, list[Skipped]] = {entry.path: [] for entry in entries}
     for file in skipped:
         for folder in inside if len(entries) == 1 else Path(str(file.source)).parents:
             if folder in inside:
                 inside[folder].append(file)
-    return {
-        path: (
-            len(files),
-            tuple(f"{file.source} {file.damage}; it was skipped." for file in files if file.damage)[
-                :5
-            ],
-        )
-        for path, files in inside.items()
-    }
+    return inside

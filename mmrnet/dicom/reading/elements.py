@@ -22,7 +22,9 @@ from pydicom.tag import BaseTag
 from pydicom.uid import DeflatedExplicitVRLittleEndian, ExplicitVRBigEndian
 from pydicom.valuerep import EXPLICIT_VR_LENGTH_32, STANDARD_VR
 
+from mmrnet.codes import Reason
 from mmrnet.dicom.reading import limits
+from mmrnet.errors import ImageError
 
 UNDEFINED_LENGTH = 0xFFFFFFFF
 _PIXEL_DATA = 0x7FE00010
@@ -238,5 +240,6 @@ def inflate(stream: IO[bytes]) -> io.BytesIO:
     inflater = zlib.decompressobj(-zlib.MAX_WBITS)
     data = inflater.decompress(stream.read(), limits.MAX_INFLATED_BYTES)
     if inflater.unconsumed_tail:
-        raise ValueError(f"it inflates past the limit of {limits.MAX_INFLATED_BYTES >> 30} GiB")
+        limit = limits.MAX_INFLATED_BYTES >> 30
+        raise ImageError(f"it inflates past the limit of {limit} GiB", Reason.TOO_LARGE)
     return io.BytesIO(data)

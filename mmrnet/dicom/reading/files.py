@@ -9,6 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from mmrnet.codes import Reason
 from mmrnet.dicom.reading import limits
 from mmrnet.errors import ImageError
 
@@ -47,6 +48,11 @@ class Skipped(NamedTuple):
     damage: str = ""
     series_uid: str = ""
     sop_uid: str = ""
+    is_too_large: bool = False
+
+    @property
+    def code(self) -> Reason:
+        return Reason.TOO_LARGE if self.is_too_large else Reason.UNREADABLE
 
 
 def brief(error: BaseException) -> str:
@@ -71,20 +77,22 @@ def list_files(path: Path, stamps: dict[str, int | None]) -> Iterator[Source | S
 
     `stamps` receives the stamp of each folder and zip, or None if it is too fresh to rely on.
     """
-    if not path.exists():
-        raise ImageError(f"{path} does not exist. Give a folder, a zip or an image file.")
+    if not path.is_dir() and not path.is_file():
+        fault = "is not a regular file" if path.exists() else "does not exist"
+        raise ImageError(
+            f"{path} {fault}. Give a folder, a zip or an image file.", Reason.NOT_FOUND
+        )
     if path.is_dir():
         found = _walk(path, stamps)
     elif path.name.upper() == "DICOMDIR":
         found = _walk(path.parent, stamps)
-    elif not path.is_file():
-        raise ImageError(f"{path} is not a regular file. Give a folder, a zip or an image file.")
     else:
         found = _expand(str(path), path.stat(), stamps, sniff=True)
     for count, item in enumerate(found, 1):
         if count > limits.MAX_FILES:
             raise ImageError(
-                f"{path} holds more than {limits.MAX_FILES:,} files. Give one of its folders."
+                f"{path} holds more than {limits.MAX_FILES:,} files. Give one of its folders.",
+                Reason.TOO_LARGE,
             )
         yield item
 
@@ -143,8 +151,8 @@ def _expand(
         return
     unpacked = sum(member.file_size for member in members)
     if unpacked > limits.MAX_ZIP_BYTES:
-        limit = limits.MAX_ZIP_BYTES >> 30
-        yield Skipped(file, f"unpacks to {unpacked >> 30} GiB, over the limit of {limit} GiB")
+        sizes = f"{unpacked >> 30} GiB, over the limit of {limits.MAX_ZIP_BYTES >> 30} GiB"
+        yield Skipped(file, f"unpacks to {sizes}", is_too_large=True)
     elif any(member.flag_bits & 1 for member in members):
         yield Skipped(file, "is protected by a password")
     else:

@@ -16,6 +16,7 @@ from pydicom import uid
 from pydicom.datadict import keyword_dict
 from pydicom.dataset import Dataset
 
+from mmrnet.codes import Message, Reason
 from mmrnet.dicom.reading import limits
 from mmrnet.dicom.reading.authorship import marks_own_result
 from mmrnet.dicom.reading.elements import (
@@ -29,6 +30,7 @@ from mmrnet.dicom.reading.elements import (
 )
 from mmrnet.dicom.reading.files import Skipped, Source, brief
 from mmrnet.dicom.reading.image_kind import ImageKind, image_kind
+from mmrnet.errors import ImageError
 
 _KEYWORDS = """
     ImageType SOPClassUID SOPInstanceUID StudyDate AcquisitionDateTime StudyTime AcquisitionTime
@@ -151,6 +153,14 @@ class Frame(NamedTuple):
     images_in_series: int | None
     scan_length_mm: float | None
 
+    @property
+    def damage_reason(self) -> Message:
+        """The `damage` with the file's name and a code."""
+        rows, columns, frames = self.layout[:3]
+        is_too_large = max(rows, columns) > limits.MAX_SIDE_PX or frames > limits.MAX_FRAMES
+        code = Reason.TOO_LARGE if is_too_large else Reason.UNREADABLE
+        return Message(code, f"{self.source} {self.damage}")
+
 
 class Header(NamedTuple):
     """One DICOM file. Only CT images have frames."""
@@ -167,6 +177,9 @@ def read_header(source: Source) -> Header | Skipped:
     with warnings.catch_warnings(action="ignore"):
         try:
             return _read(source, parsed)
+        except ImageError as error:
+            skipped = _unreadable(source, parsed, f"is refused: {error}")
+            return skipped._replace(is_too_large=error.code == Reason.TOO_LARGE)
         except Exception as error:  # pydicom and zipfile raise errors of many types on damage.
             return _unreadable(source, parsed, f"has an unreadable header ({brief(error)})")
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mmrnet.codes import Caution, Message
 from mmrnet.dicom.reading import geometry
 from mmrnet.dicom.reading.header import Frame
 from mmrnet.dicom.reading.phase_tags import TIMED_PHASES, phase_in_words
@@ -117,14 +118,14 @@ def _joined(run: list[Series], stacks: Sequence[Series]) -> Series:
     parts.sort(key=lambda one: (one.number or 0, one.id))
     names = [one.id for one in parts]
     lead = max(parts, key=lambda one: (one.phase != "unknown") + (one.phase in TIMED_PHASES))
+    note = f"Series {' and '.join(names)} are parts of one scan, and were joined."
     joined = replace(
         lead,
         id="+".join(names),
         parts=tuple(parts),
         problem=None,
         damaged=False,
-        incomplete=False,
-        notes=(f"Series {' and '.join(names)} are parts of one scan, and were joined.",),
+        notes=(Message(Caution.SERIES_CHOICE, note),),
     )
     # Passes that share a description are not trusted to be its phase, until they prove to be one.
     passes = {one.id for one in stacks if (one.uid, one.number) == (lead.uid, lead.number)}

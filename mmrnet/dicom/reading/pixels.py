@@ -11,6 +11,7 @@ from typing import IO, BinaryIO, cast
 import numpy as np
 from pydicom.encaps import generate_frames
 
+from mmrnet.codes import Reason
 from mmrnet.dicom.reading.compression import Decoded, decompress
 from mmrnet.dicom.reading.elements import inflate
 from mmrnet.dicom.reading.files import Source, brief
@@ -90,12 +91,13 @@ def _by_file(frames: Sequence[Frame]) -> list[list[int]]:
 @contextmanager
 def _refusing(frame: Frame) -> Iterator[None]:
     if frame.damage:
-        raise ImageError(f"{frame.source} {frame.damage}. {EXPORT_AGAIN}.")
+        code = Reason(frame.damage_reason.code)
+        raise ImageError(f"{frame.damage_reason}. {EXPORT_AGAIN}.", code)
     try:
         yield
     except Exception as error:  # Decoders and zipfile raise errors of many types on damage.
         message = f"{frame.source} cannot be decoded: {brief(error)}. {EXPORT_AGAIN}."
-        raise ImageError(message) from error
+        raise ImageError(message, Reason.UNREADABLE) from error
 
 
 def _stored(frames: Sequence[Frame], places: list[int]) -> Iterator[tuple[int, bytes]]:
@@ -142,7 +144,8 @@ def _frame_hu(frame: Frame, data: bytes) -> tuple[np.ndarray, bytes]:
     if frame.rescale is None and values.min() >= 0:
         raise ImageError(
             f"{frame.source} has no RescaleIntercept and no value below 0, so it is not in HU. "
-            f"{EXPORT_AGAIN} with its rescale tags."
+            f"{EXPORT_AGAIN} with its rescale tags.",
+            Reason.NOT_CT,
         )
     rescale = frame.rescale or (1.0, 0.0)
     hu = to_hu(values, *rescale)
@@ -150,7 +153,10 @@ def _frame_hu(frame: Frame, data: bytes) -> tuple[np.ndarray, bytes]:
     tagged = stored_values(tagged, bits=bits, high_bit=bits - 1, signed=signed)
     clear_padding(hu, to_hu(tagged, *rescale))
     if (rescale[0] != 1 or bits > 16) and hu.max() > _MAX_HU:
-        raise ImageError(f"{frame.source} reaches {hu.max():.3g}, which is not HU. {EXPORT_AGAIN}.")
+        raise ImageError(
+            f"{frame.source} reaches {hu.max():.3g}, which is not HU. {EXPORT_AGAIN}.",
+            Reason.NOT_CT,
+        )
     return hu, decoded.settings
 
 
@@ -167,5 +173,6 @@ def _check_odd_slices(stack: np.ndarray, encodings: list[object], frames: Sequen
             if np.abs(odd - first).mean() > 2 * np.abs(first - second).mean() + 20:
                 raise ImageError(
                     f"{frames[place].source} differs from its neighbours in encoding and in "
-                    f"values, so its header is probably damaged. {EXPORT_AGAIN}."
+                    f"values, so its header is probably damaged. {EXPORT_AGAIN}.",
+                    Reason.UNREADABLE,
                 )

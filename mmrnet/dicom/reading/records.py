@@ -20,8 +20,7 @@ def read_record(file: Source | Skipped) -> Record:
 
 def record_version() -> str:
     """Return a digest of the code that makes records, so that no change to it is overlooked."""
-    names = "authorship elements header image_kind limits phase records volume_files"
-    code = b"".join(Path(__file__).with_stem(name).read_bytes() for name in names.split())
+    code = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
     return hashlib.sha256(code).hexdigest()[:16]
 
 

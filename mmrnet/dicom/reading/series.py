@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from mmrnet.codes import Caution, Message, Reason
 from mmrnet.dicom.reading import geometry, limits
 from mmrnet.dicom.reading.header import Frame, Header, SeriesTags
 from mmrnet.dicom.reading.image_kind import ImageKind
@@ -47,8 +48,6 @@ class Series:
         Why the series cannot be read, or None.
     damaged
         True if it has a problem but is a real scan, which must not be passed over in silence.
-    incomplete
-        True if its problem is that images are missing.
     images, images_listed
         How many images share its series UID, and how many a DICOMDIR lists, or 0.
     scout_heights_mm
@@ -82,13 +81,12 @@ class Series:
     phase_evidence: str = "the tags do not say"
     phase_is_named: bool = False
     phantom: bool = False
-    problem: str | None = None
+    problem: Message | None = None
     damaged: bool = False
-    incomplete: bool = False
     images: int = 0
     images_listed: int = 0
     scout_heights_mm: tuple[float, ...] = ()
-    notes: tuple[str, ...] = ()
+    notes: tuple[Message, ...] = ()
     frames: tuple[Frame, ...] = field(default=(), repr=False)
     parts: tuple["Series", ...] = field(default=(), repr=False)
 
@@ -108,10 +106,13 @@ class Series:
         depths = geometry.depths_of([frame, *self.frames], geometry.axes_of([first])[2])
         return bool(0.8 < np.abs(depths[1:] - depths[0]).min() / (self.step_mm or 1) < 1.2)
 
-    def with_damage(self, problem: str, *, incomplete: bool = False) -> "Series":
-        if self.problem:
-            return self
-        return replace(self, problem=problem, damaged=True, incomplete=incomplete)
+    @property
+    def incomplete(self) -> bool:
+        """Whether its problem is that images are missing."""
+        return self.problem is not None and self.problem.code == Reason.INCOMPLETE
+
+    def with_damage(self, problem: Message) -> "Series":
+        return self if self.problem else replace(self, problem=problem, damaged=True)
 
 
 def build_series(headers: Sequence[Header]) -> tuple[Series, ...]:
@@ -166,14 +167,14 @@ def _series_of(headers: list[Header], name: str) -> Iterator[Series]:
     others = len(frames) - len(slices) + len(strays) + sum(not h.frames for h in headers)
     notes = []
     if others:
-        notes.append(
-            f"Dropped {others} image(s) of series {name}: a localiser, or without a place in "
-            "the stack."
-        )
+        text = f"Dropped {others} image(s) of series {name} that do not fit it, such as localisers."
+        notes.append(Message(Caution.IMAGES_SKIPPED, text))
     if copies:
-        notes.append(f"Dropped {copies} repeated copies of slices of series {name}.")
+        text = f"Dropped {copies} repeated copies of slices of series {name}."
+        notes.append(Message(Caution.IMAGES_SKIPPED, text))
     if len(kept) > 1:
-        notes.append(f"Series {name} holds {len(kept)} separate stacks; one is read.")
+        text = f"Series {name} holds {len(kept)} separate stacks; one is read."
+        notes.append(Message(Caution.SERIES_CHOICE, text))
     suffixes = [stack[0].acquisition for stack in kept]
     if None in suffixes or len(set(suffixes)) < len(kept):
         suffixes = list(range(1, len(kept) + 1))
@@ -193,7 +194,9 @@ def _series_of(headers: list[Header], name: str) -> Iterator[Series]:
         misfit = next((frame for frame in strays if _is_misfit(frame, series)), None)
         if misfit:
             series = series.with_damage(
-                f"{misfit.source} {misfit.damage or 'differs in size or pixel spacing'}"
+                misfit.damage_reason
+                if misfit.damage
+                else Message(Reason.GEOMETRY, f"{misfit.source} differs in size or pixel spacing")
             )
         yield series
 
@@ -228,17 +231,20 @@ def _parallel_sets(frames: list[Frame]) -> list[list[Frame]]:
     return sets
 
 
-def _why_no_stack(modality: str, frames: list[Frame], slices: list[Frame]) -> str:
+def _why_no_stack(modality: str, frames: list[Frame], slices: list[Frame]) -> Message:
     if modality != "CT":
-        return f"it is {modality or 'of no stated modality'}, not CT"
+        return Message(Reason.NOT_CT, f"it is {modality or 'of no stated modality'}, not CT")
     if not frames:
-        return "it is a report or a screenshot"
+        return Message(Reason.NO_USABLE_SERIES, "it is a report or a screenshot")
     if slices:
         same = len({frame.position for frame in slices}) == 1
-        return f"its {len(slices)} images {'lie at one position' if same else 'form no stack'}"
+        fault = "lie at one position" if same else "form no stack"
+        return Message(Reason.GEOMETRY, f"its {len(slices)} images {fault}")
     if any(map(_is_picture, frames)):
-        return "it is a scout (localiser) or a screenshot"
-    return "its images lack a usable position, orientation or pixel spacing"
+        return Message(Reason.NO_USABLE_SERIES, "it is a scout (localiser) or a screenshot")
+    return Message(
+        Reason.GEOMETRY, "its images lack a usable position, orientation or pixel spacing"
+    )
 
 
 def _described(name: str, tags: SeriesTags) -> Series:
@@ -282,43 +288,55 @@ def with_stack(series: Series, frames: list[Frame]) -> Series:
         coverage_mm=float(np.ptp(depths)) + (step or 0),
         time_s=min((frame.time for frame in frames if frame.time is not None), default=None),
     )
-    if all(frame.not_hu for frame in frames):
-        return replace(series, problem=f"its values are not HU but of {middle.not_hu}")
-    if any(_PROJECTIONS.search(part) for part in terms):
-        return replace(series, problem="it holds projections or renderings, not slices")
-    if len(steps) and np.ptp(depths) <= geometry.SAME_POSITION_MM:
-        return replace(series, problem=f"its {len(frames)} images lie at one position")
-    if not len(steps) and not (step and step <= limits.MAX_SPACING_MM):
-        return replace(series, problem="it is one image of unknown thickness")
+    if problem := _why_no_volume(frames, depths, step):
+        return replace(series, problem=problem)
     if damage := _damage(frames, depths):
         return series.with_damage(damage)
-    if gap := geometry.find_gap(frames, depths):
-        return series.with_damage(gap, incomplete=True)
-    if misplaced := geometry.find_misplaced(frames):
-        return series.with_damage(misplaced)
     grid = geometry.plan_grid(frames)
-    notes = [*series.notes, *grid.notes]
+    notes = [*series.notes, *(Message(Caution.RESAMPLED, note) for note in grid.notes)]
     if any(frame.layout.lossy for frame in frames):
-        notes.append("The images are marked as stored with lossy compression.")
+        text = "The images are marked as stored with lossy compression."
+        notes.append(Message(Caution.LOSSY, text))
     if len(frames) == 1:
-        notes.append("The series is a single slice.")
+        notes.append(Message(Caution.MAY_BE_INCOMPLETE, "The series is a single slice."))
     series = replace(series, notes=tuple(notes))
     too_large = limits.size_problem(grid.shape_zyx)
-    return series.with_damage(too_large) if too_large else series
+    return series.with_damage(Message(Reason.TOO_LARGE, too_large)) if too_large else series
 
 
-def _damage(frames: list[Frame], depths: np.ndarray) -> str | None:
+def _why_no_volume(frames: list[Frame], depths: np.ndarray, step: float | None) -> Message | None:
+    """Say why a stack is something other than a CT volume."""
+    middle = frames[len(frames) // 2]
+    if all(frame.not_hu for frame in frames):
+        return Message(Reason.NOT_CT, f"its values are not HU but of {middle.not_hu}")
+    if any(_PROJECTIONS.search(part) for part in middle.image_type):
+        return Message(Reason.NO_USABLE_SERIES, "it holds projections or renderings, not slices")
+    if len(frames) > 1 and np.ptp(depths) <= geometry.SAME_POSITION_MM:
+        return Message(Reason.GEOMETRY, f"its {len(frames)} images lie at one position")
+    if len(frames) == 1 and not (step and step <= limits.MAX_SPACING_MM):
+        return Message(Reason.GEOMETRY, "it is one image of unknown thickness")
+    return None
+
+
+def _damage(frames: list[Frame], depths: np.ndarray) -> Message | None:
+    """Say what is wrong with a stack that is meant to be a CT volume."""
     for frame in frames:
-        if frame.damage or frame.not_hu:
-            return f"{frame.source} {frame.damage or 'is not in HU'}"
+        if frame.damage:
+            return frame.damage_reason
+        if frame.not_hu:
+            return Message(Reason.NOT_CT, f"{frame.source} is not in HU")
     steps = np.diff(depths)
     if len(steps) and steps.min() <= geometry.SAME_POSITION_MM:
         at = int(steps.argmin())
-        return (
+        return Message(
+            Reason.GEOMETRY,
             f"{frames[at].source} and {frames[at + 1].source.name} are different images at "
-            f"position {depths[at]:.1f} mm, and nothing tells which pass each belongs to"
+            f"position {depths[at]:.1f} mm, and nothing tells which pass each belongs to",
         )
-    return None
+    if gap := geometry.find_gap(frames, depths):
+        return Message(Reason.INCOMPLETE, gap)
+    misplaced = geometry.find_misplaced(frames)
+    return Message(Reason.GEOMETRY, misplaced) if misplaced else None
 
 
 def _is_misfit(stray: Frame, series: Series) -> bool:

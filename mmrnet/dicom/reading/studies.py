@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mmrnet.codes import Message
 from mmrnet.dicom.reading.header import Header
 from mmrnet.dicom.reading.series import Series, build_series
 
@@ -46,7 +47,7 @@ class Study:
     age_years: float | None = None
     description: str = ""
     skipped_files: int = 0
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Message, ...] = ()
 
     def __str__(self) -> str:
         return f"study {self.key} in {self.path}"

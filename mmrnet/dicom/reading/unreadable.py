@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain, product
 
+from mmrnet.codes import Caution, Message, Reason
 from mmrnet.dicom.reading import geometry
 from mmrnet.dicom.reading.files import Skipped
 from mmrnet.dicom.reading.header import Header
@@ -54,15 +55,20 @@ class Suspects:
         folders = sorted({frame.source.folder for frame in series.frames})
         if file := self._by_series.get(series.uid) or self._neighbour(series, folders):
             damage = file.damage or "is empty or no longer DICOM"
-            return series.with_damage(f"{file.source} {damage}")
+            return series.with_damage(Message(file.code, f"{file.source} {damage}"))
         keys = product(folders, {series.uid, study_uid}) if series.slices > 2 else ()
         loners = {h.source: h for key in keys for h in self._loners.get(key, ())}
         notes = list(series.notes)
         for source, header in sorted(loners.items()):
             if _belongs(header, series):
-                return series.with_damage(f"{source} fits the series but its identifiers differ")
+                return series.with_damage(
+                    Message(
+                        Reason.UNREADABLE, f"{source} fits the series but its identifiers differ"
+                    )
+                )
             if _is_doubtful(header, series):
-                notes.append(f"Dropped {source}, which may be a slice with a damaged header.")
+                text = f"Dropped {source}, which may be a slice with a damaged header."
+                notes.append(Message(Caution.IMAGES_SKIPPED, text))
         return replace(series, notes=tuple(notes))
 
     def _neighbour(self, series: Series, folders: list[str]) -> Skipped | None:

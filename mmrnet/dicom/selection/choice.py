@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, PositiveFloat, field_validator
 
+from mmrnet.codes import Caution, Message, Reason
 from mmrnet.dicom.reading.hounsfield import is_plainly_hu
 from mmrnet.dicom.reading.image_kind import ROUTINE_KEV, image_kind, unsuitable
 from mmrnet.dicom.reading.pixels import EXPORT_AGAIN
@@ -37,7 +38,6 @@ _SHARP_KERNEL = re.compile(
 CROPPED = "cropped"
 _WHOLE_TRUNK_MM = 320
 SHORT_STRETCH_MM = 80
-_NOT_ASKED_FOR = "another series was asked for"
 
 
 class SelectionRules(BaseModel, frozen=True, extra="forbid", coerce_numbers_to_str=True):
@@ -85,7 +85,7 @@ class Choice:
 
     series: Series
     reasons: tuple[str, ...]
-    warnings: tuple[str, ...]
+    warnings: tuple[Message, ...]
     passed_over: dict[str, str]
     assessed: tuple[Series, ...]
 
@@ -99,6 +99,9 @@ class _Contest:
         self.passed_over: dict[str, str] = {}
         self.reasons: list[str] = []
         self.warnings = list(study.warnings)
+
+    def warn(self, code: Caution, text: str) -> None:
+        self.warnings.append(Message(code, text))
 
     def require(self, objection: Callable[[Series], str | None]) -> None:
         self.passed_over |= {one.id: why for one in self.left if (why := objection(one))}
@@ -136,6 +139,7 @@ def choose_series(
     contest = _Contest(study)
     if series is not None:
         _keep_named(contest, study, str(series))
+    asked = contest.left
     contest.require(lambda one: None if one.damaged else one.problem)
     if series is None:
         contest.require(lambda one: _excluded(one, rules) if one.frames else None)
@@ -145,13 +149,15 @@ def choose_series(
         contest.require(lambda one: _other_kind(one, rules))
     contest.require(_other_units)
     if not contest.left:
-        raise ImageError(_nothing_usable(study, contest.passed_over))
+        raise _nothing_usable(study, asked, contest.passed_over)
     partial = {
         one.id: why for one in contest.left if (why := shortfall(one, study.series, rules.region))
     }
     if not is_cropped:
         contest.left = [
-            one.with_damage(partial[one.id], incomplete=True) if one.id in partial else one
+            one.with_damage(Message(Reason.INCOMPLETE, partial[one.id]))
+            if one.id in partial
+            else one
             for one in contest.left
         ]
     candidates = contest.left
@@ -167,31 +173,44 @@ def choose_series(
             missing,
         )
     if best.id in partial:
-        contest.warnings.append(f"Series {best.id} is cropped on purpose: {partial[best.id]}.")
+        contest.warn(
+            Caution.MAY_BE_INCOMPLETE,
+            f"Series {best.id} is cropped on purpose: {partial[best.id]}.",
+        )
     if best.problem:
         intact = [one.id for one in study.series if not one.problem and one.slices > 2]
         other = f", or choose another with --series ({', '.join(intact[:8])})" if intact else ""
         message = f"Series {best.id} of {study} is refused: {best.problem}. {EXPORT_AGAIN}{other}."
-        raise IncompleteError(message, missing) if best.incomplete else ImageError(message)
+        if best.incomplete:
+            raise IncompleteError(message, missing)
+        raise ImageError(message, Reason(best.problem.code))
     if series is None and rules.region == "abdomen" and cuts_off_trunk(best):
         raise ImageError(
             f"Series {best.id} of {study} is a small field of {best.field_mm:.0f} mm that cuts off "
-            f"both sides of the body. Give the full field, or read it with --series {best.id}."
+            f"both sides of the body. Give the full field, or read it with --series {best.id}.",
+            Reason.NO_USABLE_SERIES,
         )
     if objection := unsuitable(best.kind, best.kev):
-        contest.warnings.append(f"Series {best.id} is read as asked, though {objection}.")
+        contest.warn(
+            Caution.PIXEL_VALUES, f"Series {best.id} is read as asked, though {objection}."
+        )
     elif best.kev:
-        contest.warnings.append(
+        contest.warn(
+            Caution.PIXEL_VALUES,
             f"Series {best.id} is monoenergetic, at {best.kev:g} keV, and stands in for "
-            "conventional slices."
+            "conventional slices.",
         )
     if best.plane != "axial":
-        contest.warnings.append(f"Series {best.id} is {best.plane}, not axial.")
+        contest.warn(Caution.SERIES_CHOICE, f"Series {best.id} is {best.plane}, not axial.")
     if not best.original:
-        contest.warnings.append(f"Series {best.id} is derived from other images, not original.")
+        contest.warn(
+            Caution.SERIES_CHOICE, f"Series {best.id} is derived from other images, not original."
+        )
     is_other_phase = best.phase not in (rules.phase, "enhanced", "unknown")
     if series is None and is_other_phase and rules.phase != "any":
-        contest.warnings.append(f"No {rules.phase} series was found; this one is {best.phase}.")
+        contest.warn(
+            Caution.SERIES_CHOICE, f"No {rules.phase} series was found; this one is {best.phase}."
+        )
     return Choice(
         series=best,
         reasons=tuple(contest.reasons) or ("it is the only usable CT series",),
@@ -222,7 +241,7 @@ def _stub_of_wanted_phase(
         is_stub = one.coverage_mm < min(best.coverage_mm / 4, SHORT_STRETCH_MM)
         if is_stub and is_stand_in and phase == rules.phase:
             problem = f"it is {phase}, and covers only {one.coverage_mm:.0f} mm"
-            return one.with_damage(problem, incomplete=True)
+            return one.with_damage(Message(Reason.INCOMPLETE, problem))
     return None
 
 
@@ -230,8 +249,10 @@ def _keep_named(contest: _Contest, study: Study, name: str) -> None:
     named = {one.id for one in study.series if name in (one.id, one.uid, one.id.split(".")[0])}
     if not name or not named:
         listed = ", ".join(one.id for one in study.series)
-        raise ImageError(f"There is no series {name!r} in {study}. Choose one of {listed}.")
-    contest.require(lambda one: None if one.id in named else _NOT_ASKED_FOR)
+        raise ImageError(
+            f"There is no series {name!r} in {study}. Choose one of {listed}.", Reason.NOT_FOUND
+        )
+    contest.require(lambda one: None if one.id in named else "another series was asked for")
     contest.reasons.append("it was asked for")
 
 
@@ -261,13 +282,14 @@ def _other_units(series: Series) -> str | None:
     return "its units are unspecified (rescale type 'US'), and its values are not HU"
 
 
-def _nothing_usable(study: Study, passed_over: dict[str, str]) -> str:
+def _nothing_usable(study: Study, asked: list[Series], passed_over: dict[str, str]) -> ImageError:
     if not any(one.modality == "CT" for one in study.series):
         kinds = ", ".join(sorted({one.modality or "unnamed" for one in study.series}))
         kinds = kinds.replace("PT", "PET (PT)") if "PT" in kinds.split(", ") else kinds
-        return f"There is no CT in {study}, only {kinds}. Give a CT study."
+        return ImageError(
+            f"There is no CT in {study}, only {kinds}. Give a CT study.", Reason.NOT_CT
+        )
     ct = [one for one in study.series if one.modality == "CT"]
-    asked = [one for one in study.series if passed_over[one.id] != _NOT_ASKED_FOR]
     shown = ct if len(asked) == len(study.series) else asked
     shown.sort(key=lambda one: not one.frames)
     found = "; ".join(f"series {one.id}: {passed_over[one.id]}" for one in shown[:4])
@@ -275,7 +297,9 @@ def _nothing_usable(study: Study, passed_over: dict[str, str]) -> str:
     remedy = "Give a stack of CT slices in HU."
     if any(unsuitable(one.kind, one.kev) and not one.problem for one in shown):
         remedy = "Give the conventional slices, or name a series with --series to read it anyway."
-    return f"No series of {study} can be read ({found}{more}). {remedy}"
+    codes = {one.problem.code if one.problem else Reason.NO_USABLE_SERIES for one in shown}
+    code = Reason(codes.pop()) if len(codes) == 1 else Reason.NO_USABLE_SERIES
+    return ImageError(f"No series of {study} can be read ({found}{more}). {remedy}", code)
 
 
 def _prefer_full_field(contest: _Contest, enough_mm: float) -> None:
@@ -354,9 +378,10 @@ def _rank(contest: _Contest, rules: SelectionRules) -> None:
             f"it comes where the {rules.phase} phase usually does",
             f"by its order it is less likely to be {rules.phase}",
         )
-        contest.warnings.append(
+        contest.warn(
+            Caution.SERIES_CHOICE,
             f"The phase is a toss-up: neither tags nor images tell which of series "
-            f"{', '.join(rivals)} is {rules.phase}. Check, and choose with --series."
+            f"{', '.join(rivals)} is {rules.phase}. Check, and choose with --series.",
         )
 
     def misfit(one: Series) -> float:

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from mmrnet.codes import Reason
 from mmrnet.dicom.reading import limits
 from mmrnet.dicom.reading.files import Source, brief
 from mmrnet.dicom.reading.geometry import LPS_TO_RAS
 from mmrnet.dicom.volume_files.geometry import forms_fault, grid_fault
-from mmrnet.errors import RunError
+from mmrnet.errors import ImageError, RunError
 from mmrnet.extras import require
 
 NIFTI_ENDINGS = (".nii", ".nii.gz")
@@ -48,30 +49,32 @@ class VolumeFile:
 
 
 @contextmanager
-def as_value_error() -> Iterator[None]:
-    """Turn whatever opening or loading raises into a `ValueError` that says what is wrong."""
+def as_image_error() -> Iterator[None]:
+    """Turn any failure to open or load a file into an `ImageError` that says what is wrong."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
+    except ImageError:
+        raise
     except RunError as error:  # One stray file of a format that needs an extra stops nothing else.
-        raise ValueError(str(error)) from None
+        raise ImageError(str(error), Reason.UNREADABLE) from None
     except Exception as error:  # nibabel, ITK and gzip raise errors of many types on damage.
-        if type(error) is ValueError:
-            raise
-        raise ValueError(f"it is damaged ({brief(error)})") from error
+        raise ImageError(f"it is damaged ({brief(error)})", Reason.UNREADABLE) from error
 
 
 def open_volume_file(file: Source) -> VolumeFile:
     is_nifti = file.name.lower().endswith(NIFTI_ENDINGS)
     opened = _open_nifti(file) if is_nifti else _open_with_itk(Path(file.path))
     if too_large := limits.size_problem([*opened.shape[:2], opened.shape[2] * opened.layers]):
-        raise ValueError(too_large)
+        raise ImageError(too_large, Reason.TOO_LARGE)
     return opened
 
 
 def _three_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     if len(shape) < 3 or min(shape) < 1 or any(side != 1 for side in shape[3:]):
-        raise ValueError(f"it is {len(shape)}-D ({' × '.join(map(str, shape))}), not one volume")
+        raise ImageError(
+            f"it is {len(shape)}-D ({' × '.join(map(str, shape))}), not one volume", Reason.GEOMETRY
+        )
     return shape[:3]
 
 
@@ -90,17 +93,17 @@ def _open_nifti(file: Source) -> VolumeFile:
     with open_stream() as stream:  # Unchecked, because the checks turn a spacing of 0 into 1.
         header: Any = kind(stream.read(kind.template_dtype.itemsize), check=False)
     if header["magic"].item() not in (b"n+1", b"n+2"):
-        raise ValueError("it is not a NIfTI file")
+        raise ImageError("it is not a NIfTI file", Reason.UNREADABLE)
     dtype, shape = header.get_data_dtype(), _three_axes(header.get_data_shape())
     if dtype.kind not in "iuf":
-        raise ValueError("its voxels are colours or vectors, not single numbers")
+        raise ImageError("its voxels are colours or vectors, not single numbers", Reason.NOT_CT)
 
     def load(slices: int) -> np.ndarray:
         values = np.empty((slices, shape[1], shape[0], 1), dtype)
         with open_stream() as stream:
             stream.read(max(header.get_data_offset(), header.single_vox_offset))
             if any(stream.readinto(plane.view(np.uint8)) < plane.nbytes for plane in values):
-                raise ValueError("it is cut short")
+                raise ImageError("it is cut short", Reason.UNREADABLE)
             stream.read(1)  # The gzip checksum is tested on reaching the end.
         slope, intercept = header.get_slope_inter()
         if slope in (None, 1) and not intercept:

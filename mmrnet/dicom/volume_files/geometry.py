@@ -4,8 +4,10 @@ from itertools import product
 
 import numpy as np
 
+from mmrnet.codes import Reason
 from mmrnet.dicom.reading import limits
 from mmrnet.dicom.reading.hounsfield import AIR_HU
+from mmrnet.errors import ImageError
 
 _SAME_PLACE_MM = 1.0
 _SAME_AXIS = 2e-3  # A qform's quaternion, in float32, is good to about 1e-3.
@@ -87,7 +89,7 @@ def without_shear(hu: np.ndarray, affine: np.ndarray) -> tuple[np.ndarray, np.nd
     start = np.floor(places.min(axis=0) + 1e-3)
     width, height, depth = (np.ceil(places.max(axis=0) - start - 1e-3).astype(int) + 1).tolist()
     if too_large := limits.size_problem((width, height, depth)):
-        raise ValueError(too_large)
+        raise ImageError(too_large, Reason.TOO_LARGE)
     result = np.empty((depth, height, width), hu.dtype)
     for z, plane in enumerate(hu.T):
         move = np.column_stack([to_square[:2, :2], z * to_square[:2, 2] - start[:2]])

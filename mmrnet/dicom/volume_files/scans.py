@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mmrnet.codes import Caution, Message, Reason
 from mmrnet.dicom.reading.files import Source
 from mmrnet.dicom.reading.geometry import plane_of
 from mmrnet.dicom.reading.hounsfield import AIR_HU, clear_padding, compact, rescale_fault
@@ -13,7 +14,7 @@ from mmrnet.dicom.volume_files.formats import (
     ENDINGS,
     NIFTI_ENDINGS,
     VolumeFile,
-    as_value_error,
+    as_image_error,
     open_volume_file,
 )
 from mmrnet.dicom.volume_files.geometry import shear_deg, slice_axis, without_shear
@@ -35,13 +36,10 @@ def is_nifti(path: Path) -> bool:
 def describe_volume_file(file: Source) -> Series:
     """Return the file's one series, from its header."""
     try:
-        with as_value_error():
+        with as_image_error():
             opened = _open_scan(file)
-    except ValueError as error:
-        return Series(id="1", description=file.name, problem=str(error))
-    if opened.geometry_fault:
-        problem = f"{opened.geometry_fault}; convert it again from the DICOM study"
-        return Series(id="1", description=file.name, problem=problem)
+    except ImageError as error:
+        return Series(id="1", description=file.name, problem=error.reason)
     axis = slice_axis(opened.affine)
     normal = np.cross(*np.delete(opened.affine[:3, :3], axis, axis=1).T)
     step = float(abs(opened.affine[:3, axis] @ normal) / np.linalg.norm(normal))
@@ -58,28 +56,29 @@ def describe_volume_file(file: Source) -> Series:
         step_mm=step,
         coverage_mm=step * opened.shape[axis],
         phantom=PHANTOM_MARK in text,
-        notes=(note,) if shear else (),
+        notes=(Message(Caution.RESAMPLED, note),) if shear else (),
     )
 
 
 def read_volume_file(file: Source) -> tuple[np.ndarray, np.ndarray]:
     """Return HU as [x, y, z], and the affine from voxel to RAS mm. A shear is resampled away."""
     try:
-        with as_value_error():
+        with as_image_error():
             opened = _open_scan(file)
-            if opened.geometry_fault:
-                raise ValueError(opened.geometry_fault)
             values = opened.load(opened.shape[2])[..., 0]
         hu, affine = _as_hu(values, slice_axis(opened.affine)).T, opened.affine
         return without_shear(hu, affine) if shear_deg(affine, hu.shape) else (hu, affine)
-    except ValueError as error:
-        raise ImageError(f"{file} cannot be read: {error}. {_REMEDY}") from error
+    except ImageError as error:
+        raise ImageError(f"{file} cannot be read: {error}. {_REMEDY}", error.code) from error
 
 
 def _open_scan(file: Source) -> VolumeFile:
     opened = open_volume_file(file)
     if opened.layers > 1:
-        raise ValueError("its voxels are colours or vectors, not HU")
+        raise ImageError("its voxels are colours or vectors, not HU", Reason.NOT_CT)
+    if opened.geometry_fault:
+        fault = f"{opened.geometry_fault}; convert it again from the DICOM study"
+        raise ImageError(fault, Reason.GEOMETRY)
     return opened
 
 
@@ -88,14 +87,15 @@ def _as_hu(values: np.ndarray, axis: int) -> np.ndarray:
     if values.dtype.kind == "f":
         np.nan_to_num(values, copy=False, nan=AIR_HU, posinf=np.inf)
     low, high = float(values.min()), float(values.max())
+    span = f"its values run from {low:g} to {high:g}"
     if low == 0 and 0 < high <= 255 and (values == 0).mean() > 0.5:
-        raise ValueError(f"its values run from 0 to {high:g}, so it is a mask and not raw HU")
+        raise ImageError(f"{span}, so it is a mask and not raw HU", Reason.NOT_CT)
     # A scan holds air or at least fat, and tissue. A window or a mask leaves a narrower range.
     if low > -200 or not -100 < high < 1e6 or (low > -500 and (values == low).mean() > 0.1):
-        raise ValueError(f"its values run from {low:g} to {high:g}, so they are not raw HU")
+        raise ImageError(f"{span}, so they are not raw HU", Reason.NOT_CT)
     np.maximum(values, AIR_HU, out=values)
     for plane in np.moveaxis(values, 2 - axis, 0):
         clear_padding(plane, np.empty(0))
     if fault := rescale_fault(values):
-        raise ValueError(f"its values are not raw HU: {fault}")
+        raise ImageError(f"its values are not raw HU: {fault}", Reason.NOT_CT)
     return compact(values)
