@@ -34,6 +34,13 @@ def test_imports_point_one_way():
                 assert package != "mmrnet" or layer not in LAYERS[own + 1 :], f"{file}: {name}"
 
 
+def test_reading_dicom_needs_no_other_part_of_its_package():
+    for file in PACKAGE.glob("dicom/reading/*.py"):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("mmrnet.dicom"):
+                assert node.module.startswith("mmrnet.dicom.reading"), f"{file}: {node.module}"
+
+
 def test_the_first_layers_and_the_command_load_no_torch():
     light = "; ".join(f"from mmrnet.{layer} import *" for layer in [*LAYERS[:5], "cli"])
     code = f"{light}; import sys; sys.exit('torch' in sys.modules)"

@@ -20,9 +20,9 @@ from mmrnet.dicom import (
     find_study,
     iter_studies,
 )
-from mmrnet.dicom.selection.choice import SHORT_STRETCH_MM
-from mmrnet.dicom.selection.completeness import shortfall
+from mmrnet.dicom.selection.completeness import missing_part
 from mmrnet.dicom.selection.region import SMALL_FIELD_MM
+from mmrnet.dicom.selection.rules import SHORT_STRETCH_MM
 from mmrnet.errors import ImageError
 from mmrnet.model.cases import Case, Listing
 from mmrnet.progress import Progress
@@ -135,20 +135,20 @@ def _acquisition(series: Series | None) -> dict[str, str]:
 
 
 def _series_to_read(study: Study, rules: SelectionRules) -> Series:
-    """Return the series that will be read, or one that is listed in just the same way."""
+    """Return the series that will be read, or another with the same thickness and scanner."""
     stacks = [one for one in study.series if one.frames and (one.damaged or not one.problem)]
     axial = [one for one in stacks if one.plane == "axial"] or stacks
     may_be_refused = any(one.damaged or one.field_mm < SMALL_FIELD_MM for one in axial)
     are_alike = all(_acquisition(one) == _acquisition(axial[0]) for one in axial)
     if are_alike and not may_be_refused and not _may_be_partial(axial, study, rules):
-        # Telling phases and regions apart can take pixels.
+        # Telling phases and regions apart reads pixels, and would not change the listing.
         rules = rules.model_copy(update={"phase": "any", "region": "any"})
     return choose_series(study, rules).series
 
 
 def _may_be_partial(stacks: list[Series], study: Study, rules: SelectionRules) -> bool:
     return any(
-        one.coverage_mm < SHORT_STRETCH_MM or shortfall(one, study.series, rules.region)
+        one.coverage_mm < SHORT_STRETCH_MM or missing_part(one, study.series, rules.region)
         for one in stacks
     )
 

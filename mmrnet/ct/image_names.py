@@ -3,7 +3,7 @@
 import numpy as np
 
 from mmrnet.ct.steps import Scan
-from mmrnet.dicom.reading.geometry import axes_of, depths_of
+from mmrnet.dicom.reading.geometry import axes_of, slice_locations
 from mmrnet.dicom.reading.series import Series
 
 __all__ = ["image_names"]
@@ -13,7 +13,7 @@ def image_names(series: Series, scan: Scan) -> tuple[str, ...]:
     """Return the series and image number of the image nearest to the middle of each slice."""
     frames = [(part, frame) for part in series.parts or (series,) for frame in part.frames]
     normal = axes_of([frames[0][1]])[2]
-    depths_mm = depths_of([frame for _, frame in frames], normal)
+    depths_mm = slice_locations([frame for _, frame in frames], normal)
     depth, height, width = scan.voxels.shape
     middles = [[(width - 1) / 2, (height - 1) / 2, z, 1] for z in range(depth)]
     wanted_mm = (middles @ scan.affine[:3].T * [-1, -1, 1]) @ normal

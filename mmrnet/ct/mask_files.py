@@ -10,8 +10,8 @@ import numpy as np
 from mmrnet.codes import Reason
 from mmrnet.ct.masks import Mask, Segment, choose_segment
 from mmrnet.dicom import Study
-from mmrnet.dicom.reading.files import Source
-from mmrnet.dicom.volume_files.formats import ENDINGS, as_image_error, open_volume_file
+from mmrnet.dicom.reading.files import VOLUME_ENDINGS, Source
+from mmrnet.dicom.volume_files.formats import as_image_error, open_volume_file
 from mmrnet.errors import ImageError
 
 __all__ = ["is_mask", "read_mask"]
@@ -28,7 +28,7 @@ def read_mask(path: str | os.PathLike[str], segment: str | int | None = None) ->
         If the file is not a mask, has no geometry, or has several segments and none is named.
     """
     path = Path(path)
-    if not path.is_file() or not path.name.lower().endswith(ENDINGS):
+    if not path.is_file() or not path.name.lower().endswith(VOLUME_ENDINGS):
         fault = "is not in a supported format" if path.exists() else "does not exist"
         raise ImageError(
             f"The mask {path} {fault}. Give a NIfTI, NRRD or MHA file.", Reason.ANNOTATION
@@ -60,7 +60,7 @@ def read_mask(path: str | os.PathLike[str], segment: str | int | None = None) ->
 
 def is_mask(study: Study) -> bool:
     """Tell whether a study is really a volume file of labels. A damaged file is not one."""
-    if not (study.member or study.path.name).lower().endswith(ENDINGS):
+    if not (study.member or study.path.name).lower().endswith(VOLUME_ENDINGS):
         return False
     try:
         with as_image_error():

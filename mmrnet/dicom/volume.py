@@ -6,17 +6,18 @@ from pathlib import Path
 import numpy as np
 
 from mmrnet.codes import Caution, Message, Reason
+from mmrnet.dicom.finding import find_studies
 from mmrnet.dicom.reading.files import Source
-from mmrnet.dicom.reading.finding import find_studies
 from mmrnet.dicom.reading.geometry import plan_grid, resample
 from mmrnet.dicom.reading.hounsfield import rescale_fault
 from mmrnet.dicom.reading.phase_tags import TIMED_PHASES
 from mmrnet.dicom.reading.pixels import EXPORT_AGAIN, read_stack
 from mmrnet.dicom.reading.series import Series
 from mmrnet.dicom.reading.studies import Study
-from mmrnet.dicom.selection.choice import DEFAULT_RULES, Choice, SelectionRules, choose_series
-from mmrnet.dicom.selection.enhancement import Enhancement, measure, spread_over
+from mmrnet.dicom.selection.choice import Choice, choose_series
+from mmrnet.dicom.selection.enhancement import Enhancement, measure, sample_indices
 from mmrnet.dicom.selection.phase_choice import with_image_evidence, with_phase_as_read
+from mmrnet.dicom.selection.rules import DEFAULT_RULES, SelectionRules
 from mmrnet.dicom.volume_files.scans import read_volume_file, slice_axis
 from mmrnet.errors import ImageError
 
@@ -41,7 +42,7 @@ class Volume:
         each where known. The phase rests on both tags and images, and is "enhanced" if they
         show contrast but not its timing.
     enhanced
-        Whether intravenous contrast was given, or None if that is not plain.
+        Whether intravenous contrast was given, or None if that is unclear.
     study_uids
         The study UIDs, and the series' frame of reference UID, that the DICOM files state.
     choice
@@ -89,12 +90,12 @@ def read_ct(
     axis = slice_axis(affine)
     planes = np.moveaxis(hu, axis, 0)
     steps = np.delete(affine[:3, :3], axis, axis=1).T
-    level = measure((planes[index].T for index in spread_over(len(planes))), steps[::-1])
+    level = measure((planes[index].T for index in sample_indices(len(planes))), steps[::-1])
     tagged = with_image_evidence(chosen, level)
     enhanced, doubts = _is_enhanced(tagged, level)
     chosen = with_phase_as_read(chosen, level)
     if not doubts and tagged.phase not in ("enhanced", chosen.phase):
-        doubts = [_doubt(tagged, level)]
+        doubts = [_phase_conflict(tagged, level)]
     facts = {
         "thickness": chosen.thickness_mm or chosen.step_mm,
         "scanner": chosen.scanner,
@@ -127,20 +128,21 @@ def _only_study(path: Path | str) -> Study:
     )
     more = "; …" if len(studies) > 5 else ""
     raise ImageError(
-        f"{path} holds {len(studies)} studies: {listed}{more}. Say which to read.", Reason.AMBIGUOUS
+        f"{path} holds {len(studies)} studies: {listed}{more}. Say which to read.",
+        Reason.AMBIGUOUS,
     )
 
 
 def _is_enhanced(series: Series, level: Enhancement) -> tuple[bool | None, list[Message]]:
-    """Weigh the tags against the images. Where they disagree, say so and do not answer False."""
+    """Compare the tags with the images. If they disagree, warn, and never return False."""
     if series.phase == "unknown":
         return None, []
     stated = series.phase == "enhanced" or series.phase in TIMED_PHASES
     if level.enhanced in (None, stated):
         return stated, []
-    return level.enhanced or None, [_doubt(series, level)]
+    return level.enhanced or None, [_phase_conflict(series, level)]
 
 
-def _doubt(series: Series, level: Enhancement) -> Message:
+def _phase_conflict(series: Series, level: Enhancement) -> Message:
     claim = f"Series {series.id} is labelled as {series.phase} ({series.phase_evidence})"
     return Message(Caution.SERIES_CHOICE, f"{claim}, but its images show {level}.")

@@ -62,9 +62,6 @@ def test_a_truncated_multiframe_file_is_refused(tmp_path, syntax):
         {"Rows": 32},
         {"Rows": 60_000, "Columns": 60_000},
         {"BitsStored": 8, "HighBit": 7},
-        {"PixelSpacing": [4, 9]},
-        {"SeriesInstanceUID": "1.2.3"},
-        {"Modality": "CX"},
     ],
     ids=str,
 )
@@ -74,6 +71,16 @@ def test_one_damaged_tag_is_refused_by_name(tmp_path, tags, index):
     file = save(slices, tmp_path)[index]
     with pytest.raises(ImageError, match=file.name):
         read_ct(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "tags", [{"PixelSpacing": [4, 9]}, {"SeriesInstanceUID": "1.2.3"}, {"Modality": "CX"}], ids=str
+)
+def test_a_slice_whose_tags_put_it_outside_the_series_counts_as_missing(tmp_path, tags):
+    slices = make_slices(*abdomen(slices=12))
+    slices[3].update(tags)
+    save(slices, tmp_path)
+    assert any("a slice may be missing" in said for said in read_ct(tmp_path).warnings)
 
 
 def test_a_damaged_copy_of_an_intact_slice_does_no_harm(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from scipy.ndimage import map_coordinates
 
 from mmrnet.dicom import find_studies, read_ct, write_nifti
-from mmrnet.dicom.reading.elements import Elements, Parsed, skim
+from mmrnet.dicom.reading.elements import Elements, Parsed, parse_fast
 from mmrnet.errors import ImageError
 
 
@@ -86,20 +86,20 @@ def test_one_slice_in_fifteen_syntaxes(ct):
         assert np.abs(volume.hu[..., 0] - expected).mean() <= (25 if is_lossy else 0)
 
 
-def test_skimmed_headers_equal_what_pydicom_reads(ct):
-    skimmed = 0
+def test_quickly_parsed_headers_equal_what_pydicom_reads(ct):
+    count = 0
     for file in sorted(path for path in ct.rglob("*") if path.is_file())[::2]:
         data, parsed = file.read_bytes(), Parsed(Elements(), pydicom.Dataset())
         if data[128:132] != b"DICM":
             continue
         whole = pydicom.dcmread(file)
         raw = {int(tag): one for tag, one in whole.items() if one.is_raw and tag < 0x7FE00010}
-        if skim(data, frozenset(raw), parsed):
-            skimmed += 1
+        if parse_fast(data, frozenset(raw), parsed):
+            count += 1
             found = {tag: one.value for tag, one in parsed.dataset.items()}
             assert found == {tag: one.value or b"" for tag, one in raw.items()}
             assert data[parsed.pixel_offset :].startswith(whole.PixelData)
-    assert skimmed > 50
+    assert count > 50
 
 
 def test_a_missing_slice_is_resampled_and_said(ct):

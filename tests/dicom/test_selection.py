@@ -155,7 +155,7 @@ def test_a_toss_up_falls_to_order_and_is_reported(tmp_path):
         add(tmp_path, number, AcquisitionTime=time, ContrastBolusAgent="Iohexol")
     choice = choose(tmp_path)
     assert choice.series.id == "2"
-    assert "toss-up" in choice.warnings[0]
+    assert "phase is uncertain" in choice.warnings[0]
 
 
 @pytest.mark.parametrize("names", [("Thorax venös", "Abdomen"), ("胸部", "腹部"), ("", "")])

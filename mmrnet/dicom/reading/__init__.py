@@ -1,1 +1,4 @@
-"""From files to studies and series, and from their pixels to Hounsfield units."""
+"""Read DICOM files: group them into studies and series, and decode their pixels to HU.
+
+This package reports what the files hold. Which series to use is decided in `selection`.
+"""

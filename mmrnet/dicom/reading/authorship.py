@@ -1,4 +1,4 @@
-"""Tell the results that we wrote from the files of a scanner."""
+"""Recognise the DICOM results that mmrnet wrote, so that they are not read as images."""
 
 from pydicom.uid import (
     ComprehensiveSRStorage,

@@ -1,4 +1,4 @@
-"""Decide which files under a path make up each study: one for each patient, never mixed.
+"""Decide which files under a path make up each study. Two patients are never mixed.
 
 Only a summary of each series is kept. The headers of a study are fetched when it is asked for.
 """
@@ -16,14 +16,13 @@ from mmrnet.codes import Caution, Message, Reason
 from mmrnet.dicom.reading.dicomdir import listed_images
 from mmrnet.dicom.reading.files import Skipped, Source, list_files, stamp_of
 from mmrnet.dicom.reading.header import Header
-from mmrnet.dicom.reading.index import Index, Progress, read_records
-from mmrnet.dicom.reading.joining import with_joined
+from mmrnet.dicom.reading.index import Index, read_records
 from mmrnet.dicom.reading.passes import grouped
 from mmrnet.dicom.reading.series import Series
 from mmrnet.dicom.reading.studies import Study, build_study
-from mmrnet.dicom.reading.unreadable import Suspects, identifiers
-from mmrnet.dicom.volume_files.scans import describe_volume_file
+from mmrnet.dicom.reading.unreadable import UnreadableFiles
 from mmrnet.errors import ImageError
+from mmrnet.progress import Progress
 from mmrnet.storage import digest
 
 
@@ -53,14 +52,14 @@ class Catalogue:
 
     def __init__(self, root: Path, progress: Progress) -> None:
         self._root = root
-        self._stamps: dict[str, int | None] = {}  # Of what may bring new files to any study.
+        self._stamps: dict[str, int | None] = {}  # Of folders, zips and unfinished files.
         self._records = read_records(list_files(root, self._stamps), root, progress)
-        parts, skipped, volume_files, sop_hashes = self._summarise(progress)
+        parts, skipped, volume_files = self._summarise(progress)
         if not parts and not volume_files:
             raise _nothing_found(root, skipped)
 
         alike = grouped(parts, lambda part: _identity(part.first))
-        studies = _reunited([study for group in alike for study in _by_folder(group)])
+        studies = _merge_split_studies([study for group in alike for study in _by_folder(group)])
         self.entries = [_entry(study, root) for study in studies]
         self._beside = _skipped_beside(self.entries, skipped)
         self._dicomdirs = {
@@ -73,33 +72,23 @@ class Catalogue:
             self.entries.append(Entry(Path(file.path), "", key, volume_file=file))
         self.entries.sort(key=lambda entry: entry[:3])
         if len(self.entries) == 1 and isinstance(self._records, Index):
-            self._records.forget()  # A lone study is seldom read twice.
+            self._records.delete_cache()  # A lone study is seldom read twice.
         self._named: dict[str, list[Entry]] = defaultdict(list)
         for entry in self.entries:
             for name in {entry.key, *(part.first.study.uid for part in entry.parts)} - {""}:
                 self._named[name].append(entry)
 
-        wanted = {hash(file.sop_uid) for file in skipped if file.sop_uid}
-        twins = (row for row, value in enumerate(sop_hashes) if value in wanted)
-        series = grouped(parts, lambda part: identifiers(part.first))
-        self._suspects = Suspects(
-            skipped,
-            series_uids={part.first.series.uid for part in parts},
-            twins=(cast(Header, self._records[row]) for row in twins),
-            loners=[p.first for p, *more in series if not more and len(p.rows) == 1 >= p.frames],
-        )
+        self._unreadable = UnreadableFiles(skipped, {part.first.series.uid for part in parts})
 
-    def _summarise(
-        self, progress: Progress
-    ) -> tuple[list[_Part], list[Skipped], list[Source], array]:
+    def _summarise(self, progress: Progress) -> tuple[list[_Part], list[Skipped], list[Source]]:
         parts: dict[tuple, _Part] = {}
-        skipped, volume_files, sop_hashes = [], [], array("q")
+        skipped, volume_files = [], []
         for row in range(len(self._records)):
             record = self._records[row]
-            frames = record.frames if isinstance(record, Header) else ()
-            sop_hashes.append(hash(frames[0].sop_uid) if frames else 0)
             if isinstance(record, Header):
-                key = (_identity(record), identifiers(record), record.source.folder)
+                frames, series = record.frames, record.series
+                folder = record.source.folder
+                key = (_identity(record), series.uid, series.number, series.modality, folder)
                 if (part := parts.get(key)) is None:
                     part = parts[key] = _Part(record._replace(frames=frames[:1]))
                 part.rows.append(row)
@@ -113,7 +102,7 @@ class Catalogue:
                 volume_files.append(record)
             if (row + 1) % 1000 == 0 or row + 1 == len(self._records):
                 progress("Grouping files", row + 1, len(self._records))
-        return list(parts.values()), skipped, volume_files, sop_hashes
+        return list(parts.values()), skipped, volume_files
 
     def entry(self, key_or_uid: str) -> Entry:
         found = self._named.get(key_or_uid, [])
@@ -127,15 +116,7 @@ class Catalogue:
         )
 
     def study(self, entry: Entry) -> Study:
-        if entry.volume_file:
-            series = (describe_volume_file(entry.volume_file),)
-            return Study(
-                key=entry.key,
-                path=entry.path,
-                member=entry.volume_file.member,
-                files=(entry.path,),
-                series=series,
-            )
+        """Return a DICOM study, with its series as the files store them."""
         study = build_study(self._headers(entry), key=entry.key, path=entry.path)
         skipped = self._beside[entry.path]
         warnings = (
@@ -143,23 +124,20 @@ class Catalogue:
             for file in skipped
             if file.damage
         )
-        checked = [self._as_listed(self._suspects.checked(one, entry.uid)) for one in study.series]
+        checked = self._unreadable.mark_damaged(study.series)
         return replace(
             study,
-            series=with_joined(checked),
+            series=tuple(self._with_dicomdir_count(one) for one in checked),
             skipped_files=study.skipped_files + len(skipped),
             warnings=tuple(islice(warnings, 5)),
         )
 
-    def _as_listed(self, series: Series) -> Series:
+    def _with_dicomdir_count(self, series: Series) -> Series:
         """Add the count of the nearest DICOMDIR above the series."""
         above = Path(str(series.frames[0].source)).parents if series.frames else ()
         dicomdir = next(filter(None, map(self._dicomdirs.get, above)), None)
-        return (
-            replace(series, images_listed=listed_images(dicomdir)[series.uid])
-            if dicomdir
-            else series
-        )
+        count = listed_images(dicomdir)[series.uid] if dicomdir else 0
+        return replace(series, images_listed=count)
 
     def is_current(self, key_or_uid: str) -> bool:
         """Tell whether every folder, and every file of this study, is as it was when listed."""
@@ -189,11 +167,11 @@ def _identity(header: Header) -> tuple:
     tags = header.study
     if tags.uid:
         return tags.patient_id, tags.uid
-    return tags.patient_id, tags.person, tags.accession, tags.date, tags.time, tags.study_id
+    return tags.patient_id, tags.name_checksum, tags.accession, tags.date, tags.time, tags.study_id
 
 
 def _by_folder(parts: list[_Part], depth: int = 1) -> Iterator[list[_Part]]:
-    """Part files without a study UID by folder, unless the folders are plainly its series."""
+    """Split files without a study UID by folder, unless the folders are series of one study."""
     folders = grouped(parts, lambda part: part.first.source.folder)
     if parts[0].first.study.uid or len(folders) == 1 or _are_one_study(folders):
         yield parts
@@ -217,7 +195,7 @@ def _are_one_study(folders: list[list[_Part]]) -> bool:
     return siblings and any(sum(part.frames for part in folder) < 3 for folder in folders)
 
 
-def _reunited(studies: list[list[_Part]]) -> Iterator[list[_Part]]:
+def _merge_split_studies(studies: list[list[_Part]]) -> Iterator[list[_Part]]:
     """Join series that an anonymiser gave study UIDs of their own.
 
     Patient, accession number, date and frame of reference must all agree.

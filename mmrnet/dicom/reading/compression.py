@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from pydicom.uid import UID, RLELossless
 
-from mmrnet.dicom.reading.header import Layout
+from mmrnet.dicom.reading.header import PixelFormat
 
 _JPEG_START, _JPEG_2000_START, _END = b"\xff\xd8", b"\xff\x4f\xff\x51", b"\xff\xd9"
 _JPEG_FRAME_MARKERS = (0xC0, 0xC1, 0xC2, 0xC3, 0xF7)
@@ -24,7 +24,7 @@ class Decoded(NamedTuple):
     settings: bytes = b""  # The part of the stream's header that the slices of a series share.
 
 
-def decompress(data: bytes, layout: Layout) -> Decoded:
+def decompress(data: bytes, layout: PixelFormat) -> Decoded:
     """Decode a frame by what its bytes are, since files mislabel one JPEG as another."""
     if layout.syntax == RLELossless:
         return _rle(data, layout)
@@ -44,7 +44,7 @@ def _up_to_end_marker(data: bytes) -> bytes:
     return data[: end + 2]
 
 
-def _check_size(rows: int, columns: int, channels: int, bits: int, layout: Layout) -> None:
+def _check_size(rows: int, columns: int, channels: int, bits: int, layout: PixelFormat) -> None:
     if (rows, columns, channels) != (layout.rows, layout.columns, 1) or not 2 <= bits <= 32:
         raise ValueError(
             f"its compressed frame has {rows} × {columns} × {channels} values of {bits} bits, "
@@ -52,7 +52,7 @@ def _check_size(rows: int, columns: int, channels: int, bits: int, layout: Layou
         )
 
 
-def _jpeg(data: bytes, layout: Layout) -> Decoded:
+def _jpeg(data: bytes, layout: PixelFormat) -> Decoded:
     import imagecodecs
 
     segments: dict[int, bytes] = {}
@@ -79,7 +79,7 @@ def _jpeg(data: bytes, layout: Layout) -> Decoded:
     return Decoded(imagecodecs.jpeg8_decode(data), layout.bits_stored, settings)
 
 
-def _jpeg_2000(data: bytes, layout: Layout) -> Decoded:
+def _jpeg_2000(data: bytes, layout: PixelFormat) -> Decoded:
     import imagecodecs
 
     right, bottom, left, top, *tile, _, _, channels, depth, x_step, y_step = struct.unpack_from(
@@ -101,7 +101,7 @@ def _jpeg_2000(data: bytes, layout: Layout) -> Decoded:
     return Decoded(words, bits, data[:first])
 
 
-def _rle(data: bytes, layout: Layout) -> Decoded:
+def _rle(data: bytes, layout: PixelFormat) -> Decoded:
     import imagecodecs
 
     count, *starts = struct.unpack_from("<16L", data)

@@ -1,8 +1,8 @@
 """Parse chosen elements of a DICOM file, up to its pixel data, and read their raw values.
 
-A sound and ordinary header is skimmed, several times faster than pydicom walks it; pydicom takes
-all the others. Its value conversion is bypassed, because it is slow and rejects small breaches
-of the standard that real exports are full of.
+`parse_fast` reads an intact little-endian header about four times as fast as pydicom does, and
+`parse` gives every other header to pydicom. Neither uses pydicom's conversion of values, because
+it is slow and rejects the small violations of the standard that are common in real exports.
 """
 
 import io
@@ -116,7 +116,7 @@ class Elements:
 
 @dataclass
 class Parsed:
-    """What has been learned of a file. It is filled step by step, so an error leaves a part."""
+    """The parsed parts of a file. After an error, it keeps the parts that were read before."""
 
     meta: Elements
     dataset: Dataset
@@ -143,8 +143,8 @@ def _starts_with_element(start: bytes) -> bool:
     return little or (start[:3] == b"\x00\x08\x00" and start[4:6].isalpha())
 
 
-def skim(start: bytes, tags: frozenset[int], into: Parsed) -> bool:
-    """Do as `parse` with the first bytes of a little-endian file, or return False if in doubt."""
+def parse_fast(start: bytes, tags: frozenset[int], into: Parsed) -> bool:
+    """Parse the first bytes of a little-endian file, or return False to leave it to `parse`."""
     if start[128:132] != b"DICM":
         return False
     try:

@@ -13,6 +13,8 @@ from mmrnet.codes import Reason
 from mmrnet.dicom.reading import limits
 from mmrnet.errors import ImageError
 
+NIFTI_ENDINGS = (".nii", ".nii.gz")
+VOLUME_ENDINGS = (*NIFTI_ENDINGS, ".nrrd", ".nhdr", ".mha", ".mhd")
 _CLOCK_TICK_NS = 20_000_000
 
 
@@ -34,6 +36,13 @@ class Source(NamedTuple):
     @property
     def name(self) -> str:
         return str(self)[len(self.folder) :].lstrip("/\\")
+
+    @property
+    def is_volume_file(self) -> bool:
+        """Whether it is named as a NIfTI, NRRD or MHA file. Only NIfTI is read from a zip."""
+        name = self.name.lower()
+        endings = NIFTI_ENDINGS if self.member else VOLUME_ENDINGS
+        return name.endswith(endings) and not name.startswith(".")
 
     def open(self) -> IO[bytes]:
         if self.member:

@@ -71,7 +71,7 @@ def _orthonormal(row: np.ndarray, normal: np.ndarray) -> np.ndarray:
     return axes / np.linalg.norm(axes, axis=1, keepdims=True)
 
 
-def depths_of(frames: Sequence[Frame], normal: np.ndarray) -> np.ndarray:
+def slice_locations(frames: Sequence[Frame], normal: np.ndarray) -> np.ndarray:
     return np.array([frame.position for frame in frames]) @ normal
 
 

@@ -4,7 +4,6 @@ Positions and directions here are DICOM's: millimetres towards the patient's lef
 and superior (LPS). No record holds a name or a birth date.
 """
 
-import io
 import re
 import warnings
 import zlib
@@ -25,8 +24,8 @@ from mmrnet.dicom.reading.elements import (
     Parsed,
     looks_like_dicom,
     parse,
+    parse_fast,
     private_creator,
-    skim,
 )
 from mmrnet.dicom.reading.files import Skipped, Source, brief
 from mmrnet.dicom.reading.image_kind import ImageKind, image_kind
@@ -88,7 +87,7 @@ class StudyTags(NamedTuple):
     sex: str
     age: str
     description: str
-    person: int  # Ten bits of a checksum of the name: they part patients, and reveal nobody.
+    name_checksum: int  # Ten bits, which separate patients but identify nobody.
 
 
 class SeriesTags(NamedTuple):
@@ -103,7 +102,7 @@ class SeriesTags(NamedTuple):
     frame_of_reference: str
 
 
-class Layout(NamedTuple):
+class PixelFormat(NamedTuple):
     """How a file stores its pixels."""
 
     rows: int
@@ -125,13 +124,13 @@ class Layout(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """One image of a file. What the file does not state is None."""
+    """One image of a file. An attribute that the file lacks is None."""
 
     source: Source
     number: int  # Within the file, from 0.
     offset: int  # Of the file's pixel data.
     deflated_from: int
-    layout: Layout
+    layout: PixelFormat
     position: tuple[float, ...] | None  # The centre of the first pixel.
     orientation: tuple[float, ...] | None  # Along a row, then down a column.
     spacing: tuple[float, ...] | None  # Between rows, then between columns.
@@ -146,7 +145,7 @@ class Frame(NamedTuple):
     sop_uid: str
     kind: ImageKind
     kev: float | None  # Of a monoenergetic image.
-    units_in_doubt: bool  # Only the values can show whether they are HU.
+    units_unspecified: bool  # Only the pixel values can show whether they are HU.
     not_hu: str  # What the values are instead, if they are not HU.
     damage: str
     images_in_scan: int | None
@@ -189,14 +188,7 @@ def _read(source: Source, parsed: Parsed) -> Header | Skipped:
         start = stream.read(_FIRST_READ_BYTES)
         if not looks_like_dicom(start):
             return Skipped(source)
-        whole = len(start) < _FIRST_READ_BYTES
-        try:  # Parsing from memory is faster, and most headers are short.
-            if not skim(start, _TAGS, parsed):
-                parse(io.BytesIO(start), _TAGS, parsed)
-        except Exception:
-            if whole:
-                raise
-        if not whole and (not parsed.pixel_offset or parsed.deflated_from):
+        if not parse_fast(start, _TAGS, parsed):
             stream.seek(0)
             parse(stream, _TAGS, parsed)
     tags = Elements(parsed.dataset, little_endian=parsed.little_endian)
@@ -225,7 +217,7 @@ def _unreadable(source: Source, parsed: Parsed, damage: str) -> Skipped:
 
 @lru_cache(maxsize=4096, typed=True)
 def _shared(value: _T) -> _T:
-    """Return an equal value seen lately, so that the files of a series share one copy."""
+    """Return a recent equal value, so that the files of a series share one copy."""
     return value
 
 
@@ -241,7 +233,7 @@ def _study(tags: Elements) -> StudyTags:
         sex=tags.text("PatientSex"),
         age=tags.text("PatientAge"),
         description=tags.text("StudyDescription"),
-        person=0 if study_uid else zlib.crc32(tags.raw("PatientName").strip(b" ^\0")) % 1024,
+        name_checksum=0 if study_uid else zlib.crc32(tags.raw("PatientName").strip(b" ^\0")) % 1024,
     )
 
 
@@ -276,11 +268,11 @@ def _seconds(time: str) -> float | None:
     return int(match[1]) * 3600 + int(match[2]) * 60 + float(match[3] or 0) if match else None
 
 
-def _layout(parsed: Parsed, tags: Elements) -> Layout:
+def _layout(parsed: Parsed, tags: Elements) -> PixelFormat:
     allocated = tags.unsigned("BitsAllocated") or 0
     stored = tags.unsigned("BitsStored") or allocated
     padding = (tags.unsigned("PixelPaddingValue"), tags.unsigned("PixelPaddingRangeLimit"))
-    return Layout(
+    return PixelFormat(
         rows=tags.unsigned("Rows") or 0,
         columns=tags.unsigned("Columns") or 0,
         frames=tags.integer("NumberOfFrames") or 1,
@@ -296,7 +288,7 @@ def _layout(parsed: Parsed, tags: Elements) -> Layout:
     )
 
 
-def _pixel_damage(layout: Layout, parsed: Parsed, tags: Elements) -> str:
+def _pixel_damage(layout: PixelFormat, parsed: Parsed, tags: Elements) -> str:
     """Say what the header alone shows to be wrong with the pixel data."""
     size = f"{layout.frames} × {layout.rows} × {layout.columns} pixels"
     sides = (layout.rows, layout.columns)
@@ -325,9 +317,14 @@ def _frames(source: Source, parsed: Parsed, tags: Elements) -> tuple[Frame, ...]
     per_frame = tags.items("PerFrameFunctionalGroupsSequence")
     views = [tags]
     if per_frame:
-        shared = _macros(tags.items("SharedFunctionalGroupsSequence"))
+        shared = _functional_groups(tags.items("SharedFunctionalGroupsSequence"))
         views = [
-            Elements(parsed.dataset, *shared, *_macros([item]), little_endian=parsed.little_endian)
+            Elements(
+                parsed.dataset,
+                *shared,
+                *_functional_groups([item]),
+                little_endian=parsed.little_endian,
+            )
             for item in per_frame
         ]
     if len(views) != layout.frames and not damage:
@@ -337,7 +334,7 @@ def _frames(source: Source, parsed: Parsed, tags: Elements) -> tuple[Frame, ...]
     )
 
 
-def _macros(groups: list[Dataset]) -> list[Dataset]:
+def _functional_groups(groups: list[Dataset]) -> list[Dataset]:
     return [
         item
         for group in map(Elements, groups[:1])
@@ -347,7 +344,7 @@ def _macros(groups: list[Dataset]) -> list[Dataset]:
 
 
 def _frame(
-    source: Source, number: int, parsed: Parsed, layout: Layout, tags: Elements, damage: str
+    source: Source, number: int, parsed: Parsed, layout: PixelFormat, tags: Elements, damage: str
 ) -> Frame:
     slope, intercept = tags.number("RescaleSlope"), tags.number("RescaleIntercept")
     for keyword, value in ("RescaleSlope", slope), ("RescaleIntercept", intercept):
@@ -388,7 +385,7 @@ def _frame(
         kind=kind,
         kev=kev,
         # An original classic CT image is in HU by definition, whatever some scanners say.
-        units_in_doubt=tags.text("RescaleType").upper() == "US" and image_type[0] != "ORIGINAL",
+        units_unspecified=tags.text("RescaleType").upper() == "US" and image_type[0] != "ORIGINAL",
         not_hu=_other_units(tags),
         damage=damage,
         images_in_scan=tags.integer("ImagesInAcquisition"),

@@ -64,7 +64,7 @@ def _reached_from_sides(mask: np.ndarray) -> np.ndarray:
 
 
 def rescale_fault(stack: np.ndarray) -> str | None:
-    """Say why a stack of clipped values is plainly not in HU, whatever its tags claim."""
+    """Say why a stack of clipped values cannot be in HU, whatever its tags say."""
     sample = stack[tuple(slice(None, None, 1 + side // 64) for side in stack.shape)]
     edges = [AIR_HU + 1, -200, 200, 900, 1150]  # Air and lung, soft tissue, bone, dense bone.
     floor, air, soft, _, dense, _ = np.bincount(np.digitize(sample.ravel(), edges), minlength=6)
@@ -76,7 +76,7 @@ def rescale_fault(stack: np.ndarray) -> str | None:
     return None
 
 
-def is_plainly_hu(values: np.ndarray) -> bool:
+def looks_like_hu(values: np.ndarray) -> bool:
     """Tell whether clipped values hold soft tissue, and air or fat, at their levels in HU."""
     air, fat, soft = (
         ((values > low) & (values < high)).mean()

@@ -15,7 +15,7 @@ ImageKind = Literal[
 ]
 
 ROUTINE_KEV = 70.0  # Iodine is about as bright as at 120 kV.
-_STAND_IN_KEV = (65, 80)
+_ROUTINE_RANGE_KEV = (65, 80)
 _MONO = (
     r"mono ?-?(e\b|e(?=\d)|energ\w*|chrom\w*|\+|plus)|\b(mono|vmi|vms|vme)(?![a-z])"
     r"|\bme(?= ?([4-9]|1\d)\d\b(?! ?m[lm]))"
@@ -23,7 +23,7 @@ _MONO = (
 _KEV = rf"(?<![\d.])(\d{{2,3}}(?:\.\d+)?)[ -]?ke ?v|(?:{_MONO}|\bkev)[ :=(-]*(\d{{2,3}})\b(?! ?mm)"
 _IODINE = r"\b(iodine|iode?|jod)\b"
 # Words about the injection or the protocol, which say nothing of the kind of image.
-_DECOYS = (
+_MISLEADING_WORDS = (
     r"(\b(with|mit|avec|post|pre|after|apres|nach|iv|sans)|allerg\w*( to| a l.| gegen)?)"
     rf"[ :-]*{_IODINE}"
     rf"|{_IODINE}[ :-]*(\d{{3}}|\d+ ?ml|[ck]ontr|iv\b|km\b|allerg|inj)|\bmono[ -]?(phas|bolus)"
@@ -69,7 +69,7 @@ def image_kind(*texts: str, kev: float | None = None) -> tuple[ImageKind, float 
     >>> image_kind("Abdomen", "MonoE 50keV[HU]"), image_kind("Water(Iodine)")
     (('monoenergetic', 50.0), ('virtual_unenhanced', None))
     """
-    words = re.sub(_DECOYS, " ", plain_words(" | ".join(texts)))
+    words = re.sub(_MISLEADING_WORDS, " ", plain_words(" | ".join(texts)))
     kind = next((kind for kind, pattern in _WORDS.items() if re.search(pattern, words)), None)
     if kind != "monoenergetic" and (kind in _NAMES or not kev):
         return kind or "conventional", None
@@ -78,9 +78,9 @@ def image_kind(*texts: str, kev: float | None = None) -> tuple[ImageKind, float 
     return "monoenergetic", kev
 
 
-def unsuitable(kind: ImageKind, kev: float | None) -> str | None:
+def why_not_routine(kind: ImageKind, kev: float | None) -> str | None:
     """Say why images of this kind cannot stand in for conventional slices."""
-    low, high = _STAND_IN_KEV
+    low, high = _ROUTINE_RANGE_KEV
     if kind == "monoenergetic" and not low <= (kev or 0) <= high:
         energy = f"at {kev:g} keV" if kev else "of unstated energy"
         return (

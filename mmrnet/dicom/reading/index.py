@@ -1,7 +1,7 @@
 """Read the record of every file under a path: in memory if they are few, else through SQLite.
 
 A large input is copied into a private temporary database, so that nothing another process does
-can change it. The cache only fills that database sooner, and any fault in it is passed over.
+can change it. The cache only fills that database faster, so an error in the cache is not fatal.
 """
 
 import hashlib
@@ -12,7 +12,7 @@ import threading
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -20,9 +20,8 @@ from pathlib import Path
 from mmrnet.dicom.reading.files import Skipped, Source
 from mmrnet.dicom.reading.records import Record, decode, encode_files, read_record, record_version
 from mmrnet.execution import HEADERS, Pool
+from mmrnet.progress import Progress
 from mmrnet.storage import cache_folder, digest
-
-Progress = Callable[[str, int, int], None]
 
 MANY_FILES = 4000  # Fewer are read in less time than the database would take.
 _BATCH_FILES = 250
@@ -61,7 +60,7 @@ class Index:
             CREATE TABLE records (row INTEGER PRIMARY KEY, record);
         """)
         self._count = self._list(files, root, progress)
-        self._recall(root)
+        self._load_cached(root)
         self._read_the_rest(progress)
         self._db.commit()
 
@@ -74,7 +73,7 @@ class Index:
             source, record = self._db.execute(query, (row,)).fetchone()
         return decode(Source(*json.loads(source)), record)
 
-    def forget(self) -> None:
+    def delete_cache(self) -> None:
         """Remove the records of this path from the cache."""
         if self._cache:
             with suppress(OSError):
@@ -99,9 +98,9 @@ class Index:
         self._db.commit()
         return count
 
-    def _recall(self, root: Path) -> None:
-        """Take what the cache knows, and clear it of files that have changed or gone."""
-        with self._sparing_the_cache():
+    def _load_cached(self, root: Path) -> None:
+        """Copy the cached records, and delete those of files that have changed or gone."""
+        with self._ignoring_cache_errors():
             folder = cache_folder("index")
             self._cache = folder / f"{digest(root.resolve())[:32]}.sqlite"
             self._cache.touch(0o600)
@@ -134,14 +133,14 @@ class Index:
                     self._db.executemany(
                         "INSERT INTO records VALUES (?,?)", zip(rows, records, strict=True)
                     )
-                self._remember(rows)
+                self._store_cached(rows)
                 done, last = done + len(rows), rows[-1]
                 progress("Reading headers", done, total)
 
-    def _remember(self, rows: list[int]) -> None:
+    def _store_cached(self, rows: list[int]) -> None:
         """Cache the headers of these rows. A damaged file is tried again: the fault may pass."""
         if self._cache:
-            with self._sparing_the_cache(), self._db:
+            with self._ignoring_cache_errors(), self._db:
                 self._db.executemany(
                     """INSERT OR REPLACE INTO known SELECT key, record, checksum(record)
                     FROM files JOIN records USING (row)
@@ -150,13 +149,13 @@ class Index:
                 )
 
     @contextmanager
-    def _sparing_the_cache(self) -> Iterator[None]:
+    def _ignoring_cache_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, sqlite3.Error) as error:
-            _log.warning("The cache of headers cannot be used (%s); going on without it.", error)
+            _log.warning("The cache of headers cannot be used (%s); continuing without it.", error)
             if getattr(error, "sqlite_errorname", "") != "SQLITE_BUSY":
-                self.forget()
+                self.delete_cache()
             self._cache = None
 
 

@@ -1,4 +1,4 @@
-"""Part the frames of one series and one geometry into passes, and drop repeated exports."""
+"""Split the parallel frames of a series into passes of the scanner, and drop duplicate images."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mmrnet.dicom.reading.geometry import SAME_POSITION_MM, axes_of, depths_of, is_even
+from mmrnet.dicom.reading.geometry import SAME_POSITION_MM, axes_of, is_even, slice_locations
 from mmrnet.dicom.reading.header import Frame
-from mmrnet.dicom.reading.pixels import fingerprints
+from mmrnet.dicom.reading.pixels import pixel_hashes
 
 _T = TypeVar("_T")
 _MIN_RUN = 3
@@ -35,16 +35,16 @@ def split_passes(frames: Sequence[Frame]) -> tuple[list[list[Frame]], int]:
 
     Frames that overlap and that nothing tells apart stay in one pass, for the caller to refuse.
     """
-    line = _Line(frames)
+    line = _SliceLocations(frames)
     kept = _without_copies(line.by_position(frames))
     return [line.sort(found) for found in _passes(line, kept)], len(frames) - len(kept)
 
 
-class _Line:
-    """Depths along the normal that a set of parallel frames share."""
+class _SliceLocations:
+    """The locations of parallel frames along their common normal."""
 
     def __init__(self, frames: Sequence[Frame]) -> None:
-        depths = depths_of(frames, axes_of(frames)[2]).tolist()
+        depths = slice_locations(frames, axes_of(frames)[2]).tolist()
         self._depth = dict(zip(map(id, frames), depths, strict=True))
 
     def depth(self, frame: Frame) -> float:
@@ -84,7 +84,7 @@ def _without_copies(positions: list[list[Frame]]) -> list[Frame]:
     ]
     doubtful = [frame for group in alike if len(group) > 1 for frame in group]
     encodings = {(frame.layout.syntax, frame.rescale) for frame in doubtful}
-    digests = fingerprints(doubtful, decoded=len(encodings) > 1)
+    digests = pixel_hashes(doubtful, decoded=len(encodings) > 1)
     kept = []
     for group in alike:
         readable = [frame for frame in group if frame in digests] if len(group) > 1 else []
@@ -95,7 +95,7 @@ def _without_copies(positions: list[list[Frame]]) -> list[Frame]:
     return kept
 
 
-def _passes(line: _Line, frames: list[Frame]) -> list[list[Frame]]:
+def _passes(line: _SliceLocations, frames: list[Frame]) -> list[list[Frame]]:
     repeats = len(line.by_position(frames)) < len(frames)
     numbers = np.diff([(frame.instance or 0) + frame.number for frame in line.sort(frames)])
     if not repeats and ((numbers > 0).all() or (numbers < 0).all()):
@@ -116,8 +116,8 @@ def _passes(line: _Line, frames: list[Frame]) -> list[list[Frame]]:
     return passes
 
 
-def _are_interleaved_passes(line: _Line, passes: list[list[Frame]]) -> bool:
-    """Tell passes that fall between each other from one stack whose numbers are in disorder."""
+def _are_interleaved_passes(line: _SliceLocations, passes: list[list[Frame]]) -> bool:
+    """Tell whether these are interleaved passes, and not one stack with disordered numbers."""
     if min(map(len, passes)) < _MIN_RUN:
         return False
     if not is_even(line.depths(frame for found in passes for frame in found)):
@@ -128,8 +128,8 @@ def _are_interleaved_passes(line: _Line, passes: list[list[Frame]]) -> bool:
     )
 
 
-def _runs(line: _Line, frames: list[Frame]) -> list[list[Frame]]:
-    """Cut frames of one acquisition where the table turns back or jumps, if some order shows it."""
+def _runs(line: _SliceLocations, frames: list[Frame]) -> list[list[Frame]]:
+    """Split the frames of one acquisition where the table turns back or jumps."""
     most = max(map(len, line.by_position(frames)))
     for order in _ORDERS:
         ordered = sorted(frames, key=order)

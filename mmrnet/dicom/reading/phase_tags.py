@@ -7,11 +7,12 @@ from typing import Literal
 
 Phase = Literal["unenhanced", "arterial", "portal venous", "delayed", "enhanced", "unknown"]
 TIMED_PHASES: tuple[Phase, ...] = ("arterial", "portal venous", "delayed")
+UNDECIDED_PHASES: tuple[Phase, ...] = ("enhanced", "unknown")
 
 _CONTRAST = r"([ck]ontrast\w*|contr\w*|km|mdc|c?iv|injection|inj|c\b)"
 _NOT_TREATMENT = r"(?![ -]?(op|tx|treat|ther|surg|chemo|tace|rt\b))"
 # Words that look like intravenous contrast and are not.
-_DECOYS = (
+_MISLEADING_WORDS = (
     r"\b(with |w/? ?)?(oral\w*|rectal\w*|po)\b( contrast\w*| km)?|contrast\w* oral\w*"
     r"|#pp\b|\bvp.?shunt"  # Siemens marks series for post-processing with #PP.
 )
@@ -45,7 +46,7 @@ _WORDS: dict[Phase, str] = {
 
 
 def plain_words(text: str) -> str:
-    """Lower the case, drop accents and underscores, and part words that run together."""
+    """Lower the case, drop accents and underscores, and split words that run together."""
     text = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", text)
     letters = unicodedata.normalize("NFKD", text.casefold().replace("_", " "))
     return unicodedata.normalize("NFC", "".join(c for c in letters if not unicodedata.combining(c)))
@@ -59,7 +60,7 @@ def phase_in_words(description: str) -> Phase:
     >>> phase_in_words("Abdomen KM venös"), phase_in_words("ABD W/WO CONTRAST")
     ('portal venous', 'unknown')
     """
-    words = re.sub(_DECOYS, " ", plain_words(description))
+    words = re.sub(_MISLEADING_WORDS, " ", plain_words(description))
     rest, denials = re.subn(_WORDS["unenhanced"], " ", words)
     timed = [phase for phase in TIMED_PHASES if re.search(_WORDS[phase], rest)]
     is_enhanced = bool(timed or re.search(_WORDS["enhanced"], rest))
@@ -84,7 +85,7 @@ def phase_from_tags(
 ) -> tuple[Phase, str, bool]:
     """Return the phase, its evidence, and whether the description names it.
 
-    Passes under one description cannot all be its phase.
+    A description that several passes share is ignored, since it cannot be true of them all.
     """
     named = phase_in_words(description)
     if named not in ("enhanced", "unknown") and not shares_description:

@@ -40,7 +40,7 @@ def read_stack(frames: Sequence[Frame]) -> np.ndarray:
     return compact(_read_as(frames, np.float32))
 
 
-def fingerprints(frames: Sequence[Frame], *, decoded: bool) -> dict[Frame, bytes]:
+def pixel_hashes(frames: Sequence[Frame], *, decoded: bool) -> dict[Frame, bytes]:
     """Return a digest of each readable frame: of its HU if `decoded`, else of its stored bytes."""
     digests = {}
     for places in _by_file(frames):
@@ -77,7 +77,7 @@ def _read_as(frames: Sequence[Frame], dtype: type) -> np.ndarray:
         for items in (_stored(frames, places) for places in files if len(places) > 1):
             while batch := list(islice(items, _FRAMES_IN_FLIGHT)):
                 list(pool.map(fill, batch))
-    _check_odd_slices(stack, encodings, frames)
+    _check_encodings(stack, encodings, frames)
     return stack
 
 
@@ -89,7 +89,7 @@ def _by_file(frames: Sequence[Frame]) -> list[list[int]]:
 
 
 @contextmanager
-def _refusing(frame: Frame) -> Iterator[None]:
+def _decoding(frame: Frame) -> Iterator[None]:
     if frame.damage:
         code = Reason(frame.damage_reason.code)
         raise ImageError(f"{frame.damage_reason}. {EXPORT_AGAIN}.", code)
@@ -104,7 +104,7 @@ def _stored(frames: Sequence[Frame], places: list[int]) -> Iterator[tuple[int, b
     """Yield the stored bytes of those frames, all of one file, in the file's order."""
     first = frames[places[0]]
     wanted = {frames[place].number: place for place in places}
-    with _refusing(first), first.source.open() as file:
+    with _decoding(first), first.source.open() as file:
         stream: IO[bytes] = file
         if first.deflated_from:
             file.seek(first.deflated_from)
@@ -126,7 +126,7 @@ def _stored(frames: Sequence[Frame], places: list[int]) -> Iterator[tuple[int, b
 
 def _frame_hu(frame: Frame, data: bytes) -> tuple[np.ndarray, bytes]:
     layout = frame.layout
-    with _refusing(frame):
+    with _decoding(frame):
         if layout.encapsulated:
             decoded = decompress(data, layout)
             high_bit = decoded.bits - 1
@@ -160,10 +160,10 @@ def _frame_hu(frame: Frame, data: bytes) -> tuple[np.ndarray, bytes]:
     return hu, decoded.settings
 
 
-def _check_odd_slices(stack: np.ndarray, encodings: list[object], frames: Sequence[Frame]) -> None:
+def _check_encodings(stack: np.ndarray, encodings: list[object], frames: Sequence[Frame]) -> None:
     """Refuse a slice that is encoded unlike its two neighbours and also looks unlike them.
 
-    That is the mark of a damaged rescale, bit depth or codec setting, which nothing else shows.
+    This is the only sign of a damaged rescale, bit depth or codec setting.
     """
     last = len(stack) - 1
     for place in range(len(stack) if last >= 2 else 0):

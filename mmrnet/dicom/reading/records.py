@@ -8,14 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from mmrnet.dicom.reading.files import Skipped, Source
-from mmrnet.dicom.reading.header import Frame, Header, Layout, SeriesTags, StudyTags, read_header
-from mmrnet.dicom.volume_files.scans import is_volume_file
+from mmrnet.dicom.reading.header import (
+    Frame,
+    Header,
+    PixelFormat,
+    SeriesTags,
+    StudyTags,
+    read_header,
+)
 
 Record = Header | Skipped | Source  # A bare source is a NIfTI, NRRD or MHA file.
 
 
 def read_record(file: Source | Skipped) -> Record:
-    return file if isinstance(file, Skipped) or is_volume_file(file) else read_header(file)
+    return file if isinstance(file, Skipped) or file.is_volume_file else read_header(file)
 
 
 def record_version() -> str:
@@ -26,10 +32,12 @@ def record_version() -> str:
 
 def encode_files(files: Iterable[Source | Skipped]) -> list[bytes]:
     """Read the record of each file, and return it as JSON without the file's path."""
-    return [json.dumps(_plain(read_record(file)), separators=(",", ":")).encode() for file in files]
+    return [
+        json.dumps(_to_json(read_record(file)), separators=(",", ":")).encode() for file in files
+    ]
 
 
-def _plain(record: Record) -> object:
+def _to_json(record: Record) -> object:
     if isinstance(record, Header):
         return record.study, record.series, [frame[1:] for frame in record.frames]
     if isinstance(record, Skipped):
@@ -47,19 +55,19 @@ def decode(source: Source, text: bytes) -> Record:
     study, series, frames = plain
     return Header(
         source,
-        _made(StudyTags, *study),
-        _made(SeriesTags, *series),
+        _shared_tuple(StudyTags, *study),
+        _shared_tuple(SeriesTags, *series),
         tuple(_frame(source, *frame) for frame in frames),
     )
 
 
 @lru_cache(maxsize=256)
-def _made(kind: type, *values: object) -> Any:
+def _shared_tuple(kind: type, *values: object) -> Any:
     """Let the files of a series share one copy."""
     return kind(*values)
 
 
 def _frame(source: Source, number: int, offset: int, start: int, layout: list, *rest: Any) -> Frame:
     values: list[Any] = [tuple(value) if type(value) is list else value for value in rest]
-    shared = _made(Layout, *layout[:-1], tuple(layout[-1]))
+    shared = _shared_tuple(PixelFormat, *layout[:-1], tuple(layout[-1]))
     return Frame(source, number, offset, start, shared, *values)

@@ -1,4 +1,4 @@
-"""Turn the headers of one study into series, each one stack or a reason why it is none."""
+"""Group the headers of one study into series, and check that each is a stack of CT slices."""
 
 import re
 from collections import Counter
@@ -17,7 +17,7 @@ from mmrnet.dicom.reading.phase_tags import Phase, ap_is_arterial, phase_from_ta
 _SCOUT = re.compile(r"LOCALI[SZ]ER|SCOUT|SURVIEW|TOPOGRAM")
 _NOT_SLICES = re.compile(rf"{_SCOUT.pattern}|SCREEN ?SAVE")
 _PROJECTIONS = re.compile(r"(^|[ _])(MIP|MINIP|M(AX|IN)(_IP|IMUM)|VRT?|PJN|PROJECTION IMAGE)$")
-_MIN_STACK = 3  # Fewer frames beside a real stack are strays.
+_MIN_STACK = 3  # Beside a real stack, a set of fewer frames than this is dropped.
 _THICKEST_SLICE_MM = 10
 _OVERLAPPING_SLAB_MM = 8
 
@@ -47,13 +47,13 @@ class Series:
     problem
         Why the series cannot be read, or None.
     damaged
-        True if it has a problem but is a real scan, which must not be passed over in silence.
+        True if it is a real scan that has a problem. No other series silently takes its place.
     images, images_listed
         How many images share its series UID, and how many a DICOMDIR lists, or 0.
-    scout_heights_mm
+    scout_z_range_mm
         For a scout, the lowest and the highest position that it shows.
     notes
-        What was dropped from it, and what is done to it on reading.
+        Warnings about images that were dropped from it, and about resampling.
     parts
         The series that were joined to make it, each with the frames that it gave.
     """
@@ -85,7 +85,7 @@ class Series:
     damaged: bool = False
     images: int = 0
     images_listed: int = 0
-    scout_heights_mm: tuple[float, ...] = ()
+    scout_z_range_mm: tuple[float, ...] = ()
     notes: tuple[Message, ...] = ()
     frames: tuple[Frame, ...] = field(default=(), repr=False)
     parts: tuple["Series", ...] = field(default=(), repr=False)
@@ -97,14 +97,6 @@ class Series:
         step = f" × {self.step_mm:.3g} mm" if self.step_mm else " slices"
         phase = "" if self.phase == "unknown" else f", {self.phase}"
         return f"{name} ({self.plane}, {self.slices}{step}{phase})"
-
-    def lacks(self, frame: Frame) -> bool:
-        """Tell whether a frame lies one step from a slice, at a place where the stack has none."""
-        first = self.frames[0]
-        if not geometry.has_geometry(frame) or not geometry.are_parallel(frame, first):
-            return False
-        depths = geometry.depths_of([frame, *self.frames], geometry.axes_of([first])[2])
-        return bool(0.8 < np.abs(depths[1:] - depths[0]).min() / (self.step_mm or 1) < 1.2)
 
     @property
     def incomplete(self) -> bool:
@@ -128,6 +120,7 @@ def build_series(headers: Sequence[Header]) -> tuple[Series, ...]:
         if number is None or uses[name] > 1:
             name += f"{'' if number is None else '-'}{uses[name]}"
         found += _series_of(group, name)
+    found = [_with_split_off_noted(one, found) for one in found]
     descriptions = {one.description for one in found}
     return tuple(
         replace(one, phase="arterial", phase_evidence=f"described as {one.description!r}")
@@ -135,6 +128,17 @@ def build_series(headers: Sequence[Header]) -> tuple[Series, ...]:
         else one
         for one in found
     )
+
+
+def _with_split_off_noted(series: Series, study: Sequence[Series]) -> Series:
+    """Warn of single images that a damaged identifier may have split off from a series."""
+    for other in study if series.frames and series.slices >= _MIN_STACK else ():
+        same_uid = bool(other.uid) and other.uid == series.uid
+        same_number = other.number is not None and other.number == series.number
+        if other.slices == 1 and (same_uid or same_number) and not other.scout_z_range_mm:
+            text = f"Dropped series {other.id}, which may be a slice with a damaged header."
+            series = replace(series, notes=(*series.notes, Message(Caution.IMAGES_SKIPPED, text)))
+    return series
 
 
 def _series_key(header: Header) -> tuple:
@@ -147,7 +151,7 @@ def _series_key(header: Header) -> tuple:
 def _series_of(headers: list[Header], name: str) -> Iterator[Series]:
     tags = {header.source: header.series for header in headers}
     frames = [frame for header in headers for frame in header.frames]
-    slices = [f for f in frames if geometry.has_geometry(f) and not _is_picture(f)]
+    slices = [f for f in frames if geometry.has_geometry(f) and not _is_scout_or_screenshot(f)]
     stacks, copies = [], 0
     for parallel in _parallel_sets(slices):
         passes, dropped = split_passes(parallel)
@@ -157,13 +161,14 @@ def _series_of(headers: list[Header], name: str) -> Iterator[Series]:
     if not kept and len(stacks) == 1:
         kept = stacks
     if not kept:
-        blank = _described(name, headers[0].series)
+        blank = _series_from_tags(name, headers[0].series)
         problem = _why_no_stack(blank.modality, frames, slices)
-        blank = replace(blank, scout_heights_mm=_scout_heights(frames))
+        blank = replace(blank, scout_z_range_mm=_scout_z_range(frames))
         yield replace(blank, slices=len(frames) or len(headers), problem=problem)
         return
 
     strays = [f for stack in stacks if all(stack is not other for other in kept) for f in stack]
+    damaged = next((frame for frame in strays if frame.damage), None)
     others = len(frames) - len(slices) + len(strays) + sum(not h.frames for h in headers)
     notes = []
     if others:
@@ -181,7 +186,7 @@ def _series_of(headers: list[Header], name: str) -> Iterator[Series]:
     descriptions = Counter(tags[stack[0].source].description for stack in kept)
     for stack, suffix in zip(kept, suffixes, strict=True):
         own = tags[stack[len(stack) // 2].source]
-        series = _described(f"{name}.{suffix}" if len(kept) > 1 else name, own)
+        series = _series_from_tags(f"{name}.{suffix}" if len(kept) > 1 else name, own)
         series = with_stack(replace(series, notes=tuple(notes), images=len(frames) - copies), stack)
         known = series.time_s is not None and own.bolus_time is not None
         phase, evidence, is_named = phase_from_tags(
@@ -191,21 +196,14 @@ def _series_of(headers: list[Header], name: str) -> Iterator[Series]:
             shares_description=descriptions[own.description] > 1,
         )
         series = replace(series, phase=phase, phase_evidence=evidence, phase_is_named=is_named)
-        misfit = next((frame for frame in strays if _is_misfit(frame, series)), None)
-        if misfit:
-            series = series.with_damage(
-                misfit.damage_reason
-                if misfit.damage
-                else Message(Reason.GEOMETRY, f"{misfit.source} differs in size or pixel spacing")
-            )
-        yield series
+        yield series.with_damage(damaged.damage_reason) if damaged else series
 
 
-def _is_picture(frame: Frame) -> bool:
+def _is_scout_or_screenshot(frame: Frame) -> bool:
     return any(_NOT_SLICES.search(part) for part in frame.image_type)
 
 
-def _scout_heights(frames: list[Frame]) -> tuple[float, ...]:
+def _scout_z_range(frames: list[Frame]) -> tuple[float, ...]:
     corners = [
         frame.position[2]
         + column * frame.spacing[1] * frame.orientation[2]
@@ -240,14 +238,14 @@ def _why_no_stack(modality: str, frames: list[Frame], slices: list[Frame]) -> Me
         same = len({frame.position for frame in slices}) == 1
         fault = "lie at one position" if same else "form no stack"
         return Message(Reason.GEOMETRY, f"its {len(slices)} images {fault}")
-    if any(map(_is_picture, frames)):
+    if any(map(_is_scout_or_screenshot, frames)):
         return Message(Reason.NO_USABLE_SERIES, "it is a scout (localiser) or a screenshot")
     return Message(
         Reason.GEOMETRY, "its images lack a usable position, orientation or pixel spacing"
     )
 
 
-def _described(name: str, tags: SeriesTags) -> Series:
+def _series_from_tags(name: str, tags: SeriesTags) -> Series:
     return Series(
         id=name,
         modality=tags.modality,
@@ -261,10 +259,10 @@ def _described(name: str, tags: SeriesTags) -> Series:
 
 
 def with_stack(series: Series, frames: list[Frame]) -> Series:
-    """Fill in what the frames of one pass, sorted by depth, say."""
+    """Return the series with these frames, which are sorted along their normal."""
     middle = frames[len(frames) // 2]
     normal = geometry.axes_of(frames)[2]
-    depths = geometry.depths_of(frames, normal)
+    depths = geometry.slice_locations(frames, normal)
     steps = np.diff(depths)
     step = float(np.median(steps)) if len(steps) else middle.thickness
     terms, thickness = middle.image_type, middle.thickness or 0
@@ -337,8 +335,3 @@ def _damage(frames: list[Frame], depths: np.ndarray) -> Message | None:
         return Message(Reason.INCOMPLETE, gap)
     misplaced = geometry.find_misplaced(frames)
     return Message(Reason.GEOMETRY, misplaced) if misplaced else None
-
-
-def _is_misfit(stray: Frame, series: Series) -> bool:
-    """Tell whether a dropped frame lies where the stack lacks a slice, yet does not fit it."""
-    return not geometry.can_stack(stray, series.frames[0]) and series.lacks(stray)

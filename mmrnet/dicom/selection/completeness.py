@@ -10,17 +10,17 @@ from dataclasses import replace
 import numpy as np
 
 from mmrnet.dicom.reading import geometry
-from mmrnet.dicom.reading.joining import match_at_seam
-from mmrnet.dicom.reading.numbering import SPARE_IMAGES, instance_numbers
 from mmrnet.dicom.reading.series import Series, with_stack
-from mmrnet.dicom.selection.extent import ABDOMEN_AND_PELVIS_MM, extent_shortfall, scout_length_mm
+from mmrnet.dicom.selection.extent import ABDOMEN_AND_PELVIS_MM, missing_end, scout_length_mm
+from mmrnet.dicom.selection.joining import match_at_seam
+from mmrnet.dicom.selection.numbering import TOLERATED_IMAGES, instance_numbers
 
-_SPARE_SHARE = 0.02
+_TOLERATED_FRACTION = 0.02
 _LONGEST_SCAN_MM = 2000
 _SHARE_OF_STATED_LENGTH = 0.75  # The stated length may include the run-up of a helical scan.
 
 
-def shortfall(series: Series, study: Sequence[Series], region: str) -> str | None:
+def missing_part(series: Series, study: Sequence[Series], region: str) -> str | None:
     """Say what shows that a part of a readable series is missing, or return None.
 
     Parameters
@@ -36,22 +36,22 @@ def shortfall(series: Series, study: Sequence[Series], region: str) -> str | Non
     parts = [one for one in study if one.id in own]
     others = [one for one in study if one.id not in own and not one.parts]
     for part in parts:
-        if found := _holes(part) or _splice(part) or next(_unmet_counts(part, study), None):
+        if found := _holes(part) or _mixed_passes(part) or next(_unmet_counts(part, study), None):
             return found
-    if series.plane != "axial" or _is_whole_as_stated(series):
+    if series.plane != "axial" or _matches_recorded_size(series):
         return None
-    return _unmet_length(series, others) or extent_shortfall(series, parts, others, region)
+    return _unmet_length(series, others) or missing_end(series, parts, others, region)
 
 
 def _is_many(missing: int, of: int) -> bool:
-    return missing > max(SPARE_IMAGES, _SPARE_SHARE * of)
+    return missing > max(TOLERATED_IMAGES, _TOLERATED_FRACTION * of)
 
 
 def _holes(series: Series) -> str | None:
     """Describe slices that are missing here and there, each hole too small to be a gap."""
     if series.slices < 2:
         return None
-    steps = np.diff(geometry.depths_of(series.frames, geometry.axes_of(series.frames)[2]))
+    steps = np.diff(geometry.slice_locations(series.frames, geometry.axes_of(series.frames)[2]))
     numbers = instance_numbers(series)
     if numbers is None:
         beside = np.pad(steps, 1, mode="edge")
@@ -71,8 +71,8 @@ def _holes(series: Series) -> str | None:
     return f"{missing} of its images numbered {numbers.min()} to {numbers.max()} are missing"
 
 
-def _splice(series: Series) -> str | None:
-    """Describe the end of one pass that happens to continue another as if they were one."""
+def _mixed_passes(series: Series) -> str | None:
+    """Describe a stack that is made of the start of one pass and the end of another."""
     numbers, frames = instance_numbers(series), list(series.frames)
     if numbers is None or series.slices < 2:
         return None
@@ -87,8 +87,8 @@ def _splice(series: Series) -> str | None:
     return f"it passes into another phase where {absent} images are missing"
 
 
-def _stated(series: Series, name: str) -> float:
-    """Return a header's figure if every slice states the same, and else 0."""
+def _common_value(series: Series, name: str) -> float:
+    """Return an attribute's value if every slice has the same one, and otherwise 0."""
     first, *rest = {getattr(frame, name) for frame in series.frames} or {None}
     return 0 if rest else first or 0
 
@@ -100,26 +100,30 @@ def _unmet_counts(series: Series, study: Sequence[Series]) -> Iterator[str]:
         return
     room_mm = scout_length_mm(series, study) or _LONGEST_SCAN_MM
     for name, present in ("images_in_series", series.images), ("images_in_scan", series.slices):
-        stated = int(_stated(series, name))
+        stated = int(_common_value(series, name))
         # Some scanners count the images of all reconstructions or passes together.
         together = sum(
-            one.slices for one in study if not one.parts and _stated(one, name) == stated
+            one.slices for one in study if not one.parts and _common_value(one, name) == stated
         )
         is_total = stated in (together, series.images, sum(o.slices for o in study if not o.parts))
-        fits = (series.slices + stated - present - SPARE_IMAGES) * (series.step_mm or 0) <= room_mm
+        fits = (series.slices + stated - present - TOLERATED_IMAGES) * (
+            series.step_mm or 0
+        ) <= room_mm
         if _is_many(stated - present, stated) and fits and not is_total:
             yield f"its headers count {stated} images, and {present} are here"
 
 
-def _is_whole_as_stated(series: Series) -> bool:
-    is_as_long = abs(_stated(series, "scan_length_mm") - series.coverage_mm) < (series.step_mm or 0)
-    return is_as_long or _stated(series, "images_in_scan") == series.slices > 1
+def _matches_recorded_size(series: Series) -> bool:
+    is_as_long = abs(_common_value(series, "scan_length_mm") - series.coverage_mm) < (
+        series.step_mm or 0
+    )
+    return is_as_long or _common_value(series, "images_in_scan") == series.slices > 1
 
 
 def _unmet_length(series: Series, others: Sequence[Series]) -> str | None:
-    """Compare with the length of the acquisition, unless this may be a chosen stretch of it."""
-    stated_mm, numbers = _stated(series, "scan_length_mm"), instance_numbers(series)
-    is_shared = any(_stated(one, "scan_length_mm") == stated_mm for one in others)
+    """Compare with the recorded scan length, unless the series may be a planned part of it."""
+    stated_mm, numbers = _common_value(series, "scan_length_mm"), instance_numbers(series)
+    is_shared = any(_common_value(one, "scan_length_mm") == stated_mm for one in others)
     if is_shared or not series.original or numbers is None or numbers.min() > 1:
         return None
     if series.coverage_mm >= min(_SHARE_OF_STATED_LENGTH * stated_mm, ABDOMEN_AND_PELVIS_MM):

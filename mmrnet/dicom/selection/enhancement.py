@@ -170,6 +170,6 @@ def _aorta_level(discs: np.ndarray) -> float | None:
     return float(max(in_front)[2] if in_front else hu)
 
 
-def spread_over(count: int) -> np.ndarray:
+def sample_indices(count: int) -> np.ndarray:
     """Return which of `count` slices to measure."""
     return np.unique(((np.arange(SAMPLED_SLICES) + 0.5) * count / SAMPLED_SLICES).astype(int))

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmrnet.dicom.reading.numbering import absent_before, instance_numbers, runs_on
-from mmrnet.dicom.reading.phase_tags import Phase
+from mmrnet.dicom.reading.phase_tags import UNDECIDED_PHASES, Phase
 from mmrnet.dicom.reading.series import Series
+from mmrnet.dicom.selection.numbering import absent_before, instance_numbers, numbering_continues
 from mmrnet.dicom.selection.phase_choice import (
-    heights_of,
     measure_series,
+    pause_between,
+    phases_differ,
     sampled_slices,
     with_image_evidence,
+    z_positions,
 )
 from mmrnet.dicom.selection.region import SMALL_FIELD_MM, named_regions, regions_of, shows_lung
 
@@ -24,7 +26,6 @@ _SCOUT_SHARE = 0.25
 _SAME_SCAN_S = 5
 _ORGANS_HU = (80, 200)
 _THROUGH_LIVER_CM2 = 150  # The last slices of seven whole abdomens showed at most 104 cm².
-_OPEN_PHASES: tuple[Phase, ...] = ("enhanced", "unknown")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,7 @@ class _End:
 
     def overhang_mm(self, heights: Sequence[float] | np.ndarray) -> float:
         """Return how far the heights go on past this end."""
-        own = heights_of(self.series)
+        own = z_positions(self.series)
         return float(np.max(self.side * np.asarray(heights)) - np.max(self.side * own))
 
     def describe(self, distance_mm: float, other: str) -> str:
@@ -50,7 +51,7 @@ class _End:
         )
 
 
-def extent_shortfall(
+def missing_end(
     series: Series, parts: Sequence[Series], others: Sequence[Series], region: str
 ) -> str | None:
     """Say which other series shows that an axial series, made of `parts`, stops short."""
@@ -76,55 +77,58 @@ def extent_shortfall(
 
 def scout_length_mm(series: Series, study: Sequence[Series]) -> float:
     """Return the length of the scouts that a series lies on, or 0."""
-    ends = [mm for one in study if _shares_positions(series, one) for mm in one.scout_heights_mm]
-    return float(np.ptp([*ends, *heights_of(series)])) if ends else 0
+    ends = [mm for one in study if _shares_positions(series, one) for mm in one.scout_z_range_mm]
+    return float(np.ptp([*ends, *z_positions(series)])) if ends else 0
 
 
 def _heights(series: Series) -> np.ndarray:
-    return heights_of(series) if series.plane == "axial" else np.array(series.scout_heights_mm)
+    return z_positions(series) if series.plane == "axial" else np.array(series.scout_z_range_mm)
 
 
 def _shares_positions(series: Series, other: Series) -> bool:
-    """An anonymiser may give each series its own frame of reference. A common end belies that."""
+    """Tell whether the positions of two series can be compared.
+
+    An anonymiser may give each series its own frame of reference, so a common end counts too.
+    """
     if series.frame_of_reference == other.frame_of_reference:
         return True
-    own, heights = heights_of(series), _heights(other)
+    own, heights = z_positions(series), _heights(other)
     return bool(len(heights)) and any(abs(end(own) - end(heights)) < 1 for end in (min, max))
 
 
 def _end(series: Series, parts: Sequence[Series], others: Sequence[Series], side: int) -> _End:
-    part = max(parts, key=lambda one: np.max(side * heights_of(one)))
+    part = max(parts, key=lambda one: np.max(side * z_positions(one)))
     rest = [*others, *(one for one in parts if one is not part)]
     numbers = instance_numbers(part)
-    is_start = numbers is not None and numbers.argmin() == np.argmax(side * heights_of(part))
+    is_start = numbers is not None and numbers.argmin() == np.argmax(side * z_positions(part))
     return _End(
         series=series,
         side=side,
         is_start=bool(is_start),
         absent=absent_before(part, rest) if is_start else 0,
-        is_followed=not is_start and runs_on(part, rest),
+        is_followed=not is_start and numbering_continues(part, rest),
     )
 
 
-def _is_level(end: _End, other: Series) -> bool:
+def _ends_together(end: _End, other: Series) -> bool:
     heights = _heights(other)
     return bool(len(heights)) and abs(end.overhang_mm(heights)) <= _SAME_END_MM
 
 
 def _is_confirmed(end: _End, others: Sequence[Series]) -> bool:
-    """A transfer does not cut two reconstructions of one scan at the same place."""
+    """Tell whether another reconstruction ends here too, which a broken transfer would not do."""
     return any(
-        one.plane == "axial" and _is_level(end, one) and _are_one_scan(end.series, one)
+        one.plane == "axial" and _ends_together(end, one) and _are_one_scan(end.series, one)
         for one in others
     )
 
 
 def _late_start(end: _End, others: Sequence[Series]) -> str | None:
-    """Late numbering counts if the absent slices would lie where the study shows more body."""
+    """Describe missing first images, if another series shows the body where they would lie."""
     if not end.absent:
         return None
     if any(
-        one.plane == "axial" and _is_level(end, one) and not absent_before(one, ())
+        one.plane == "axial" and _ends_together(end, one) and not absent_before(one, ())
         for one in others
     ):
         return None  # The scans were planned to begin here, and a pass was not exported.
@@ -145,7 +149,7 @@ def _short_of_other_part(end: _End, opposite: _End, others: Sequence[Series]) ->
     made = series.description, series.kernel, series.thickness_mm, series.plane
     for other in others if series.description and series.phase_is_named else ():
         if (other.description, other.kernel, other.thickness_mm, other.plane) == made:
-            gap_mm = end.overhang_mm(heights_of(other)) - np.ptp(heights_of(other))
+            gap_mm = end.overhang_mm(z_positions(other)) - np.ptp(z_positions(other))
             if max(_SAME_END_MM, 3 * (series.step_mm or 0)) < gap_mm < _UPPER_ABDOMEN_MM:
                 return (
                     f"{gap_mm:.0f} mm are missing between it and series {other.id}, its other part"
@@ -154,13 +158,13 @@ def _short_of_other_part(end: _End, opposite: _End, others: Sequence[Series]) ->
 
 
 def _short_of_scout(end: _End, opposite: _End, others: Sequence[Series]) -> str | None:
-    """Scouts run well past a scan, so one counts only against a stub that begins at its edge."""
+    """Compare a short series with a scout, if it begins at the edge of that scout."""
     series = end.series
     if series.coverage_mm >= _UPPER_ABDOMEN_MM:
         return None
     for scout in others:
-        if scout.scout_heights_mm and _is_level(opposite, scout):
-            distance_mm = end.overhang_mm(scout.scout_heights_mm)
+        if scout.scout_z_range_mm and _ends_together(opposite, scout):
+            distance_mm = end.overhang_mm(scout.scout_z_range_mm)
             if distance_mm > _SCOUT_SHARE * series.coverage_mm and _may_be_venous(series):
                 return end.describe(distance_mm, f"the scout (series {scout.id})")
     return None
@@ -171,7 +175,7 @@ def _short_of_stack(end: _End, opposite: _End, others: Sequence[Series]) -> str 
     for other in others:
         # An export that crops a series may number it afresh, but seldom crops the liver away.
         is_planned = end.is_start and not end.absent
-        if is_planned and (end.side > 0 or not _is_level(opposite, other)):
+        if is_planned and (end.side > 0 or not _ends_together(opposite, other)):
             continue
         if other.slices < 3 or not other.frames or (other.problem and not other.damaged):
             continue
@@ -182,11 +186,11 @@ def _short_of_stack(end: _End, opposite: _End, others: Sequence[Series]) -> str 
 
 
 def _overhang_of_stack(end: _End, other: Series, others: Sequence[Series]) -> float:
-    """Return how far a stack goes on that should not, or 0. Pixels are read last."""
+    """Return how far another stack goes on past this end without a reason, or 0."""
     series = end.series
     least_mm = max(_SAME_END_MM, 2 * (series.step_mm or 0), other.thickness_mm or 0)
     if other.plane == "axial":
-        distance_mm = end.overhang_mm(heights_of(other))
+        distance_mm = end.overhang_mm(z_positions(other))
         if distance_mm <= least_mm:
             return 0
         if _are_one_scan(series, other):
@@ -204,9 +208,11 @@ def _overhang_of_stack(end: _End, other: Series, others: Sequence[Series]) -> fl
         return 0
     # A reformat that names no phase may have been made from any longer series.
     has_other_source = any(
-        one.plane == "axial" and end.overhang_mm(heights_of(one)) > least_mm for one in others
+        one.plane == "axial" and end.overhang_mm(z_positions(one)) > least_mm for one in others
     )
-    if not _are_one_scan(series, other) and (has_other_source or other.phase not in _OPEN_PHASES):
+    if not _are_one_scan(series, other) and (
+        has_other_source or other.phase not in UNDECIDED_PHASES
+    ):
         return 0
     for hu in sampled_slices(other, np.arange(other.slices) == other.slices // 2):
         # Reformats are often padded to a square.
@@ -218,23 +224,20 @@ def _overhang_of_stack(end: _End, other: Series, others: Sequence[Series]) -> fl
 
 def _are_one_scan(first: Series, second: Series) -> bool:
     """Tell whether two series are reconstructions of one acquisition, or of one named phase."""
-    phases = {first.phase, second.phase}
-    if len(phases - {*_OPEN_PHASES}) > 1 or phases == {"enhanced", "unenhanced"}:
+    if phases_differ(first, second):
         return False
-    times = [[f.time for f in one.frames if f.time is not None] for one in (first, second)]
-    if all(times) and second.plane == "axial":
-        is_together = max(map(min, times)) - min(map(max, times)) <= _SAME_SCAN_S
-        return is_together and _may_be_twins(first, second)
-    if phases.isdisjoint(_OPEN_PHASES):
+    if (pause_s := pause_between(first, second)) is not None and second.plane == "axial":
+        return pause_s <= _SAME_SCAN_S and _may_be_reconstructions(first, second)
+    if {first.phase, second.phase}.isdisjoint(UNDECIDED_PHASES):
         return True
     is_numbered_alike = first.acquisition is not None and first.acquisition == second.acquisition
     return is_numbered_alike and second.plane != "axial"
 
 
-def _may_be_twins(first: Series, second: Series) -> bool:
-    """Anonymisers give all series one time. Two that are made alike are then two scans."""
+def _may_be_reconstructions(first: Series, second: Series) -> bool:
+    """Tell reconstructions of one scan from two scans to which an anonymiser gave one time."""
     made = [(one.kernel, one.thickness_mm, one.kind, one.original) for one in (first, second)]
-    return made[0] != made[1] or first.phase == second.phase not in _OPEN_PHASES
+    return made[0] != made[1] or first.phase == second.phase not in UNDECIDED_PHASES
 
 
 def _goes_on_elsewhere(end: _End, opposite: _End, other: Series) -> bool:
@@ -242,22 +245,22 @@ def _goes_on_elsewhere(end: _End, opposite: _End, other: Series) -> bool:
     series = end.series
     if other.plane == "axial":
         regions = regions_of(other)
-        is_apart = opposite.overhang_mm(heights_of(other)) < -series.coverage_mm
+        is_apart = opposite.overhang_mm(z_positions(other)) < -series.coverage_mm
         if "abdomen" not in regions and (regions or is_apart):
             return True
     if end.side < 0 or end.absent:
         return False
-    top = sampled_slices(series, heights_of(series) == heights_of(series).max())
+    top = sampled_slices(series, z_positions(series) == z_positions(series).max())
     return "chest" in named_regions(other) or any(shows_lung(hu, series) for hu in top)
 
 
 def _ends_in_liver(series: Series) -> bool:
-    """A scan that begins above the liver is planned to pass its lower edge."""
+    """Tell whether a short series begins in the lungs and stops within the liver."""
     import cv2
 
     if series.coverage_mm >= _UPPER_ABDOMEN_MM or series.field_mm < SMALL_FIELD_MM:
         return False
-    heights = heights_of(series)
+    heights = z_positions(series)
     tops, bottoms = (sampled_slices(series, heights == end(heights)) for end in (max, min))
     if not bottoms or not any(shows_lung(hu, series) for hu in tops):
         return False
@@ -268,11 +271,11 @@ def _ends_in_liver(series: Series) -> bool:
 
 
 def _may_be_venous(series: Series) -> bool:
-    """Any other phase may be planned over one organ alone."""
-    return _phase(series) in ("portal venous", *_OPEN_PHASES)
+    """Tell whether it may be the venous phase. Other phases often cover one organ alone."""
+    return _phase(series) in ("portal venous", *UNDECIDED_PHASES)
 
 
 def _phase(series: Series) -> Phase:
-    if series.phase not in _OPEN_PHASES:
+    if series.phase not in UNDECIDED_PHASES:
         return series.phase
     return with_image_evidence(series, measure_series(series, None)).phase

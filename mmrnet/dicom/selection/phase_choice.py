@@ -7,15 +7,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from mmrnet.dicom.reading.geometry import LPS_TO_RAS, axes_of
-from mmrnet.dicom.reading.phase_tags import TIMED_PHASES, Phase
+from mmrnet.dicom.reading.phase_tags import TIMED_PHASES, UNDECIDED_PHASES, Phase
 from mmrnet.dicom.reading.pixels import read_stack
 from mmrnet.dicom.reading.series import Series
-from mmrnet.dicom.selection.enhancement import Enhancement, measure, spread_over
+from mmrnet.dicom.selection.enhancement import Enhancement, measure, sample_indices
 from mmrnet.errors import ImageError
 
-_UNDECIDED: tuple[Phase, ...] = ("enhanced", "unknown")
-# What stands in for each phase, best first, after the series whose phase is undecided.
-_STAND_INS: dict[Phase, tuple[Phase, ...]] = {
+# The substitutes for each phase, best first. A series of undecided phase comes before them.
+_SUBSTITUTES: dict[Phase, tuple[Phase, ...]] = {
     "portal venous": ("delayed", "arterial", "unenhanced"),
     "arterial": ("portal venous", "delayed", "unenhanced"),
     "delayed": ("portal venous", "arterial", "unenhanced"),
@@ -37,22 +36,22 @@ class PhaseChoice:
 
 def choose_phase(candidates: Sequence[Series], wanted: Phase) -> PhaseChoice:
     """Keep the candidates nearest to the wanted phase. Pixels are read only if tags leave doubt."""
-    series = {one.id: _with_phase_of_twin(one, candidates) for one in candidates}
+    series = {one.id: _with_phase_of_same_scan(one, candidates) for one in candidates}
     phases = {one.phase for one in series.values()}
     levels: dict[str, Enhancement] = {}
     comparable: set[str] = set()
-    if len(series) > 1 and wanted not in phases and phases & set(_UNDECIDED):
+    if len(series) > 1 and wanted not in phases and phases & set(UNDECIDED_PHASES):
         levels, comparable = _measure_all(candidates)
         series = {key: with_image_evidence(one, levels[key]) for key, one in series.items()}
 
     def rank(one: Series) -> float:
         if one.phase == wanted:
             return 0
-        if one.phase not in _UNDECIDED:
-            return 2 + _STAND_INS[wanted].index(one.phase)
+        if one.phase not in UNDECIDED_PHASES:
+            return 2 + _SUBSTITUTES[wanted].index(one.phase)
         if wanted == "unenhanced":
             return 1 if one.phase == "unknown" else 1.5
-        # With no sign of contrast it must outshine a timed phase to be preferred to it.
+        # With no sign of contrast, it beats a timed phase only if its organs are brighter.
         timed = [organs(other) for other in series.values() if other.phase in TIMED_PHASES]
         return 3.5 if one.phase == "unknown" and timed and organs(one) < min(timed) + 2 else 1
 
@@ -61,7 +60,7 @@ def choose_phase(candidates: Sequence[Series], wanted: Phase) -> PhaseChoice:
 
     best = min(map(rank, series.values()))
     kept = [one for one in series.values() if rank(one) == best]
-    if kept[0].phase not in _UNDECIDED:
+    if kept[0].phase not in UNDECIDED_PHASES:
         return PhaseChoice(list(series.values()), {one.id for one in kept})
 
     measured = [one for one in kept if one.id in comparable and organs(one)]
@@ -96,7 +95,7 @@ def choose_phase(candidates: Sequence[Series], wanted: Phase) -> PhaseChoice:
 
 
 def _may_derive_from(series: Series, source: Series) -> bool:
-    """Tell whether a series is derived, and no stated time parts it from a conventional one."""
+    """Tell whether a series is derived, and may have been acquired with a conventional one."""
     terms = series.frames[0].image_type[0], source.frames[0].image_type[0]
     apart_s = abs(series.time_s - source.time_s) if series.time_s and source.time_s else 0
     return terms == ("DERIVED", "ORIGINAL") and _is_routine(source) and apart_s <= _SAME_START_S
@@ -113,7 +112,7 @@ def _is_routine(series: Series) -> bool:
 
 def with_image_evidence(series: Series, level: Enhancement) -> Series:
     """Return the series with the phase that its images show, where its tags leave that open."""
-    if series.phase not in _UNDECIDED:
+    if series.phase not in UNDECIDED_PHASES:
         return series
     evidence = f"the images show {level}"
     # Only a dim aorta overrules a recorded contrast agent.
@@ -145,7 +144,19 @@ def same_acquisition(first: Series, second: Series) -> bool:
     return first.acquisition == second.acquisition
 
 
-def by_order(tied: Sequence[Series], wanted: Phase) -> list[Series]:
+def phases_differ(first: Series, second: Series) -> bool:
+    """Tell whether the tags put two series in different phases."""
+    phases = {first.phase, second.phase}
+    return len(phases - {*UNDECIDED_PHASES}) > 1 or phases == {"enhanced", "unenhanced"}
+
+
+def pause_between(first: Series, second: Series) -> float | None:
+    """Return the seconds from the end of one series to the start of the other, if known."""
+    times = [[f.time for f in one.frames if f.time is not None] for one in (first, second)]
+    return max(map(min, times)) - min(map(max, times)) if all(times) else None
+
+
+def by_acquisition_order(tied: Sequence[Series], wanted: Phase) -> list[Series]:
     """Keep the acquisition that usually has the wanted phase, as venous follows arterial."""
     timed = all(one.time_s is not None for one in tied)
     ordered = sorted(
@@ -161,11 +172,11 @@ def by_order(tied: Sequence[Series], wanted: Phase) -> list[Series]:
     return [one for one in tied if same_acquisition(one, scans[place])]
 
 
-def _with_phase_of_twin(series: Series, others: Sequence[Series]) -> Series:
+def _with_phase_of_same_scan(series: Series, others: Sequence[Series]) -> Series:
     """Take the phase of another reconstruction that began at the same stated time."""
-    if series.phase in _UNDECIDED and series.time_s and series.original:
+    if series.phase in UNDECIDED_PHASES and series.time_s and series.original:
         twins = [other for other in others if other.time_s and same_acquisition(series, other)]
-        named = {twin.phase: twin for twin in twins if twin.phase not in _UNDECIDED}
+        named = {twin.phase: twin for twin in twins if twin.phase not in UNDECIDED_PHASES}
         if len(named) == 1 and not (series.phase == "enhanced" and "unenhanced" in named):
             phase, twin = named.popitem()
             return replace(series, phase=phase, phase_evidence=f"acquired with series {twin.id}")
@@ -174,7 +185,7 @@ def _with_phase_of_twin(series: Series, others: Sequence[Series]) -> Series:
 
 def _measure_all(candidates: Sequence[Series]) -> tuple[dict[str, Enhancement], set[str]]:
     """Measure each series, and return the ids of those measured over one stretch of the body."""
-    heights = {one.id: heights_of(one) for one in candidates}
+    heights = {one.id: z_positions(one) for one in candidates}
     low, high = -np.inf, np.inf
     comparable = set()
     for one in sorted(candidates, key=lambda one: -one.coverage_mm):
@@ -197,15 +208,15 @@ def measure_series(series: Series, inside: np.ndarray | None) -> Enhancement:
     return measure(sampled_slices(series, inside), steps @ LPS_TO_RAS[:3, :3])
 
 
-def heights_of(series: Series) -> np.ndarray:
-    """Return each slice's place from foot to head, in mm."""
+def z_positions(series: Series) -> np.ndarray:
+    """Return each slice's z position, which rises from foot to head, in mm."""
     return np.array([frame.position for frame in series.frames])[:, 2]
 
 
 def sampled_slices(series: Series, inside: np.ndarray | None = None) -> list[np.ndarray]:
     """Return a few readable slices in HU, spread over the series or over those marked `inside`."""
     places = np.arange(series.slices) if inside is None else np.flatnonzero(inside)
-    frames = [series.frames[place] for place in places[spread_over(len(places))]]
+    frames = [series.frames[place] for place in places[sample_indices(len(places))]]
     slices: list[np.ndarray] = []
     try:
         slices.extend(read_stack(frames))

@@ -8,7 +8,7 @@ import numpy as np
 
 from mmrnet.dicom.reading.phase_tags import plain_words
 from mmrnet.dicom.reading.series import Series
-from mmrnet.dicom.selection.phase_choice import heights_of, sampled_slices
+from mmrnet.dicom.selection.phase_choice import sampled_slices, z_positions
 
 Region = Literal["abdomen", "chest"]
 
@@ -30,12 +30,12 @@ _MIN_LUNG_CM2 = 50
 _MIN_LUNG_SLICES = 0.6  # As a share. Lung fills most of a chest scan, and the top of an abdomen.
 
 
-def elsewhere(candidates: Sequence[Series], wanted: Region) -> set[str]:
+def outside_region(candidates: Sequence[Series], wanted: Region) -> set[str]:
     """Return the ids of those that miss the wanted region, provided that another shows it.
 
     Descriptions often name a protocol, so a series that spans the wanted one is never among them.
     """
-    spans = {one.id: np.quantile(heights_of(one), [0, 1]) for one in candidates if one.frames}
+    spans = {one.id: np.quantile(z_positions(one), [0, 1]) for one in candidates if one.frames}
 
     def covers(one: str, other: str) -> bool:
         shared = min(spans[one][1], spans[other][1]) - max(spans[one][0], spans[other][0])

@@ -1,1 +1,1 @@
-"""NIfTI, NRRD and MHA files."""
+"""Read NIfTI, NRRD and MHA files, and check their geometry and values."""

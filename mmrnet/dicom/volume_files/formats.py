@@ -12,14 +12,12 @@ import numpy as np
 
 from mmrnet.codes import Reason
 from mmrnet.dicom.reading import limits
-from mmrnet.dicom.reading.files import Source, brief
+from mmrnet.dicom.reading.files import NIFTI_ENDINGS, Source, brief
 from mmrnet.dicom.reading.geometry import LPS_TO_RAS
 from mmrnet.dicom.volume_files.geometry import forms_fault, grid_fault
 from mmrnet.errors import ImageError, RunError
 from mmrnet.extras import require
 
-NIFTI_ENDINGS = (".nii", ".nii.gz")
-ENDINGS = (*NIFTI_ENDINGS, ".nrrd", ".nhdr", ".mha", ".mhd")
 _NIFTI_UNITS = {1: "m", 3: "um"}
 _MM_PER_UNIT = {"m": 1000.0, "cm": 10.0, "mm": 1.0, "": 1.0, "um": 0.001, "microns": 0.001}
 

@@ -6,27 +6,16 @@ from pathlib import Path
 import numpy as np
 
 from mmrnet.codes import Caution, Message, Reason
-from mmrnet.dicom.reading.files import Source
+from mmrnet.dicom.reading.files import NIFTI_ENDINGS, Source
 from mmrnet.dicom.reading.geometry import plane_of
 from mmrnet.dicom.reading.hounsfield import AIR_HU, clear_padding, compact, rescale_fault
 from mmrnet.dicom.reading.series import Series
-from mmrnet.dicom.volume_files.formats import (
-    ENDINGS,
-    NIFTI_ENDINGS,
-    VolumeFile,
-    as_image_error,
-    open_volume_file,
-)
+from mmrnet.dicom.volume_files.formats import VolumeFile, as_image_error, open_volume_file
 from mmrnet.dicom.volume_files.geometry import shear_deg, slice_axis, without_shear
 from mmrnet.errors import ImageError
 
 PHANTOM_MARK = "mmrnet phantom"
 _REMEDY = "Give the DICOM study, or convert it again."
-
-
-def is_volume_file(source: Source) -> bool:
-    name = source.name.lower()
-    return name.endswith(NIFTI_ENDINGS if source.member else ENDINGS) and not name.startswith(".")
 
 
 def is_nifti(path: Path) -> bool:

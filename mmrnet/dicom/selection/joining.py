@@ -11,7 +11,12 @@ from mmrnet.dicom.reading.header import Frame
 from mmrnet.dicom.reading.phase_tags import TIMED_PHASES, phase_in_words
 from mmrnet.dicom.reading.series import Series, with_stack
 from mmrnet.dicom.selection.enhancement import SAMPLED_SLICES
-from mmrnet.dicom.selection.phase_choice import measure_series, sampled_slices
+from mmrnet.dicom.selection.phase_choice import (
+    measure_series,
+    pause_between,
+    phases_differ,
+    sampled_slices,
+)
 from mmrnet.dicom.selection.region import regions_of
 
 _FIELD_CHANGE = 0.25  # Each bed position may have its own field of view.
@@ -21,7 +26,7 @@ _SEAM_HU = 9  # Neighbouring slices of one scan differ by about half of this at 
 
 
 def with_joined(series: Sequence[Series]) -> tuple[Series, ...]:
-    """Return the series, followed by one more for each run of them that is one scan."""
+    """Return the series, followed by a joined series for each scan that came in parts."""
     stacks = [one for one in series if one.plane == "axial" and one.slices > 2]
     runs: list[list[Series]] = []
     for one in sorted(stacks, key=lambda one: _depths(one, one)[0]):
@@ -35,7 +40,7 @@ def with_joined(series: Sequence[Series]) -> tuple[Series, ...]:
 
 
 def _depths(series: Series, reference: Series) -> np.ndarray:
-    return geometry.depths_of(series.frames, geometry.axes_of(reference.frames[:1])[2])
+    return geometry.slice_locations(series.frames, geometry.axes_of(reference.frames[:1])[2])
 
 
 def _reconstruction(series: Series) -> tuple:
@@ -66,11 +71,9 @@ def _are_named_alike(first: Series, second: Series) -> bool:
 
 
 def _may_be_one_phase(first: Series, second: Series) -> bool:
-    phases = {first.phase, second.phase} - {"unknown"}
-    if len(phases - {"enhanced"}) > 1 or phases == {"enhanced", "unenhanced"}:
+    if phases_differ(first, second):
         return False
-    times = [[f.time for f in one.frames if f.time is not None] for one in (first, second)]
-    pause_s = max(map(min, times)) - min(map(max, times)) if all(times) else 0
+    pause_s = pause_between(first, second) or 0
     is_named = first.phase == second.phase and first.phase in (*TIMED_PHASES, "unenhanced")
     return pause_s <= (_LONG_PAUSE_S if is_named or _are_named_alike(first, second) else _PAUSE_S)
 
@@ -85,7 +88,7 @@ def match_at_seam(first: Series, second: Series) -> bool:
     sides = list(zip((first, second), ranks, strict=True))
     nearest = [hu for one, rank in sides for hu in sampled_slices(one, rank == 0)]
     if len(nearest) == 2:
-        nearest[1] = _laid_over(nearest[1], second.frames[0], first.frames[-1])
+        nearest[1] = _resampled_onto(nearest[1], second.frames[0], first.frames[-1])
         pair = np.array([cv2.blur(hu.astype(np.float32), (3, 3)) for hu in nearest])
         soft = ((pair > 20) & (pair < 200)).all(axis=0)
         if soft.any() and abs(np.diff(pair[:, soft], axis=0).mean()) > _SEAM_HU:
@@ -97,8 +100,8 @@ def match_at_seam(first: Series, second: Series) -> bool:
     return not (bright.arterial and 0 < (dim.aorta_hu or 0) < 0.6 * (bright.aorta_hu or 0))
 
 
-def _laid_over(hu: np.ndarray, own: Frame, other: Frame) -> np.ndarray:
-    """Return a slice on the pixels of another frame."""
+def _resampled_onto(hu: np.ndarray, own: Frame, other: Frame) -> np.ndarray:
+    """Resample a slice onto the pixel grid of another frame."""
     import cv2
 
     pixel_xy, other_xy = np.array([own.spacing, other.spacing])[:, ::-1]
@@ -127,7 +130,7 @@ def _joined(run: list[Series], stacks: Sequence[Series]) -> Series:
         damaged=False,
         notes=(Message(Caution.SERIES_CHOICE, note),),
     )
-    # Passes that share a description are not trusted to be its phase, until they prove to be one.
+    # A description that several passes shared can name the phase, now that they are one scan.
     passes = {one.id for one in stacks if (one.uid, one.number) == (lead.uid, lead.number)}
     named = phase_in_words(lead.description)
     if passes <= set(names) and named not in ("enhanced", "unknown"):

@@ -1,4 +1,4 @@
-"""What the instance numbers of a stack say about the images before and after it."""
+"""Use the instance numbers of a stack to find missing images before it and after it."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from mmrnet.dicom.reading.series import Series
 
-SPARE_IMAGES = 2  # A localiser or two may take numbers, and a lost slice is interpolated.
+TOLERATED_IMAGES = 2  # A localiser or two may take numbers, and a lost slice is interpolated.
 
 
 def instance_numbers(series: Series) -> np.ndarray | None:
@@ -25,10 +25,10 @@ def absent_before(series: Series, others: Sequence[Series]) -> int:
         return 0
     lasts = [found.max() for found in map(instance_numbers, others) if found is not None]
     absent = numbers.min() - 1 - max((last for last in lasts if last < numbers.min()), default=0)
-    return int(absent) if absent > SPARE_IMAGES else 0
+    return int(absent) if absent > TOLERATED_IMAGES else 0
 
 
-def runs_on(series: Series, others: Sequence[Series]) -> bool:
+def numbering_continues(series: Series, others: Sequence[Series]) -> bool:
     """Tell whether another pass of the same series takes up the numbering where this one ends."""
     numbers = instance_numbers(series)
     passes = [instance_numbers(one) for one in others if one.uid == series.uid]

@@ -4,16 +4,19 @@ import os
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from mmrnet.dicom.reading.catalogue import Catalogue
-from mmrnet.dicom.reading.index import Progress
+from mmrnet.dicom.reading.catalogue import Catalogue, Entry
 from mmrnet.dicom.reading.studies import Study
+from mmrnet.dicom.selection.joining import with_joined
+from mmrnet.dicom.volume_files.scans import describe_volume_file
+from mmrnet.progress import Progress, silent
 
 _KEPT_CATALOGUES = 16
-_MIN_TRUST_S = 60
-_TRUST_FACTOR = 20  # Listing a path again takes at most a twentieth of the time.
+_MIN_LIFETIME_S = 60
+_LIFETIME_FACTOR = 20  # Listing a path again takes at most a twentieth of the time.
 
 _lock = threading.Lock()
 _path_locks: "WeakValueDictionary[tuple, threading.Lock]" = WeakValueDictionary()
@@ -41,10 +44,10 @@ def iter_studies(path: Path | str, *, progress: Progress | None = None) -> Itera
     progress
         Called with a stage, the count done and the total, which is 0 while files are listed.
     """
-    progress = progress or _ignore
+    progress = progress or silent
     catalogue = Catalogue(Path(path), progress)
     for done, entry in enumerate(catalogue.entries, 1):
-        yield catalogue.study(entry)
+        yield _study(catalogue, entry)
         progress("Reading studies", done, len(catalogue.entries))
 
 
@@ -67,9 +70,21 @@ def find_study(path: Path | str, key_or_uid: str) -> Study:
         catalogue, expiry = _recent.get(slot, (None, 0.0))
         started = time.monotonic()
         if catalogue is None or started > expiry or not catalogue.is_current(key_or_uid):
-            catalogue = Catalogue(path, _ignore)
-            _keep(slot, catalogue, max(_MIN_TRUST_S, _TRUST_FACTOR * (time.monotonic() - started)))
-    return catalogue.study(catalogue.entry(key_or_uid))
+            catalogue = Catalogue(path, silent)
+            taken_s = time.monotonic() - started
+            _keep(slot, catalogue, max(_MIN_LIFETIME_S, _LIFETIME_FACTOR * taken_s))
+    return _study(catalogue, catalogue.entry(key_or_uid))
+
+
+def _study(catalogue: Catalogue, entry: Entry) -> Study:
+    """Return a study with all its series, including those that are joined from several."""
+    if file := entry.volume_file:
+        series = (describe_volume_file(file),)
+        return Study(
+            key=entry.key, path=entry.path, member=file.member, files=(entry.path,), series=series
+        )
+    study = catalogue.study(entry)
+    return replace(study, series=with_joined(study.series))
 
 
 def _keep(slot: tuple, catalogue: Catalogue, seconds: float) -> None:
@@ -81,7 +96,3 @@ def _keep(slot: tuple, catalogue: Catalogue, seconds: float) -> None:
         for rank, (other, (_, expiry)) in enumerate(reversed(list(_recent.items()))):
             if rank >= _KEPT_CATALOGUES or expiry < now:
                 del _recent[other]
-
-
-def _ignore(stage: str, done: int, total: int) -> None:
-    """Report no progress."""
