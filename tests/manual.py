@@ -14,7 +14,7 @@ from mmrnet.cli import app
 from wsi_bridge.commands import train_tumour
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TUTORIAL = ROOT / "docs/tutorial/first-model.md"
 EXAMPLES = {
     "predict.py": (["run/model", "mmrnet-demo/studies/PH001"], "MMR"),
