@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 from mmrnet.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from mmrnet.ct.conversion import convert
+    from mmrnet.ct.inspection import inspect
     from mmrnet.errors import MmrnetError
     from mmrnet.model.recipe import load_recipe
     from mmrnet.model.result import Result
@@ -15,11 +17,9 @@ if TYPE_CHECKING:
     from mmrnet.pacs.operations.status import status
     from mmrnet.pacs.retraction import retract
     from mmrnet.workflows.cohort_building import build_cohort
-    from mmrnet.workflows.conversion import convert
     from mmrnet.workflows.demo import demo
     from mmrnet.workflows.doctor import doctor
     from mmrnet.workflows.evaluation import evaluate
-    from mmrnet.workflows.inspection import inspect
     from mmrnet.workflows.monitoring import monitor
     from mmrnet.workflows.multimodal import fuse
     from mmrnet.workflows.multimodal_model import load_fused
@@ -72,8 +72,8 @@ __getattr__ = lazy_exports(
         "pacs.retraction": ["retract"],
         "workflows.doctor": ["doctor"],
         "workflows.cohort_building": ["build_cohort"],
-        "workflows.conversion": ["convert"],
-        "workflows.inspection": ["inspect"],
+        "ct.conversion": ["convert"],
+        "ct.inspection": ["inspect"],
         "workflows.demo": ["demo"],
         "workflows.evaluation": ["evaluate"],
         "workflows.recalibration": ["calibrate"],

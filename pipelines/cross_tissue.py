@@ -6,20 +6,21 @@ The cohort needs a `tissue` column. One test part is set aside in each tissue, a
 model. `OUT/report.html` holds the matrix. The same command resumes.
 """
 
-import argparse
 from dataclasses import replace
-from pathlib import Path
 
 import pandas as pd
-from options import run_script, side_by_side
+from options import Recipe, side_by_side
 
 import mmrnet
-from mmrnet.cli.repeats import StrictParser
+from mmrnet.cli import run_script
+from mmrnet.cli.options import Cohort, Out, Settings, parse_settings
 from mmrnet.tables import SplitConfig, plan_splits, read_cohort, write_table
 
 
-def cross_tissue(options: argparse.Namespace, settings: dict[str, object]) -> Path:
-    cohort, out, recipe = options.cohort, options.out, options.recipe
+def cross_tissue(
+    cohort: Cohort, out: Out, recipe: Recipe = "slide-multi-cancer", changes: Settings = None
+) -> None:
+    settings = parse_settings(changes)
     config = mmrnet.load_recipe(recipe, settings)
     table = read_cohort(cohort, exclude=config.exclude_labels)
     names = (table.classes.negative, table.classes.positive)
@@ -52,8 +53,8 @@ def cross_tissue(options: argparse.Namespace, settings: dict[str, object]) -> Pa
             settings={**settings, "training.balance_by": "tissue"},
         )
         runs[f"trained on {tissue or 'all'}"] = run.folder
-    return side_by_side(runs, out)
+    print(side_by_side(runs, out) / "report.html")
 
 
 if __name__ == "__main__":
-    run_script(StrictParser(description=__doc__), "slide-multi-cancer", cross_tissue)
+    run_script(cross_tissue, __doc__)

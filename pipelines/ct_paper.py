@@ -10,15 +10,16 @@ kernels   the Gaussian process's kernels (needs 80 held-out patients: try split.
 Every experiment shares the run DIR/whole-body, and the same command resumes.
 """
 
-import argparse
 from pathlib import Path
-from typing import get_args
+from typing import Annotated, Literal, get_args
 
 import pandas as pd
-from options import run_script, side_by_side
+from options import Recipe, side_by_side
+from typer import Argument, Option
 
 import mmrnet
-from mmrnet.cli.repeats import StrictParser
+from mmrnet.cli import run_script
+from mmrnet.cli.options import Cohort, Out, Settings, parse_settings
 from mmrnet.model.fusion import fit_fusion
 from mmrnet.model.recipe import KernelName
 from mmrnet.tables import read_table, write_table
@@ -32,7 +33,7 @@ def kernels(run: Path, out: Path) -> Path:
     tested = tested[(tested["status"] != "refused") & (tested["split"] != "cross-validation")]
     if tested.empty:
         raise SystemExit("Comparing kernels needs a test cohort: leave split.outer_folds out.")
-    table = tested[["patient_id", "site", "label", "split", "warnings"]]
+    table = tested.filter(["patient_id", "site", "label", "split", "warnings", "warning_codes"])
     recipe = mmrnet.load_model(run).recipe
     for kernel in get_args(KernelName):
         fusion, _ = fit_fusion(
@@ -50,27 +51,31 @@ def kernels(run: Path, out: Path) -> Path:
     return mmrnet.write_report(out / "scores.csv", out, scores=get_args(KernelName)).folder
 
 
-def experiment(options: argparse.Namespace, settings: dict[str, object]) -> Path:
-    def train(name: str, changes: dict[str, object]) -> Path:
-        both = {**settings, **changes}
-        return mmrnet.train(
-            options.cohort, options.out / name, recipe=options.recipe, settings=both
-        ).folder
+def main(
+    experiment: Annotated[Literal["roi", "networks", "axes", "kernels"], Argument()],
+    cohort: Cohort,
+    out: Out,
+    recipe: Recipe = "mmrnet",
+    changes: Settings = None,
+    against: Annotated[str, Option(help="The network to compare with.")] = "vgg19",
+) -> None:
+    settings = parse_settings(changes)
 
-    whole, out = train("whole-body", {}), options.out / options.experiment
-    if options.experiment == "axes":
-        return whole
-    if options.experiment == "kernels":
-        return kernels(whole, out)
-    if options.experiment == "roi":
-        return side_by_side({"whole body": whole, "ROI": train("roi-run", {"ct.roi": True})}, out)
-    own = mmrnet.load_recipe(options.recipe, settings).network.name
-    other = train("other-network", {"network.name": options.against, "network.weights": None})
-    return side_by_side({own: whole, options.against: other}, out)
+    def train(name: str, own: dict[str, object]) -> Path:
+        return mmrnet.train(cohort, out / name, recipe=recipe, settings=settings | own).folder
+
+    report = whole = train("whole-body", {})
+    if experiment == "kernels":
+        report = kernels(whole, out / experiment)
+    elif experiment == "roi":
+        roi = train("roi-run", {"ct.roi": True})
+        report = side_by_side({"whole body": whole, "ROI": roi}, out / experiment)
+    elif experiment == "networks":
+        network = mmrnet.load_recipe(recipe, settings).network.name
+        other = train("other-network", {"network.name": against, "network.weights": None})
+        report = side_by_side({network: whole, against: other}, out / experiment)
+    print(report / "report.html")
 
 
 if __name__ == "__main__":
-    parser = StrictParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("experiment", choices=["roi", "networks", "axes", "kernels"])
-    parser.add_argument("--against", default="vgg19", help="the other network")
-    run_script(parser, "mmrnet", experiment)
+    run_script(main, __doc__)

@@ -1,36 +1,15 @@
-"""What the experiments share: their options, and a report that compares several runs."""
+"""What the experiments share: the option `--recipe`, and a report that compares several runs."""
 
-import argparse
-import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Annotated
+
+from typer import Option
 
 import mmrnet
-from mmrnet.model.recipe import parse_yaml
 from mmrnet.tables import read_table, write_table
 
-
-def run_script(
-    parser: argparse.ArgumentParser,
-    recipe: str,
-    work: Callable[[argparse.Namespace, dict[str, object]], Path],
-) -> None:
-    """Call `work` with the options and the recipe's changes, and name the report that it makes."""
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("mmrnet").setLevel(logging.INFO)
-    parser.add_argument("cohort", type=Path)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--recipe", default=recipe)
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
-    options = parser.parse_args()
-    pairs = [change.partition("=") for change in options.set]
-    try:
-        print(
-            work(options, {key: parse_yaml(text, name=key) for key, _, text in pairs})
-            / "report.html"
-        )
-    except mmrnet.MmrnetError as error:
-        raise SystemExit(f"Error: {error}") from None
+Recipe = Annotated[str, Option(help="A recipe's name or YAML file.")]
 
 
 def side_by_side(runs: Mapping[str, Path], out: Path) -> Path:
@@ -39,7 +18,7 @@ def side_by_side(runs: Mapping[str, Path], out: Path) -> Path:
     for name, run in runs.items():
         table = read_table(run / "predictions.csv").rename(columns={"probability": name})
         if joined is None:
-            joined = table[[*keys, name, "warnings"]]
+            joined = table.filter([*keys, name, "warnings", "warning_codes"])
         else:
             joined = joined.merge(table[[*keys, name]], on=keys, how="outer")
     write_table(joined, out / "scores.csv")

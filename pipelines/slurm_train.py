@@ -8,43 +8,48 @@ the same paths on every node. The same command resumes a run whose jobs ran out 
 leader a GPU too if the model is to predict in float16: it checks the precisions of its own node.
 """
 
-import argparse
 from pathlib import Path
+from typing import Annotated
 
 from dask_jobqueue import SLURMCluster
-from options import run_script
+from options import Recipe
+from typer import Option
 
 import mmrnet
-from mmrnet.cli.repeats import StrictParser
+from mmrnet.cli import run_script
+from mmrnet.cli.options import Cohort, Out, Settings, parse_settings
 
 
-def train(options: argparse.Namespace, settings: dict[str, object]) -> Path:
+def train(
+    cohort: Cohort,
+    out: Out,
+    recipe: Recipe = "mmrnet",
+    changes: Settings = None,
+    jobs: Annotated[int, Option(help="At most one job is used for each view and fold.")] = 3,
+    queue: Annotated[str | None, Option(help="The SLURM partition.")] = None,
+    cores: Annotated[int, Option(help="The cores of each job.")] = 12,
+    gpus: Annotated[int, Option(help="The GPUs of each job.")] = 0,
+    memory: Annotated[str, Option(help="The memory of each job.")] = "48GB",
+    walltime: Annotated[str, Option(help="The time limit of each job.")] = "12:00:00",
+    host: Annotated[str | None, Option(help="The address at which workers reach us.")] = None,
+) -> None:
+    settings = parse_settings(changes)
     with SLURMCluster(
-        queue=options.queue,
-        cores=options.cores,
+        queue=queue,
+        cores=cores,
         processes=1,  # mmrnet divides a worker's cores and GPUs among processes of its own.
-        memory=options.memory,
-        walltime=options.walltime,
-        job_extra_directives=[f"--gres=gpu:{options.gpus}"] if options.gpus else [],
+        memory=memory,
+        walltime=walltime,
+        job_extra_directives=[f"--gres=gpu:{gpus}"] if gpus else [],
         worker_extra_args=["--no-dashboard"],
         security=True,  # Keys made for this run: other users of the network are shut out.
         shared_temp_directory=str(Path.cwd()),
-        scheduler_options={"host": options.host, "dashboard_address": "127.0.0.1:0"},
+        scheduler_options={"host": host, "dashboard_address": "127.0.0.1:0"},
     ) as cluster:
-        cluster.scale(jobs=options.jobs)
-        run = mmrnet.train(
-            options.cohort, options.out, recipe=options.recipe, settings=settings, scheduler=cluster
-        )
-    return run.folder
+        cluster.scale(jobs=jobs)
+        run = mmrnet.train(cohort, out, recipe=recipe, settings=settings, scheduler=cluster)
+    print(run.folder / "report.html")
 
 
 if __name__ == "__main__":
-    parser = StrictParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--jobs", type=int, default=3, help="one for each view and fold at most")
-    parser.add_argument("--queue", help="the partition")
-    parser.add_argument("--cores", type=int, default=12, help="of each job")
-    parser.add_argument("--gpus", type=int, default=0, help="of each job")
-    parser.add_argument("--memory", default="48GB", help="of each job")
-    parser.add_argument("--walltime", default="12:00:00")
-    parser.add_argument("--host", help="this node's address, if the workers need a certain one")
-    run_script(parser, "mmrnet", train)
+    run_script(train, __doc__)

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from mmrnet.codes import Reason
 from mmrnet.model.cases import Case, Evidence, Preprocessed
-from mmrnet.model.modality import Modality
+from mmrnet.model.modality import AcquisitionFact, Modality
 from mmrnet.progress import Progress
 from wsi_bridge.case_finder import SlideFinder
 from wsi_bridge.finding import looks_like_slides
@@ -35,6 +36,13 @@ SLIDES = Modality(
     recipe_type=SlideRecipe,
     default_recipe="slide-msi",
     demo_recipe="slide-demo",
+    acquisition_facts={
+        "scanner": AcquisitionFact("scanner", is_in_card=True),
+        "thickness": AcquisitionFact("section thickness"),
+        "tiles": AcquisitionFact("number of tiles", is_summed=True),
+        "mpp": AcquisitionFact("scan resolution"),
+    },
+    exclusion_kinds={Reason.NOT_DIAGNOSTIC: "not a diagnostic tumour slide"},
     recognises=looks_like_slides,
     finder=lambda recipe: SlideFinder(),
     preprocessor=SlidePreprocessor,

@@ -1,24 +1,28 @@
-"""The `mmrnet` command. Each subcommand imports what it needs when it runs."""
+"""The `mmrnet` command line. Each subcommand is a thin call to a public Python function.
+
+Heavy libraries are imported only inside the command that needs them, so that `--help` is quick.
+"""
 
 import gc
 import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
 from importlib.metadata import entry_points
 from importlib.metadata import version as installed_version
 from typing import Annotated
 
 import typer
+from typer import Option
 
-from mmrnet.cli import cohorts, modelling, operating, pacs, reports, studies
-from mmrnet.cli import doctor as checkups
-from mmrnet.cli.repeats import StrictCommand
-from mmrnet.cli.terminal import LogLines, complain
+from mmrnet.cli import cohorts, doctor, modelling, operating, pacs, reports, studies
+from mmrnet.cli.options import StrictCommand
+from mmrnet.cli.terminal import LogLines, print_error
 from mmrnet.errors import MmrnetError
 from mmrnet.hardware import is_out_of_memory, tune_process
 
-__all__ = ["app", "main"]
+__all__ = ["app", "main", "run_script"]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _COMMANDS = (
@@ -38,7 +42,7 @@ _COMMANDS = (
     operating.monitor,
     pacs.retract,
     operating.backup,
-    checkups.doctor,
+    doctor.doctor,
 )
 for command in _COMMANDS:
     app.command(cls=StrictCommand)(command)
@@ -53,7 +57,7 @@ def _show_version(asked: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+        bool, Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
     """Predict a tumour's molecular status from routine CT or H&E slides. For research use."""
@@ -75,20 +79,32 @@ def _noting_interrupts() -> list[int]:
 
 
 def main() -> None:
-    """Run the command. A refusal is one line on standard error, and exit status 1."""
+    """Run the `mmrnet` command."""
+    # Other packages' commands are loaded only when they, or the list of commands, may be wanted.
+    if not sys.argv[1:] or sys.argv[1] not in {command.__name__ for command in _COMMANDS}:
+        for entry in entry_points(group="mmrnet.commands"):
+            app.command(entry.name, cls=StrictCommand)(entry.load())
+    _run(app)
+
+
+def run_script(function: Callable[..., None], help_text: str | None) -> None:
+    """Run a function as a script, whose options and errors behave as the commands' do."""
+    script = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    script.command(cls=StrictCommand, help=help_text)(function)
+    _run(script)
+
+
+def _run(program: typer.Typer) -> None:
+    """Bad input gives one line on standard error, and exit status 1."""
     tune_process()
     interrupts = _noting_interrupts()
     log = logging.getLogger("mmrnet")
     log.setLevel(logging.INFO)
     log.addHandler(LogLines())
     log.propagate = False
-    # Other packages' commands are loaded only when they, or the list of commands, may be wanted.
-    if not sys.argv[1:] or sys.argv[1] not in {command.__name__ for command in _COMMANDS}:
-        for entry in entry_points(group="mmrnet.commands"):
-            app.command(entry.name, cls=StrictCommand)(entry.load())
     try:
         try:
-            app()
+            program()
         except BaseException:
             if not interrupts:
                 raise
@@ -96,15 +112,15 @@ def main() -> None:
             typer.echo("Stopped.", err=True)
             sys.exit(130)
     except MmrnetError as error:
-        complain(str(error))
+        print_error(str(error))
         sys.exit(1)
     except OSError as error:
-        complain(f"{error.filename}: {error.strerror}." if error.filename else str(error))
+        print_error(f"{error.filename}: {error.strerror}." if error.filename else str(error))
         sys.exit(1)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        complain(
+        print_error(
             "Out of memory. Close other programs or lower MMRNET_THREADS; in training, also lower "
             "training.batch_size or training.images_per_bag."
         )

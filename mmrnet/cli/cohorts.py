@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
 import mmrnet
-from mmrnet.cli.options import Overwrite, Positive, writable
+from mmrnet.cli.options import IdColumn, Label, Overwrite, Positive, usage_errors, writable
 from mmrnet.cli.terminal import printable, progress_display
 
 __all__ = ["cohort"]
@@ -16,57 +17,49 @@ __all__ = ["cohort"]
 
 def cohort(
     folders: Annotated[
-        list[str], typer.Argument(metavar="[SITE=]FOLDER...", help="Each site's exported images.")
+        list[str], Argument(metavar="[SITE=]FOLDER...", help="The folders of exported images.")
     ],
-    labels: Annotated[Path, typer.Option(help="A CSV, TSV or xlsx table with ids and labels.")],
-    out: Annotated[Path, typer.Option(callback=writable, help="The cohort table to write.")] = Path(
+    labels: Annotated[Path, Option(help="A CSV, TSV or xlsx table with ids and labels.")],
+    out: Annotated[Path, Option(callback=writable, help="The table to write.")] = Path(
         "cohort.csv"
     ),
-    id_column: Annotated[
-        str | None, typer.Option("--id", metavar="COL", help="The column that matches the images.")
-    ] = None,
+    id_column: IdColumn = None,
     patient: Annotated[
-        str | None, typer.Option(metavar="COL", help="The column that names the patient.")
+        str | None, Option(metavar="COL", help="The column that names the patient.")
     ] = None,
-    label: Annotated[
-        list[str] | None,
-        typer.Option(metavar="COL", help="The label's column. Repeat it for the four IHC columns."),
-    ] = None,
+    label: Label = None,
     positive: Positive = None,
     keep: Annotated[
         list[str] | None,
-        typer.Option(metavar="COL", help="Copy a column that may identify someone. Repeatable."),
+        Option(metavar="COL", help="Copy this column, though it may identify a patient."),
     ] = None,
     where: Annotated[
         list[str] | None,
-        typer.Option(metavar="COL=VALUE", help="Keep these; also != < <= > >=. May be repeated."),
+        Option(metavar="COL=VALUE", help="Keep only such patients. != < <= > >= also work."),
     ] = None,
     before: Annotated[
-        str | None, typer.Option(metavar="COL", help="Keep images taken up to this column's date.")
+        str | None, Option(metavar="COL", help="Keep images taken by this column's date.")
     ] = None,
     within: Annotated[
-        int | None, typer.Option(min=0, metavar="DAYS", help="At most this long before it.")
+        int | None, Option(min=0, metavar="DAYS", help="Limit --before to this many days.")
     ] = None,
     test_from: Annotated[
         datetime | None,
-        typer.Option(formats=["%Y-%m-%d"], help="Test on the patients from this date on."),
+        Option(formats=["%Y-%m-%d"], help="Test on the patients from this date on."),
     ] = None,
     external: Annotated[
-        list[str] | None, typer.Option(metavar="SITE", help="Test on this site. May be repeated.")
+        list[str] | None, Option(metavar="SITE", help="Test on this site. May be repeated.")
     ] = None,
-    recipe: Annotated[str | None, typer.Option(help="Says which images to look for.")] = None,
+    recipe: Annotated[str | None, Option(help="Look for the images that this recipe uses.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Match exported images to a spreadsheet, and write the table that train takes."""
+    """Match exported images to a spreadsheet, and write a cohort table for training."""
     from mmrnet.tables.cohorts.inclusion_criteria import Condition
 
     if within is not None and not before:
         raise typer.BadParameter("name the date with --before COL.", param_hint="--within")
-    for text in where or []:
-        try:
-            Condition.parse(text)
-        except ValueError as error:
-            raise typer.BadParameter(str(error), param_hint="--where") from None
+    with usage_errors("--where"):
+        list(map(Condition.parse, where or ()))
     with progress_display() as progress:
         built = mmrnet.build_cohort(
             list(map(_site_and_folder, folders)),

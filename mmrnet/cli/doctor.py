@@ -4,21 +4,21 @@ import typer
 
 import mmrnet
 from mmrnet.cli.options import ModelFolder
-from mmrnet.cli.terminal import complain, printable
+from mmrnet.cli.terminal import print_error, printable
 
 __all__ = ["doctor"]
 
 
 def doctor(model: ModelFolder = None) -> None:
-    """Show versions, decoders, the device and a model's precision. Exit status 1 means a fault."""
-    checkup = mmrnet.doctor(model)
-    for heading, findings in checkup.sections.items():
+    """Check the installation, and a model if one is given. The exit status is 1 on a fault."""
+    check = mmrnet.doctor(model)
+    for heading, findings in check.sections.items():
         typer.echo(heading)
         for name, text in findings.items():
             typer.echo(printable(f"  {name}: {text}"))
     if not model:
         typer.echo("Add --model DIR to check a model, and see the precision that it runs in.")
-    for fault in checkup.faults:
-        complain(fault)
-    if checkup.faults:
+    for fault in check.faults:
+        print_error(fault)
+    if check.faults:
         raise typer.Exit(1)

@@ -7,41 +7,45 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
 import mmrnet
 from mmrnet.cli.options import (
+    AsJson,
     Clinical,
+    Cohort,
+    Label,
     ModelFolder,
     Out,
     Overwrite,
     Positive,
     RuntimeOption,
     Scheduler,
+    Series,
+    Settings,
     Subgroups,
+    Subtypes,
     out_folder,
+    parse_settings,
+    subtypes_for,
 )
 from mmrnet.cli.reports import show_run
-from mmrnet.cli.terminal import complain, printable, progress_display
+from mmrnet.cli.terminal import print_error, printable, progress_display
 
 __all__ = ["calibrate", "demo", "evaluate", "fuse", "predict", "train"]
 
-Cohort = Annotated[Path, typer.Argument(help="A table with patient_id, path and label.")]
 TimeLimit = Annotated[
-    float | None, typer.Option(min=1, metavar="SECONDS", help="Give up reading a study after this.")
-]
-Label = Annotated[
-    list[str] | None,
-    typer.Option(metavar="COL", help="The label column; or four times, the MMR stains' columns."),
+    float | None, Option(min=1, metavar="SECONDS", help="Give up reading a study after this.")
 ]
 
 
 def demo(
     out: Annotated[
-        Path | None, typer.Option(callback=out_folder, help="The default is mmrnet-demo.")
+        Path | None, Option(callback=out_folder, help="A new folder. The default is mmrnet-demo.")
     ] = None,
-    slides: Annotated[bool, typer.Option("--slides", help="Make slides, and not CT.")] = False,
+    slides: Annotated[bool, Option("--slides", help="Use slides in place of CT.")] = False,
 ) -> None:
-    """Make phantom studies, train a small model on them, test it, and predict one."""
+    """Try mmrnet on generated phantoms: train a small model, test it, and predict one case."""
     out = out or Path("mmrnet-demo-slides" if slides else "mmrnet-demo")
     with progress_display() as progress:
         run = mmrnet.demo(out, modality="slide" if slides else "ct", progress=progress)
@@ -67,14 +71,12 @@ def train(
     out: Out,
     recipe: Annotated[
         str | None,
-        typer.Option(
-            help="A name or YAML file. Default: mmrnet (no GPU? use ct-quick) or slide-msi."
+        Option(
+            help="A recipe's name or YAML file. The default is mmrnet for CT, which needs a GPU, "
+            "and slide-msi for slides. Without a GPU, use ct-quick."
         ),
     ] = None,
-    changes: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Change the recipe; may be repeated."),
-    ] = None,
+    changes: Settings = None,
     label: Label = None,
     positive: Positive = None,
     subgroup: Subgroups = None,
@@ -83,21 +85,13 @@ def train(
     time_limit: TimeLimit = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Train a model and test it. The same command resumes a run that was stopped."""
-    from mmrnet.model.recipe import parse_yaml
-
-    settings = {}
-    for change in changes or []:
-        key, equals, value = change.partition("=")
-        if not equals:
-            raise typer.BadParameter(f"{change!r} is not KEY=VALUE.", param_hint="--set")
-        settings[key.strip()] = parse_yaml(value, name=f"--set {change}")
+    """Train a model and test it. To resume a stopped run, give the same command again."""
     with progress_display() as progress:
         run = mmrnet.train(
             cohort,
             out,
             recipe=recipe,
-            settings=settings,
+            settings=parse_settings(changes),
             label=label or (),
             positive=positive,
             subgroups=subgroup or (),
@@ -123,7 +117,7 @@ def evaluate(
     runtime: RuntimeOption = "auto",
     overwrite: Overwrite = False,
 ) -> None:
-    """Measure a model on a labelled cohort, at its frozen cut-off."""
+    """Measure a trained model's accuracy on a labelled cohort, at the model's own cut-off."""
     loaded = mmrnet.load_model(model, runtime=runtime)
     with progress_display() as progress:
         run = mmrnet.evaluate(
@@ -144,17 +138,19 @@ def evaluate(
 
 def calibrate(
     cohort: Cohort,
-    out: Annotated[Path, typer.Option(callback=out_folder, help="A new folder for the new model.")],
+    out: Annotated[Path, Option(callback=out_folder, help="A new folder for the new model.")],
     model: ModelFolder = None,
-    sensitivity: Annotated[float, typer.Option(help="The share of positives to keep.")] = 0.95,
-    specificity: Annotated[float, typer.Option(help="The share of negatives to spare.")] = 0.9,
-    confidence: Annotated[float, typer.Option(help="How sure each share is to hold.")] = 0.95,
+    sensitivity: Annotated[float, Option(help="The sensitivity to guarantee.")] = 0.95,
+    specificity: Annotated[float, Option(help="The specificity to guarantee.")] = 0.9,
+    confidence: Annotated[float, Option(help="The confidence level of each guarantee.")] = 0.95,
     label: Label = None,
     positive: Positive = None,
 ) -> None:
-    """Refit a model's calibration, cut-offs and domain gate on new labelled cases."""
+    """Refit a model's calibration, cut-offs and out-of-domain check on your own patients."""
     if not all(0 < share < 1 for share in (sensitivity, specificity, confidence)):
-        raise typer.BadParameter("give each share as a number between 0 and 1.")
+        raise typer.BadParameter(
+            "sensitivity, specificity and confidence must lie between 0 and 1."
+        )
     with progress_display() as progress:
         new = mmrnet.calibrate(
             cohort,
@@ -175,15 +171,15 @@ def calibrate(
 
 
 def fuse(
-    cohorts: Annotated[list[Path], typer.Argument(help="A cohort table for each model.")],
-    models: Annotated[list[Path], typer.Option("--model", help="Twice, in the tables' order.")],
+    cohorts: Annotated[list[Path], Argument(help="A cohort table for each model.")],
+    models: Annotated[list[Path], Option("--model", help="A model for each table, in order.")],
     out: Out,
     label: Label = None,
     positive: Positive = None,
     subgroup: Subgroups = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Join a CT model and a slide model, on patients who are new to both."""
+    """Combine a CT model and a slide model into one, using patients who are new to both."""
     with progress_display() as progress:
         run = mmrnet.fuse(
             cohorts,
@@ -199,39 +195,32 @@ def fuse(
 
 
 def predict(
-    paths: Annotated[
-        list[Path], typer.Argument(help="DICOM, zip, NIfTI or slide files, or folders.")
-    ],
+    paths: Annotated[list[Path], Argument(help="DICOM, zip, NIfTI or slide files, or folders.")],
     model: ModelFolder = None,
-    as_json: Annotated[bool, typer.Option("--json", help="One line of JSON a study.")] = False,
+    as_json: AsJson = False,
     out: Annotated[
-        Path | None, typer.Option(callback=out_folder, help="Also save results and pictures here.")
+        Path | None, Option(callback=out_folder, help="Also save results and pictures here.")
     ] = None,
-    series: Annotated[
-        str | None,
-        typer.Option(
-            help="Use this series, by number or UID. Add :cropped if it was cut on purpose."
-        ),
-    ] = None,
-    mpp: Annotated[str | None, typer.Option(help="A slide's true microns per pixel.")] = None,
-    outlines: Annotated[str | None, typer.Option(help="A slide's tumour, as GeoJSON.")] = None,
-    mask: Annotated[str | None, typer.Option(help="The tumour, for a model that needs it.")] = None,
+    series: Series = None,
+    mpp: Annotated[str | None, Option(help="The slide's true microns per pixel.")] = None,
+    outlines: Annotated[str | None, Option(help="A GeoJSON file that outlines the tumour.")] = None,
+    mask: Annotated[str | None, Option(help="A tumour mask, if the model needs one.")] = None,
     segment: Annotated[
-        str | None, typer.Option(help="Which label of the mask is the tumour, by number or name.")
+        str | None, Option(help="The number or name of the tumour's label in the mask.")
     ] = None,
-    subtype: Annotated[str, typer.Option(help="For a model with cut-offs by subtype.")] = "",
-    subtypes: Annotated[Path | None, typer.Option(help="A table of ids and subtypes.")] = None,
+    subtype: Annotated[str, Option(help="The subtype, if the model's cut-offs depend on it.")] = "",
+    subtypes: Subtypes = None,
     runtime: RuntimeOption = "auto",
 ) -> None:
-    """Give one result for each study. Exit status 1 means that one was refused."""
+    """Predict the status of each study or slide. The exit status is 1 if any is refused."""
     from mmrnet.model.folder import is_fused
 
     options = {"series": series, "mpp": mpp, "outlines": outlines, "mask": mask, "segment": segment}
     if model and is_fused(model):
         if any([*options.values(), subtype, subtypes]):
-            raise typer.BadParameter("a fused model takes no option about the images.")
-        fused = mmrnet.load_fused(model, runtime=runtime)
-        return _show([fused.predict(*paths, out=out)], fused.classes.positive, as_json)
+            raise typer.BadParameter("a multimodal model takes no option about the images.")
+        both = mmrnet.load_fused(model, runtime=runtime)
+        return _show([both.predict(*paths, out=out)], both.classes.positive, as_json)
     loaded = mmrnet.load_model(model, runtime=runtime)
     if unknown := [name for name in options.keys() - loaded.finder.options if options[name]]:
         raise typer.BadParameter(f"a {loaded.recipe.modality} model takes no --{unknown[0]}.")
@@ -241,14 +230,7 @@ def predict(
         raise typer.BadParameter(
             f"--{'mask' if mask else 'outlines'} belongs to one patient. Give one path with it."
         )
-    by = loaded.recipe.decision.by
-    if (subtype or subtypes) and not by:
-        raise typer.BadParameter("this model's cut-offs do not depend on a subtype.")
-    if subtype and subtypes:
-        raise typer.BadParameter("give --subtype or --subtypes, not both.")
-    from mmrnet.tables import read_subtypes
-
-    levels = read_subtypes(subtypes, by) if subtypes and by else subtype
+    levels = subtypes_for(loaded, subtype, subtypes)
     each = (loaded.predict_each(path, subtype=levels, out=out, **options) for path in paths)
     _show(chain.from_iterable(each), loaded.manifest.classes.positive, as_json)
 
@@ -260,7 +242,7 @@ def _show(results: Iterable["mmrnet.Result"], positive: str, as_json: bool) -> N
         if as_json:
             typer.echo(result.to_json())
         if result.status == "refused":
-            complain(str(result.reason))
+            print_error(str(result.reason))
         elif not as_json:
             typer.echo("\n".join(map(printable, result.to_text(positive).splitlines())))
     if refused:

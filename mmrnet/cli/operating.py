@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from typer import Argument, Option
 
 import mmrnet
-from mmrnet.cli.options import Out, Overwrite, Positive, writable
+from mmrnet.cli.options import IdColumn, Label, Out, Overwrite, Positive, writable
 from mmrnet.cli.reports import show_run
 from mmrnet.cli.terminal import printable
 from mmrnet.pacs import defaults
@@ -19,36 +20,36 @@ if TYPE_CHECKING:
 __all__ = ["Folder", "backup", "counts_line", "monitor", "show_declined", "status"]
 
 _PROBLEMS_SHOWN = 20
-_FOLDER = "A batch's out or a node's spool."
+_FOLDER = "The --out folder of a batch, or the --spool folder of a node."
 
-Folder = Annotated[Path, typer.Argument(help=_FOLDER)]
+Folder = Annotated[Path, Argument(help=_FOLDER)]
 
 
 def status(
-    folder: Annotated[Path | None, typer.Argument(help=_FOLDER)] = None,
-    named: Annotated[Path | None, typer.Option("--spool", "--out", help="The same.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="JSON, with every problem.")] = False,
+    folder: Annotated[Path | None, Argument(help=_FOLDER)] = None,
+    named: Annotated[Path | None, Option("--spool", "--out", help="The same as FOLDER.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, with every problem.")] = False,
     check: Annotated[
-        bool, typer.Option("--check", help="Exit with 1, and say why, if a person is needed.")
+        bool, Option("--check", help="Exit with status 1 if something needs attention.")
     ] = False,
     max_wait_hours: Annotated[
-        float, typer.Option(min=0, metavar="HOURS", help="The check fails after a longer wait.")
+        float, Option(min=0, metavar="HOURS", help="Fail the check if a study waits longer.")
     ] = defaults.MAX_WAIT_HOURS,
     min_free_gb: Annotated[
         float | None,
-        typer.Option(
+        Option(
             min=0,
             metavar="GIB",
-            help="The check fails with less free space.",
+            help="Fail the check if less disk space is free.",
             show_default=f"{defaults.MIN_FREE_GB:g}, or a fifth of a small disk",
         ),
     ] = None,
     prometheus: Annotated[
         Path | None,
-        typer.Option(callback=writable, metavar="FILE", help="Write the figures for Prometheus."),
+        Option(callback=writable, metavar="FILE", help="Write the figures for Prometheus."),
     ] = None,
 ) -> None:
-    """Show what is waiting, held, done, refused and undelivered."""
+    """Count the studies of a batch or a node, and list those that have a problem."""
     if not (folder := folder or named):
         raise typer.BadParameter("give a batch's --out or a node's --spool.")
     health = mmrnet.check(folder, max_wait_hours=max_wait_hours, min_free_gb=min_free_gb)
@@ -76,20 +77,14 @@ def monitor(
     folder: Folder,
     out: Out,
     labels: Annotated[
-        Path | None, typer.Option(metavar="TABLE", help="Pathology results, to measure accuracy.")
+        Path | None, Option(metavar="TABLE", help="Measure accuracy against these labels.")
     ] = None,
-    id_column: Annotated[
-        str | None,
-        typer.Option("--id", metavar="COL", help="Its column of patient ids or accession numbers."),
-    ] = None,
-    label: Annotated[
-        list[str] | None,
-        typer.Option(metavar="COL", help="The label's column. Repeat it for the four IHC columns."),
-    ] = None,
+    id_column: IdColumn = None,
+    label: Label = None,
     positive: Positive = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Report volume, refusals and drift by month, and accuracy against later pathology."""
+    """Report a model's use and drift by month, and its accuracy against later pathology."""
     if not labels and (id_column or label or positive):
         raise typer.BadParameter("--id, --label and --positive describe the table of --labels.")
     run = mmrnet.monitor(
@@ -108,7 +103,7 @@ def monitor(
 
 
 def backup(folder: Folder, out: Out) -> None:
-    """Copy the ledger and the outbox to a new folder. The node may be running."""
+    """Back up the record of results, and those not yet delivered. The node may be running."""
     typer.echo(printable(f"Backup: {mmrnet.backup(folder, out)}"))
 
 

@@ -1,13 +1,67 @@
-"""Options that several commands share."""
+"""The options that several commands share, and the checks that apply to all options."""
 
 import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer import Argument, Option
+from typer.core import TyperCommand
 
-from mmrnet.errors import RunError
+import mmrnet
+from mmrnet.errors import PeerError, RunError
 from mmrnet.hardware import RuntimeName
+
+
+class StrictCommand(TyperCommand):
+    """A command that refuses a second value where it can use only one."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            is_flag = getattr(option, "is_flag", False) and not option.secondary_opts
+            if count > 1 and not (option.multiple or is_flag):
+                ctx.fail(f"{option.opts[0]} is given more than once, but takes one value.")
+        return super().parse_args(ctx, args)
+
+
+@contextmanager
+def usage_errors(option: str | None = None) -> Iterator[None]:
+    """Report a bad argument within the block as a mistake in the command line."""
+    try:
+        yield
+    except (ValueError, PeerError) as error:
+        raise typer.BadParameter(str(error), param_hint=option) from None
+
+
+def parse_settings(changes: list[str] | None) -> dict[str, object]:
+    """Return the recipe's keys and values that the `--set` options give."""
+    from mmrnet.model.recipe import parse_yaml
+
+    texts: dict[str, str] = {}
+    with usage_errors("--set"):
+        for change in changes or ():
+            key, equals, value = map(str.strip, change.partition("="))
+            if not equals:
+                raise ValueError(f"{change!r} is not KEY=VALUE.")
+            if texts.setdefault(key, value) != value:
+                raise ValueError(f"{key} is both {texts[key]!r} and {value!r}.")
+    return {key: parse_yaml(text, name=f"--set {key}={text}") for key, text in texts.items()}
+
+
+def subtypes_for(model: "mmrnet.Model", subtype: str, table: Path | None) -> str | dict[str, str]:
+    """Return the one subtype that `--subtype` gives, or each patient's from `--subtypes`."""
+    from mmrnet.tables import read_subtypes
+
+    column = model.recipe.decision.by
+    if (subtype or table) and not column:
+        raise typer.BadParameter("this model's cut-offs do not depend on a subtype.")
+    if subtype and table:
+        raise typer.BadParameter("give --subtype or --subtypes, not both.")
+    return read_subtypes(table, column) if table and column else subtype
 
 
 def writable(target: Path | None) -> Path | None:
@@ -31,23 +85,41 @@ def out_folder(target: Path | None) -> Path | None:
     return writable(target)
 
 
+AsJson = Annotated[bool, Option("--json", help="Print one line of JSON for each study.")]
 Clinical = Annotated[
     list[str] | None,
-    typer.Option(metavar="COL", help="Set the model against a baseline from these columns."),
+    Option(metavar="COL", help="Compare the model with this clinical column. May be repeated."),
+]
+Cohort = Annotated[Path, Argument(help="A table with the columns patient_id, path and label.")]
+IdColumn = Annotated[
+    str | None, Option("--id", metavar="COL", help="The column whose ids match the images.")
+]
+Label = Annotated[
+    list[str] | None,
+    Option(metavar="COL", help="The column of the labels. Repeat it for the four IHC columns."),
 ]
 ModelFolder = Annotated[
-    Path | None, typer.Option("--model", envvar="MMRNET_MODEL", help="A folder that train made.")
+    Path | None, Option("--model", envvar="MMRNET_MODEL", help="The folder of a trained model.")
 ]
-Out = Annotated[Path, typer.Option(callback=out_folder, help="The folder to write to.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier work in --out.")]
-Positive = Annotated[str | None, typer.Option(help="The label of the positive class.")]
+Out = Annotated[Path, Option(callback=out_folder, help="The folder to write to.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what --out already holds.")]
+Positive = Annotated[str | None, Option(help="The label of the positive class, such as dMMR.")]
 RuntimeOption = Annotated[
-    RuntimeName, typer.Option(help="What runs the networks; torch is the float32 reference.")
+    RuntimeName, Option(help="How the networks are run. 'torch' is the float32 reference.")
 ]
 Scheduler = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="Use this Dask scheduler's workers.")
+    str | None, Option(metavar="ADDRESS", help="Run the work on this Dask scheduler's workers.")
+]
+Series = Annotated[
+    str | None,
+    Option(help="Use the series with this number or UID. Add :cropped if it was cut on purpose."),
+]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change one key of the recipe. May be repeated."),
 ]
 Subgroups = Annotated[
     list[str] | None,
-    typer.Option(metavar="COL[=CUTS]", help="Also report by this column, as in age=50,70."),
+    Option(metavar="COL[=CUTS]", help="Also report by this column, as in sex or age=50,70."),
 ]
+Subtypes = Annotated[Path | None, Option(help="A table that gives each patient's subtype.")]

@@ -1,6 +1,5 @@
 """The commands that run beside a PACS."""
 
-import logging
 import shlex
 import signal
 import threading
@@ -10,13 +9,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from typer import Argument, Option
 
 import mmrnet
 from mmrnet.cli.configuration import Config
 from mmrnet.cli.operating import Folder, counts_line, show_declined
-from mmrnet.cli.options import ModelFolder, Out, RuntimeOption, Scheduler, out_folder
-from mmrnet.cli.terminal import complain, printable, progress_display
-from mmrnet.errors import PeerError
+from mmrnet.cli.options import (
+    ModelFolder,
+    Out,
+    RuntimeOption,
+    Scheduler,
+    Subtypes,
+    out_folder,
+    subtypes_for,
+    usage_errors,
+)
+from mmrnet.cli.terminal import print_error, printable, progress_display, timestamp_logs
 from mmrnet.pacs import defaults
 
 if TYPE_CHECKING:
@@ -25,37 +33,33 @@ if TYPE_CHECKING:
 __all__ = ["batch", "retract", "serve"]
 
 SendTo = Annotated[
-    str | None, typer.Option(metavar="AET@HOST:PORT|URL", help="Send eligible results there.")
+    str | None, Option(metavar="AET@HOST:PORT|URL", help="Send eligible results to this PACS.")
 ]
 Eligible = Annotated[
     list[str] | None,
-    typer.Option(
+    Option(
         metavar="RULE",
-        help="Whose results are sent: all, accessions=FILE, code=VALUE or description=PATTERN. "
-        "May be repeated. Without it, nothing is sent.",
+        help="Send the results of these studies: all, accessions=FILE, code=VALUE or "
+        "description=PATTERN. May be repeated. Without it, nothing is sent.",
     ),
 ]
-AeTitle = Annotated[str, typer.Option(envvar="MMRNET_AE_TITLE", help="Our own DICOM title.")]
-AskArchive = Annotated[
-    bool, typer.Option(help="Ask the --send-to peer how many images each study has.")
-]
+AeTitle = Annotated[str, Option(envvar="MMRNET_AE_TITLE", help="The AE title of mmrnet itself.")]
+AskArchive = Annotated[bool, Option(help="Ask the --send-to PACS how many images each study has.")]
 HoldHours = Annotated[
     float,
-    typer.Option(
-        min=0, metavar="HOURS", help="Wait this long after its last image for the rest of a study."
-    ),
+    Option(min=0, metavar="HOURS", help="Wait this long for the rest of an incomplete study."),
 ]
 Resend = Annotated[
-    bool, typer.Option("--resend", help="Also replace the results that another model sent.")
+    bool, Option("--resend", help="Also replace the results that another model sent.")
 ]
-Retry = Annotated[bool, typer.Option("--retry", help="Try again the studies that were set aside.")]
+Retry = Annotated[bool, Option("--retry", help="Try again the studies that were set aside.")]
 TimeLimit = Annotated[
-    float, typer.Option(min=1, metavar="SECONDS", help="Set aside a study that takes longer.")
+    float, Option(min=1, metavar="SECONDS", help="Set aside a study that takes longer.")
 ]
 
 
 def batch(
-    root: Annotated[Path, typer.Argument(help="The folder of studies or slides. It is only read.")],
+    root: Annotated[Path, Argument(help="The folder of studies or slides. It is only read.")],
     out: Out,
     model: ModelFolder = None,
     send_to: SendTo = None,
@@ -63,9 +67,9 @@ def batch(
     eligible: Eligible = None,
     resend: Resend = False,
     retry: Retry = False,
-    subtypes: Annotated[Path | None, typer.Option(help="A table of ids and subtypes.")] = None,
+    subtypes: Subtypes = None,
     settle: Annotated[
-        float, typer.Option(min=0, metavar="SECONDS", help="Leave a study that changes within.")
+        float, Option(min=0, metavar="SECONDS", help="Skip a study that changes in this time.")
     ] = defaults.SETTLE_S,
     hold_hours: HoldHours = defaults.HOLD_HOURS,
     ask_archive: AskArchive = True,
@@ -76,13 +80,8 @@ def batch(
 ) -> None:
     """Score the new and changed studies under a folder, and write results.csv."""
     with _stopping() as stop, progress_display() as progress:
-        destination = _checked_destination(send_to, eligible, ae_title)
+        destination = checked_destination(send_to, eligible, ae_title)
         loaded = mmrnet.load_model(model, runtime=runtime)
-        by = loaded.recipe.decision.by
-        if subtypes and not by:
-            raise typer.BadParameter("this model's cut-offs do not depend on a subtype.")
-        from mmrnet.tables import read_subtypes
-
         run = mmrnet.batch(
             root,
             loaded,
@@ -91,7 +90,7 @@ def batch(
             eligible=eligible,
             resend=resend,
             retry=retry,
-            subtype=read_subtypes(subtypes, by) if subtypes and by else "",
+            subtype=subtypes_for(loaded, "", subtypes),
             settle_s=settle,
             hold_hours=hold_hours,
             ask_archive=ask_archive,
@@ -105,38 +104,38 @@ def batch(
     if run.status.problems:
         typer.echo(printable(f"For the reasons: mmrnet status {shlex.quote(str(out))}"))
     if run.unsent and not stop.is_set():
-        complain(f"{run.unsent} result(s) could not be delivered. The next run tries again.")
+        print_error(f"{run.unsent} result(s) could not be delivered. The next run tries again.")
         raise typer.Exit(1)
 
 
 def serve(
     spool: Annotated[
         Path,
-        typer.Option(callback=out_folder, help="The folder for images, the ledger and results."),
+        Option(callback=out_folder, help="The folder for images, the ledger and results."),
     ],
     model: ModelFolder = None,
-    port: Annotated[int, typer.Option(min=0, max=65535)] = defaults.PORT,
-    host: Annotated[str, typer.Option(help="Any but loopback needs --allow.")] = defaults.HOST,
+    port: Annotated[int, Option(min=0, max=65535, help="The port to listen on.")] = defaults.PORT,
+    host: Annotated[
+        str, Option(help="The address to listen on. Any but 127.0.0.1 needs --allow.")
+    ] = defaults.HOST,
     ae_title: AeTitle = defaults.AE_TITLE,
     allow: Annotated[
         list[str] | None,
-        typer.Option(metavar="AET[@NETWORK]", help="Who may call. May be repeated."),
+        Option(metavar="AET[@NETWORK]", help="Accept images from this caller. May be repeated."),
     ] = None,
-    tls_certificate: Annotated[Path | None, typer.Option(help="Listen with TLS (PEM).")] = None,
-    tls_key: Annotated[Path | None, typer.Option(help="The certificate's key.")] = None,
-    tls_ca: Annotated[Path | None, typer.Option(help="Who signs callers' certificates.")] = None,
+    tls_certificate: Annotated[Path | None, Option(help="Use TLS, with this PEM file.")] = None,
+    tls_key: Annotated[Path | None, Option(help="The private key of that certificate.")] = None,
+    tls_ca: Annotated[Path | None, Option(help="The authority that certifies the callers.")] = None,
     send_to: SendTo = None,
     eligible: Eligible = None,
     resend: Resend = False,
     retry: Retry = False,
     quiet_time: Annotated[
         float,
-        typer.Option(
-            min=0.1, metavar="SECONDS", help="Score a study this long after its last image."
-        ),
+        Option(min=0.1, metavar="SECONDS", help="Score a study this long after its last image."),
     ] = defaults.QUIET_S,
     keep_hours: Annotated[
-        float, typer.Option(min=0, help="Delete images this long after delivery.")
+        float, Option(min=0, help="Delete images this many hours after their result is sent.")
     ] = defaults.KEEP_HOURS,
     hold_hours: HoldHours = defaults.HOLD_HOURS,
     ask_archive: AskArchive = True,
@@ -144,17 +143,16 @@ def serve(
     runtime: RuntimeOption = "auto",
     config: Config = None,
 ) -> None:
-    """Be a DICOM node: receive CT studies, score them, and send the results back."""
+    """Run a DICOM node: receive CT studies, score them, and send the results back."""
     with _stopping() as stop:
         from mmrnet.pacs.peers import Tls
         from mmrnet.pacs.receiving.receiver import parse_callers
 
-        destination = _checked_destination(send_to, eligible, ae_title)
-        with _usage("--allow"):
+        destination = checked_destination(send_to, eligible, ae_title)
+        with usage_errors("--allow"):
             parse_callers(allow or (), host)
         tls = Tls(ca=tls_ca, certificate=tls_certificate, key=tls_key)
-        for handler in logging.getLogger("mmrnet").handlers:
-            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        timestamp_logs()
         mmrnet.serve(
             mmrnet.load_model(model, runtime=runtime),
             spool,
@@ -179,14 +177,14 @@ def serve(
 def retract(
     folder: Folder,
     study: Annotated[
-        str | None, typer.Option(metavar="ID", help="An accession number, study UID or log key.")
+        str | None, Option(metavar="ID", help="The study's accession number, UID or key.")
     ] = None,
     model: Annotated[
-        str | None, typer.Option(metavar="ID|DIR", help="Withdraw every result of this model.")
+        str | None, Option(metavar="ID|DIR", help="Withdraw every result of this model.")
     ] = None,
     send_to: Annotated[
         str | None,
-        typer.Option(metavar="AET@HOST:PORT|URL", help="The default is where results last went."),
+        Option(metavar="AET@HOST:PORT|URL", help="Notify this PACS, and not the last one used."),
     ] = None,
 ) -> None:
     """Withdraw from the PACS the result of one study, or all the results of one model."""
@@ -197,31 +195,24 @@ def retract(
     if done.unsent and done.is_running:
         typer.echo(f"The mmrnet at work in this folder will send {done.unsent} withdrawal(s).")
     elif done.unsent:
-        complain(
+        print_error(
             f"{done.unsent} withdrawal(s) could not be delivered, so the PACS still shows those "
             "results. Run this command again, or start the node or the batch."
         )
         raise typer.Exit(1)
 
 
-def _checked_destination(
+def checked_destination(
     send_to: str | None, eligible: list[str] | None, ae_title: str
 ) -> "Destination | None":
+    """Check the options for sending before any slow work, and return where results go."""
     from mmrnet.pacs.eligibility import Eligibility
     from mmrnet.pacs.peers import parse_destination
 
-    with _usage("--eligible"):
+    with usage_errors("--eligible"):
         Eligibility(eligible or ())
-    with _usage("--send-to"):
+    with usage_errors("--send-to"):
         return None if send_to is None else parse_destination(send_to, calling_ae=ae_title)
-
-
-@contextmanager
-def _usage(option: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, PeerError) as error:
-        raise typer.BadParameter(str(error), param_hint=option) from None
 
 
 @contextmanager

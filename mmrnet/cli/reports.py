@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from typer import Argument, Option
 
 import mmrnet
 from mmrnet.cli.options import Out, Overwrite, Positive, Subgroups
@@ -17,39 +18,41 @@ __all__ = ["report", "show_run"]
 
 
 def report(
-    table: Annotated[Path, typer.Argument(help="A table with a label and a score a patient.")],
+    table: Annotated[Path, Argument(help="A table with a label and a score for each patient.")],
     out: Out,
-    label: Annotated[str | None, typer.Option(help="The column of true labels.")] = None,
+    label: Annotated[str | None, Option(help="The column of true labels.")] = None,
     score: Annotated[
-        list[str] | None, typer.Option(help="A column of scores; repeat it to compare several.")
+        list[str] | None, Option(help="A column of scores. Repeat it to compare several.")
     ] = None,
-    patient_id: Annotated[str | None, typer.Option("--id", help="The column of ids.")] = None,
+    patient_id: Annotated[str | None, Option("--id", help="The column of patient ids.")] = None,
     positive: Positive = None,
     subgroup: Subgroups = None,
-    threshold: Annotated[float | None, typer.Option(help="Positive from this score up.")] = None,
+    threshold: Annotated[
+        float | None, Option(help="Call scores from this one up positive.")
+    ] = None,
     band: Annotated[
         tuple[float, float] | None,
-        typer.Option(metavar="LOW HIGH", help="Uncertain between these two scores."),
+        Option(metavar="LOW HIGH", help="Call scores between these two uncertain."),
     ] = None,
     sensitivity: Annotated[
-        float | None, typer.Option(help="Fit the band to keep this share of positives (0.95).")
+        float | None, Option(help="Fit the uncertain band for this sensitivity (default 0.95).")
     ] = None,
     specificity: Annotated[
-        float | None, typer.Option(help="Fit the band to keep this share of negatives (0.9).")
+        float | None, Option(help="Fit the uncertain band for this specificity (default 0.9).")
     ] = None,
-    by: Annotated[str | None, typer.Option(help="Fit a band for each level of a column.")] = None,
+    by: Annotated[str | None, Option(help="Fit a band for each value of this column.")] = None,
     prevalence: Annotated[
-        list[float] | None, typer.Option(help="Give PPV and NPV at this prevalence too.")
+        list[float] | None, Option(help="Give PPV and NPV at this prevalence. May be repeated.")
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write a full statistical report from anyone's predictions."""
+    """Write a statistical report on a table of predictions, from mmrnet or any other model."""
     from mmrnet.stats import Targets
 
     if not all(0 < one <= 1 for one in (sensitivity, specificity) if one is not None):
-        raise typer.BadParameter("give a target as a share, above 0 and up to 1.")
+        raise typer.BadParameter("sensitivity and specificity must be above 0 and at most 1.")
     if not all(0 < one < 1 for one in prevalence or ()):
-        raise typer.BadParameter("give a share between 0 and 1.", param_hint="--prevalence")
+        raise typer.BadParameter("give a number between 0 and 1.", param_hint="--prevalence")
     if not all(map(math.isfinite, [threshold or 0, *(band or ())])) or (band and band[0] > band[1]):
         raise typer.BadParameter("cut-offs must be finite, and a band's lower one comes first.")
     given = {"sensitivity": sensitivity, "specificity": specificity, "by": by}

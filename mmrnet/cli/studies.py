@@ -5,38 +5,35 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from typer import Argument, Option
 
 import mmrnet
-from mmrnet.cli.options import Overwrite, writable
-from mmrnet.cli.terminal import complain, printable
+from mmrnet.cli.options import AsJson, Overwrite, Series, usage_errors, writable
+from mmrnet.cli.terminal import print_error, printable
 
 if TYPE_CHECKING:
+    from mmrnet.ct.inspection import Inspection
     from mmrnet.ct.recipe import CtRecipe
-    from mmrnet.workflows.inspection import Inspection
 
 __all__ = ["convert", "inspect"]
 
-Source = Annotated[Path, typer.Argument(help="A folder, zip, DICOMDIR or image file.")]
-SeriesId = Annotated[
-    str | None,
-    typer.Option(help="Use this series, by number or UID. Add :cropped if it was cut on purpose."),
-]
-RecipeName = Annotated[str | None, typer.Option(help="Follow this recipe's rules.")]
-ModelFolder = Annotated[Path | None, typer.Option(help="Follow this model's rules.")]
+Source = Annotated[Path, Argument(help="A folder, zip, DICOMDIR or image file.")]
+RecipeName = Annotated[str | None, Option(help="Choose the series as this recipe does.")]
+ModelFolder = Annotated[Path | None, Option(help="Choose the series as this model does.")]
 
 
 def inspect(
     path: Source,
-    as_json: Annotated[bool, typer.Option("--json", help="One line of JSON a study.")] = False,
+    as_json: AsJson = False,
     picture: Annotated[
         Path | None,
-        typer.Option(callback=writable, help="Save what the networks will see, as this PNG file."),
+        Option(callback=writable, help="Save what the networks will see, as this PNG file."),
     ] = None,
-    series: SeriesId = None,
+    series: Series = None,
     recipe: RecipeName = None,
     model: ModelFolder = None,
 ) -> None:
-    """Show each study's series, the one that would be read, and why."""
+    """List the series of each CT study, and show which one would be used and why."""
     if picture and picture.suffix.lower() != ".png":
         raise typer.BadParameter("give a name that ends in .png.", param_hint="--picture")
     chosen = _recipe(recipe, model)
@@ -52,9 +49,9 @@ def inspect(
                 typer.echo(f"Saved {target}", err=True)
                 pictures += 1
             except mmrnet.MmrnetError as error:
-                complain(str(error))
+                print_error(str(error))
     if not usable:
-        complain(str(found.reason))
+        print_error(str(found.reason))
     if not (pictures if picture else usable):
         raise typer.Exit(1)
 
@@ -62,21 +59,21 @@ def inspect(
 def convert(
     path: Source,
     out: Annotated[
-        Path, typer.Option(callback=writable, help="A .nii or .nii.gz file, or a folder for many.")
+        Path, Option(callback=writable, help="A .nii or .nii.gz file, or a folder for many.")
     ],
-    series: SeriesId = None,
-    study: Annotated[str | None, typer.Option(help="Only this study, by key or UID.")] = None,
+    series: Series = None,
+    study: Annotated[
+        str | None, Option(help="Convert only the study with this key or UID.")
+    ] = None,
     recipe: RecipeName = None,
     model: ModelFolder = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write the chosen series as NIfTI, in Hounsfield units."""
-    from mmrnet.workflows.conversion import INDEX, names_one_file
+    """Convert the chosen series of each CT study to NIfTI, in Hounsfield units."""
+    from mmrnet.ct.conversion import INDEX, names_one_file
 
-    try:
+    with usage_errors("--out"):
         one_file = names_one_file(out)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--out") from None
     chosen = _recipe(recipe, model)
     rules = chosen.ct.selection if chosen else None
     converted = mmrnet.convert(

@@ -1,4 +1,4 @@
-"""Progress, logs and complaints, all on standard error."""
+"""Shows progress, logs and errors, all on standard error."""
 
 import logging
 import sys
@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import typer
 
-__all__ = ["LogLines", "complain", "printable", "progress_display"]
+__all__ = ["LogLines", "print_error", "printable", "progress_display", "timestamp_logs"]
 
 LOG_PROGRESS_EVERY_S = 20
 
@@ -19,7 +19,7 @@ def printable(line: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in line)
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     """Say in one line why something was refused."""
     typer.echo(f"Error: {printable(message)}", err=True)
 
@@ -29,6 +29,12 @@ class LogLines(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         sys.stderr.write(printable(self.format(record)) + "\n")
+
+
+def timestamp_logs() -> None:
+    """Start each line of the log with its time, for a program that runs unattended."""
+    for handler in logging.getLogger("mmrnet").handlers:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
 
 
 @contextmanager

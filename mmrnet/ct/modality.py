@@ -6,7 +6,7 @@ from mmrnet.ct.case_finder import CtFinder
 from mmrnet.ct.heatmap import write_heatmaps
 from mmrnet.ct.preprocessor import CtPreprocessor
 from mmrnet.ct.recipe import CtRecipe
-from mmrnet.model.modality import Modality
+from mmrnet.model.modality import AcquisitionFact, Modality
 from mmrnet.progress import Progress
 
 __all__ = ["CT"]
@@ -24,6 +24,17 @@ CT = Modality(
     recipe_type=CtRecipe,
     default_recipe="mmrnet",
     demo_recipe="ct-demo",
+    acquisition_facts={
+        "scanner": AcquisitionFact("scanner", is_in_card=True),
+        "thickness": AcquisitionFact("slice thickness"),
+        "phase": AcquisitionFact(
+            "contrast phase",
+            is_in_card=True,
+            methods="The series that were read had these phases: {}.",
+        ),
+        "scan_length_mm": AcquisitionFact("scan length"),
+        "slices": AcquisitionFact("number of slices", is_summed=True),
+    },
     recognises=lambda path: path.name.lower().endswith((".nii", ".nii.gz", ".nrrd", ".mha")),
     finder=CtFinder,
     preprocessor=CtPreprocessor,

@@ -1,7 +1,7 @@
 """What a kind of image must provide: finding cases, preprocessing them, and explaining a result."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from itertools import islice
 from pathlib import Path
@@ -26,7 +26,14 @@ from mmrnet.progress import Progress
 if TYPE_CHECKING:
     from mmrnet.model.recipe import Recipe
 
-__all__ = ["CaseFinder", "Modality", "Preprocessor", "modality_named", "modality_of"]
+__all__ = [
+    "AcquisitionFact",
+    "CaseFinder",
+    "Modality",
+    "Preprocessor",
+    "modality_named",
+    "modality_of",
+]
 
 DEFAULT_MODALITY = "ct"
 
@@ -90,6 +97,20 @@ class Preprocessor(Protocol):
         """Say why a model of cases acquired in these ways must make no call on this one, if so."""
 
 
+@dataclass(frozen=True)
+class AcquisitionFact:
+    """One of a case's `facts`, which the audit tests as a shortcut to the label.
+
+    A fact that `is_summed` is added up over a patient's cases. The model card counts the values of
+    one that `is_in_card`. `methods` is a sentence for the report, with `{}` for those counts.
+    """
+
+    title: str
+    is_summed: bool = False
+    is_in_card: bool = False
+    methods: str = ""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Modality:
     """Registered under the entry point group `mmrnet.modalities`.
@@ -100,6 +121,10 @@ class Modality:
     ----------
     recipe_type
         The subclass of `Recipe` that adds this modality's section.
+    acquisition_facts
+        What the audit and the model card say of a case's `facts`, by their names.
+    exclusion_kinds
+        By reason code, how `mmrnet cohort` counts a case that it leaves out, if not as unreadable.
     recognises
         Tells at a glance whether a file or folder is plainly of this kind.
     finder, preprocessor
@@ -113,6 +138,8 @@ class Modality:
     recipe_type: type["Recipe"]
     default_recipe: str
     demo_recipe: str
+    acquisition_facts: Mapping[str, AcquisitionFact]
+    exclusion_kinds: Mapping[str, str] = field(default_factory=dict)
     recognises: Callable[[Path], bool]
     finder: Callable[[Any], CaseFinder]
     preprocessor: Callable[[Any, Path | None], Preprocessor]

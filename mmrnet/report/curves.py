@@ -68,7 +68,7 @@ def discrimination(predictions: Predictions, metrics: Metrics) -> Figure | None:
     return figure
 
 
-def rival_curves(predictions: Predictions, metrics: Metrics, kind: str) -> Figure | None:
+def compared_curves(predictions: Predictions, metrics: Metrics, kind: str) -> Figure | None:
     """Draw, for each cohort, the ROC curves of the `views` or of the table's scores."""
     scores = predictions.with_views() if kind == "views" else predictions.scores
     cohorts = {

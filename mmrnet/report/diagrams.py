@@ -1,6 +1,7 @@
 """Figures of the study: the flow of patients, subgroups, the matrix of cohorts, and training."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from mmrnet.report.canvas import COLOURS, GREY, WIDTH_IN, legend_below, panels, shortened
 from mmrnet.report.cells import UNDEFINED, leading_auc, p_value
 from mmrnet.report.facts import RunFacts
-from mmrnet.report.tables import Metrics, cohort_name
+from mmrnet.report.tables import Metrics, cohort_name, why_no_auc
 
 ROW_IN = 0.19
 FOREST_ROWS = 42  # What fits on a printed page.
@@ -62,25 +63,30 @@ def flow(metrics: Metrics) -> Figure:
     return figure
 
 
+class _ForestRow(NamedTuple):
+    name: str
+    figures: Metrics | None = None
+    remark: str = ""
+    is_level: bool = False
+
+
 def forests(metrics: Metrics) -> Iterator[Figure]:
     """Yield forest plots of the subgroups' AUCs, each no longer than a page."""
-    rows: list[tuple[str, Metrics | None, str]] = []
+    rows = []
     for name, cohort in metrics["cohorts"].items():
         if cohort["subgroups"] and not cohort["note"]:
-            rows.append((f"Cohort: {shortened(cohort_name(name, metrics), 22)}", cohort, ""))
+            rows.append(_ForestRow(f"Cohort: {shortened(cohort_name(name, metrics), 22)}", cohort))
             for column, levels in cohort["subgroups"].items():
                 p = cohort["heterogeneity"][column]["p_holm"]
-                rows.append(
-                    (shortened(column), None, "" if p is None else f"Holm's p: {p_value(p)}")
-                )
-                rows += [
-                    (f"\u2003{shortened(level, 24)}", one, "") for level, one in levels.items()
-                ]
+                remark = "" if p is None else f"Holm's p: {p_value(p)}"
+                rows.append(_ForestRow(shortened(column), remark=remark))
+                for level, one in levels.items():
+                    rows.append(_ForestRow(f"\u2003{shortened(level, 24)}", one, is_level=True))
     for start in range(0, len(rows), FOREST_ROWS):
         yield _forest(rows[start : start + FOREST_ROWS])
 
 
-def _forest(rows: list[tuple[str, Metrics | None, str]]) -> Figure:
+def _forest(rows: list[_ForestRow]) -> Figure:
     height_in = ROW_IN * len(rows) + 0.8
     figure, sheet = _sheet(height_in)
     axes = figure.add_axes((0.41, 0.45 / height_in, 0.33, ROW_IN * len(rows) / height_in))
@@ -89,24 +95,17 @@ def _forest(rows: list[tuple[str, Metrics | None, str]]) -> Figure:
     axes.axvline(0.5, color=GREY, linestyle=":", linewidth=0.8)
     sheet.text(2.7, 0.2, "Positive / all", ha="right", va="center", weight="bold")
     sheet.text(5.35, 0.2, "AUC (95% interval)", va="center", weight="bold")
-    for index, (name, one, remark) in enumerate(rows):
-        y, is_level = 0.35 + ROW_IN * (index + 0.5), name.startswith("\u2003")
+    for index, (name, one, remark, is_level) in enumerate(rows):
+        y = 0.35 + ROW_IN * (index + 0.5)
         sheet.text(0.05, y, name, va="center", weight="normal" if is_level else "bold")
         if one:
             sheet.text(2.7, y, f"{one['positives']:,} / {one['n']:,}", ha="right", va="center")
             auc = leading_auc(one["auc"])
-            remark = "too few patients" if one["positives"] and one["negatives"] else "one class"
+            remark = why_no_auc(one)
             if not one["note"]:
                 remark, colour = str(auc), COLOURS[0] if is_level else "black"
-                axes.plot(
-                    np.array([auc.low, auc.value, auc.high]),
-                    [index] * 3,
-                    "s-",
-                    markevery=[1],
-                    markersize=4,
-                    linewidth=1,
-                    color=colour,
-                )
+                ends = np.array([auc.low, auc.value, auc.high])
+                axes.plot(ends, [index] * 3, "s-", markevery=[1], markersize=4, lw=1, color=colour)
         sheet.text(5.35, y, remark, va="center", color="black" if one and not one["note"] else GREY)
     return figure
 

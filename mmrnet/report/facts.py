@@ -1,9 +1,11 @@
 """What a run knows and a table of predictions does not."""
 
+from collections.abc import Collection
 from typing import Any
 
 from pydantic import BaseModel
 
+from mmrnet.codes import NO_SIGNAL_WARNING, PHANTOM_WARNING
 from mmrnet.stats import Targets
 from mmrnet.tables import Classes
 
@@ -13,8 +15,8 @@ class RunFacts(BaseModel, frozen=True, extra="forbid"):
 
     Attributes
     ----------
-    warnings
-        What must be said first, such as that the model knows only phantoms.
+    warnings, warning_codes
+        What must be said first, such as that the model knows only phantoms, and the code of each.
     notes
         How the run read its labels.
     card
@@ -34,6 +36,7 @@ class RunFacts(BaseModel, frozen=True, extra="forbid"):
     classes: Classes | None = None
     targets: Targets = Targets()
     warnings: tuple[str, ...] = ()
+    warning_codes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     card: dict[str, str] = {}
     methods: tuple[str, ...] = ()
@@ -41,3 +44,12 @@ class RunFacts(BaseModel, frozen=True, extra="forbid"):
     losses: dict[str, list[list[dict[str, float]]]] = {}
     excluded: dict[str, int] = {}
     audit: tuple[dict[str, Any], ...] = ()
+
+
+def model_warnings(codes: Collection[str]) -> dict[str, Any]:
+    """Return the `warnings` and `warning_codes` among these that are about a model.
+
+    Warnings about a case are left out, because they may hold its path.
+    """
+    own = [one for one in (PHANTOM_WARNING, NO_SIGNAL_WARNING) if one.code in codes]
+    return {"warnings": own, "warning_codes": [one.code for one in own]}

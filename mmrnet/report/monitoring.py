@@ -5,13 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mmrnet.codes import NO_SIGNAL_WARNING
-from mmrnet.report import curves, prose, tables, trends
+from mmrnet.codes import Caution
+from mmrnet.report import prose, tables, trends
 from mmrnet.report.canvas import house_style
 from mmrnet.report.cells import Cell, Number, Table, p_value, percent
-from mmrnet.report.sections import Part, Picture, with_content
+from mmrnet.report.sections import Part, Picture, roc_picture, with_content
 from mmrnet.report.tables import Metrics
 from mmrnet.report.writing import publish
+from mmrnet.stats.audit import finding
 from mmrnet.stats.drift import MIN_DISTANCE, SIGNIFICANT
 from mmrnet.tables import Predictions
 
@@ -48,7 +49,7 @@ def render_monitoring(
         "models": models,
         "summary": [line for id_, one in models.items() for line in _summary(id_, one)]
         or ["This folder holds no results yet."],
-        "audit": [finding for id_, one in models.items() for finding in _findings(id_, one)],
+        "audit": [alarm for id_, one in models.items() for alarm in _findings(id_, one)],
         "warnings": [f"Model {id_}: {w}" for id_, one in models.items() for w in one["warnings"]],
         "exclusions": {},
         "notes": [],
@@ -115,20 +116,18 @@ def _summary(id_: str, model: Metrics) -> Iterator[str]:
 
 def _findings(id_: str, model: Metrics) -> Iterator[dict[str, Any]]:
     if drifted := [name for name, one in model["months"].items() if one["scores"]["drifted"]]:
-        yield {
-            "check": "scores",
-            "flagged": True,
-            "message": f"The probabilities of model {id_} have drifted from those of its held-out "
-            f"patients in {len(drifted)} month(s), last in {drifted[-1]}.",
-        }
+        message = (
+            f"The probabilities of model {id_} have drifted from those of its held-out patients in "
+            f"{len(drifted)} month(s), last in {drifted[-1]}."
+        )
+        yield finding("scores", True, message)
     new = model["all"]["acquisition"]["scanner"]["new"]
     if new and new["count"]:
-        yield {
-            "check": "scanners",
-            "flagged": True,
-            "message": f"Model {id_} was given {new['count']:,} of its studies "
-            f"({percent(new).main}) from scanners that its development cohort lacks.",
-        }
+        message = (
+            f"Model {id_} was given {new['count']:,} of its studies ({percent(new).main}) from "
+            "scanners that its development cohort lacks."
+        )
+        yield finding("scanners", True, message)
 
 
 def _periods(model: Metrics) -> Mapping[str, Metrics]:
@@ -236,7 +235,6 @@ def _acquisition(model: Metrics) -> Table:
 
 def _accuracy(predictions: Predictions, model: Metrics) -> Sequence[Part]:
     metrics = model["accuracy"]
-    caption = "ROC and precision-recall curves. A dot marks any cut-off, a dotted line chance."
     calls = tables.calls(metrics)
     # Its last column counts patients without a score, who are not among these.
     calls = replace(
@@ -247,9 +245,9 @@ def _accuracy(predictions: Predictions, model: Metrics) -> Sequence[Part]:
     )
     return [
         " ".join(metrics["notes"]),
-        Picture("roc", caption, curves.discrimination(predictions, metrics)),
+        roc_picture(predictions, metrics),
         tables.accuracy(metrics),
-        "" if NO_SIGNAL_WARNING in model["warnings"] else calls,
+        "" if Caution.NO_SIGNAL in model["warning_codes"] else calls,
         tables.double_threshold(metrics),
         tables.calibration(metrics),
     ]

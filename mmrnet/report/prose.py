@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from statistics import fmean
 
-from mmrnet.codes import NO_SIGNAL_WARNING, PHANTOM_WARNING
+from mmrnet.codes import Caution
 from mmrnet.report.cells import Number, Table, cut_off, leading_auc, p_value, percent
 from mmrnet.report.facts import RunFacts
 from mmrnet.report.tables import Metrics
@@ -84,14 +84,14 @@ def _cohort(name: str, cohort: Metrics, metrics: Metrics) -> Iterator[str]:
             yield "That is worse than chance: check which class the score points to."
         elif auc.low is not None and auc.low <= 0.5:
             yield "That cannot be told from chance."
-        elif auc.value == 1 and PHANTOM_WARNING not in metrics["warnings"]:
+        elif auc.value == 1 and Caution.PHANTOM_MODEL not in metrics["warning_codes"]:
             yield "The classes are perfectly separated, which is rare in patients: look for a leak."
     figures = [
         f"{figure} is {percent(cohort[figure])}"
         for figure in ("sensitivity", "specificity")
         if cohort[figure]["value"] is not None
     ]
-    if NO_SIGNAL_WARNING in metrics["warnings"]:
+    if Caution.NO_SIGNAL in metrics["warning_codes"]:
         yield "The model makes no call, so no cut-off is shown. More patients are the usual remedy."
         return
     if figures:
@@ -113,7 +113,7 @@ def _cohort(name: str, cohort: Metrics, metrics: Metrics) -> Iterator[str]:
         yield f"With under {ENOUGH_OF_A_CLASS} patients of a class, the figures are imprecise."
 
 
-def cut_off_origin(metrics: Metrics, facts: RunFacts) -> str:
+def cut_off_source(metrics: Metrics, facts: RunFacts) -> str:
     """Say where the single cut-off came from."""
     fitted = "The cut-off maximises Youden's index on"
     frozen = "The cut-off is the one that the table of predictions gives."
@@ -128,7 +128,7 @@ def cut_off_origin(metrics: Metrics, facts: RunFacts) -> str:
     return sources[next(iter(metrics["cohorts"].values()))["cut_off"]["source"]]
 
 
-def band_origin(metrics: Metrics, facts: RunFacts) -> str:
+def band_source(metrics: Metrics, facts: RunFacts) -> str:
     """Say what the two cut-offs were fitted for, if that is known."""
     source = next(iter(metrics["cohorts"].values()))["double_threshold"]["source"]
     targets = metrics["targets"]
@@ -170,33 +170,35 @@ def statistical_methods(metrics: Metrics, facts: RunFacts) -> str:
     """Describe the analyses that this report holds, and no others."""
     cohorts = metrics["cohorts"].values()
     compared = [one for cohort in cohorts for one in (cohort["comparison"], cohort["views"]) if one]
-    sentences = {
+    sentences = [
         "The unit of analysis was the patient. Intervals are 95% and tests are two-sided. The AUC "
         "has DeLong's interval, or Newcombe's score interval (widened to DeLong's variance where "
         "that is larger) with few patients or an AUC near 1. Proportions have Wilson intervals, F1 "
         "that of the Jaccard index transformed, and average precision and predictive values at "
-        "other prevalences logit intervals.": True,
-        cut_off_origin(metrics, facts): any(one["thresholds"] for one in cohorts),
-        "Calibration was assessed by logistic regression on the logit of the probability and by "
-        "the Brier score, and clinical use by decision curves.": any(
-            one["calibration"] for one in cohorts
-        ),
-        "AUCs were compared between two levels of a subgroup by DeLong's unpaired test and between "
-        "more by Cochran's Q, with Holm's correction over the columns of a cohort.": any(
-            one["subgroups"] for one in cohorts
-        ),
-        "Scores were compared by DeLong's paired test, with Holm's correction.": any(
-            one["delong"] for one in compared
-        ),
-        "AUCs over folds were compared by Fisher's least significant difference.": any(
-            one["folds"] and one["folds"]["lsd"] for one in compared
-        ),
-        "Characteristics were compared by Student's t test where Shapiro-Wilk found both classes "
-        "normal and otherwise by Mann-Whitney's, and by Pearson's χ² or, with an expected count "
-        "below 5, Fisher's test.": any(
-            one["columns"] for one in metrics["characteristics"].values()
-        ),
-        f"The analysis used mmrnet {version('mmrnet')}, SciPy {version('scipy')} and statsmodels "
-        f"{version('statsmodels')}.": True,
-    }
-    return " ".join(sentence for sentence, applies in sentences.items() if applies)
+        "other prevalences logit intervals."
+    ]
+    if any(one["thresholds"] for one in cohorts):
+        sentences.append(cut_off_source(metrics, facts))
+    if any(one["calibration"] for one in cohorts):
+        sentences.append(
+            "Calibration was assessed by logistic regression on the logit of the probability and "
+            "by the Brier score, and clinical use by decision curves."
+        )
+    if any(one["subgroups"] for one in cohorts):
+        sentences.append(
+            "AUCs were compared between two levels of a subgroup by DeLong's unpaired test and "
+            "between more by Cochran's Q, with Holm's correction over the columns of a cohort."
+        )
+    if any(one["delong"] for one in compared):
+        sentences.append("Scores were compared by DeLong's paired test, with Holm's correction.")
+    if any(one["folds"] and one["folds"]["lsd"] for one in compared):
+        sentences.append("AUCs over folds were compared by Fisher's least significant difference.")
+    if any(one["columns"] for one in metrics["characteristics"].values()):
+        sentences.append(
+            "Characteristics were compared by Student's t test where Shapiro-Wilk found both "
+            "classes normal and otherwise by Mann-Whitney's, and by Pearson's χ² or, with an "
+            "expected count below 5, Fisher's test."
+        )
+    software = f"mmrnet {version('mmrnet')}, SciPy {version('scipy')}"
+    sentences.append(f"The analysis used {software} and statsmodels {version('statsmodels')}.")
+    return " ".join(sentences)

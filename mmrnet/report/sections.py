@@ -1,4 +1,4 @@
-"""What the report holds, and in what order."""
+"""The order of the report's tables, figures and paragraphs. A new one is listed here."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -30,13 +30,9 @@ def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dic
     card = [list(row) for row in facts.card.items()]
     everything: dict[str, Iterable[Part]] = {
         "Accuracy": [
-            Picture(
-                "roc",
-                "ROC and precision-recall curves. A dot marks any cut-off, a dotted line chance.",
-                curves.discrimination(predictions, metrics),
-            ),
+            roc_picture(predictions, metrics),
             tables.accuracy(metrics),
-            prose.cut_off_origin(metrics, facts) if double.rows else "",
+            prose.cut_off_source(metrics, facts) if double.rows else "",
             tables.in_domain(metrics),
             tables.calls(metrics),
             Picture(
@@ -47,7 +43,7 @@ def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dic
             ),
             tables.prevalence(metrics),
         ],
-        "Double threshold": [prose.band_origin(metrics, facts), double, *prose.guarantees(metrics)]
+        "Double threshold": [prose.band_source(metrics, facts), double, *prose.guarantees(metrics)]
         if double.rows
         else [],
         "Calibration and clinical use": [
@@ -94,6 +90,11 @@ def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dic
     return with_content(everything)
 
 
+def roc_picture(predictions: Predictions, metrics: Metrics) -> Picture:
+    caption = "ROC and precision-recall curves. A dot marks any cut-off, a dotted line chance."
+    return Picture("roc", caption, curves.discrimination(predictions, metrics))
+
+
 def with_content(everything: Mapping[str, Iterable[Part]]) -> dict[str, list[Part]]:
     """Leave out empty parts, and sections without any other."""
     kept = {title: list(filter(_has_content, parts)) for title, parts in everything.items()}
@@ -101,13 +102,13 @@ def with_content(everything: Mapping[str, Iterable[Part]]) -> dict[str, list[Par
 
 
 def _comparisons(predictions: Predictions, metrics: Metrics) -> Iterator[Part]:
-    for kind, name, what in (
-        ("views", "views", "each view, their plain mean and the model's fusion"),
-        ("comparison", "comparison", "each score"),
-    ):
-        yield Picture(
-            name, f"ROC curves of {what}.", curves.rival_curves(predictions, metrics, kind)
-        )
+    subjects = {
+        "views": "each view, their plain mean and the model's fusion",
+        "comparison": "each score",
+    }
+    for kind, what in subjects.items():
+        figure = curves.compared_curves(predictions, metrics, kind)
+        yield Picture(kind, f"ROC curves of {what}.", figure)
         yield from tables.side_by_side(metrics, kind)
     yield Picture("matrix", "The AUC of each model in each test cohort.", diagrams.matrix(metrics))
 

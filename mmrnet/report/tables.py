@@ -1,4 +1,7 @@
-"""The report's tables, from the metrics. A table with no rows is left out of the report."""
+"""The report's tables: a function for each, from the metrics to a `Table`.
+
+A table appears once `sections.py` lists it, unless it has no rows.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -41,8 +44,8 @@ def _cohorts(metrics: Metrics) -> Iterator[tuple[str, Metrics]]:
     return ((cohort_name(name, metrics), cohort) for name, cohort in metrics["cohorts"].items())
 
 
-def _origin(origin: Metrics) -> str:
-    return _SOURCES[origin["source"]] + ": optimistic" * origin["optimistic"]
+def _source(rule: Metrics) -> str:
+    return _SOURCES[rule["source"]] + ": optimistic" * rule["optimistic"]
 
 
 def _by_column(
@@ -67,7 +70,7 @@ def accuracy(metrics: Metrics) -> Table:
             **({"AUC, with DeLong's interval": estimate(auc)} if any_safe else {}),
             "Average precision": estimate(cohort["average_precision"]),
             "Cut-off": cut_off(cohort["thresholds"]),
-            "Source of the cut-off": _origin(cohort["cut_off"]) if cohort["thresholds"] else None,
+            "Source of the cut-off": _source(cohort["cut_off"]) if cohort["thresholds"] else None,
             **{title: percent(cohort[figure]) for figure, title in _FIGURES.items()},
         }
     safe = (
@@ -132,12 +135,12 @@ def prevalence(metrics: Metrics) -> Table:
 
 def double_threshold(metrics: Metrics) -> Table:
     rows: list[list[Cell]] = []
-    origins = []
+    sources = []
     for name, cohort in _cohorts(metrics):
         whole = cohort["double_threshold"]
         if not whole["bands"]:
             continue
-        origins.append(f"{name}: {_origin(whole).lower()}")
+        sources.append(f"{name}: {_source(whole).lower()}")
         for level, one in {"": whole, **whole["levels"]}.items():
             figures = ("decided", "sensitivity", "specificity", "positives_ruled_out")
             rows.append(
@@ -156,7 +159,7 @@ def double_threshold(metrics: Metrics) -> Table:
     note = (
         "The screening rate is the share who get a call. Figures among the decided leave out the "
         "hard cases, so they cannot be compared with a single cut-off's. A level with too few "
-        f"patients to fit on has no band, and is uncertain. Cut-offs of {'; '.join(origins)}."
+        f"patients to fit on has no band, and is uncertain. Cut-offs of {'; '.join(sources)}."
     )
     return Table("Double threshold", "Two cut-offs with an uncertain band", headers, rows, note)
 
@@ -185,7 +188,7 @@ def subgroups(metrics: Metrics) -> Table:
     rows: list[list[Cell]] = [
         [
             *(name, column, level, one["n"], one["positives"]),
-            leading_auc(one["auc"]) if not one["note"] else _why_no_auc(one),
+            leading_auc(one["auc"]) if not one["note"] else why_no_auc(one),
             *(percent(one[figure]) for figure in ("sensitivity", "specificity", "accuracy")),
         ]
         for name, cohort in _cohorts(metrics)
@@ -200,14 +203,10 @@ def subgroups(metrics: Metrics) -> Table:
     return Table("Subgroups", "Accuracy in subgroups", headers, rows, note)
 
 
-def _why_no_auc(level: Metrics) -> str:
-    return (
-        "too few"
-        if level["positives"] and level["negatives"]
-        else "one class"
-        if level["n"]
-        else "no scores"
-    )
+def why_no_auc(level: Metrics) -> str:
+    if not level["n"]:
+        return "no scores"
+    return "too few patients" if level["positives"] and level["negatives"] else "one class"
 
 
 def heterogeneity(metrics: Metrics) -> Table:

@@ -12,7 +12,7 @@ from typing import Any
 
 import jinja2
 
-from mmrnet.codes import NO_SIGNAL_WARNING
+from mmrnet.codes import Caution
 from mmrnet.errors import RunError
 from mmrnet.report import prose, tables
 from mmrnet.report.canvas import files_of, house_style, save
@@ -29,8 +29,8 @@ REPORT_FILES = ("metrics.json", "report.html", "tables.xlsx")
 
 def render(
     predictions: Predictions, folder: Path, *, analysis: Analysis, facts: RunFacts, overwrite: bool
-) -> dict[str, Any]:
-    """Write `report.html`, `metrics.json`, `tables.xlsx` and `figures/`, and return the metrics.
+) -> None:
+    """Write `report.html`, `metrics.json`, `tables.xlsx` and `figures/`.
 
     None of them holds a patient's id. An earlier report is replaced. Any other file of one of
     these names is a `RunError`, unless `overwrite` is set.
@@ -40,11 +40,16 @@ def render(
         "audit": list(facts.audit),
         "exclusions": dict(exclusions),
         "warnings": list(facts.warnings),
+        "warning_codes": list(facts.warning_codes),
         "notes": [*facts.notes, *predictions.notes],
     }
     metrics["summary"] = prose.summary(metrics)
     shown = metrics
-    if NO_SIGNAL_WARNING in facts.warnings and analysis.threshold is None and not analysis.band:
+    if (
+        Caution.NO_SIGNAL in facts.warning_codes
+        and analysis.threshold is None
+        and not analysis.band
+    ):
         # A sensitivity on the page would be read as that of calls which the model never makes.
         shown = metrics | summarise(predictions, replace(analysis, cut_offs=False))
     with house_style():
@@ -57,7 +62,6 @@ def render(
             extra_sheets=[tables.flow(metrics)],
             overwrite=overwrite,
         )
-    return metrics
 
 
 def publish(

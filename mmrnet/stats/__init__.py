@@ -1,4 +1,7 @@
-"""Statistics of a binary classifier: arrays or predictions in, frozen values or JSON data out."""
+"""Computes the statistics of a binary classifier, and reads or writes no file.
+
+`summary.py` gathers every number of a report into `metrics.json`, which `mmrnet.report` lays out.
+"""
 
 from mmrnet.stats.calibration import Calibration, fit_calibration
 from mmrnet.stats.cut_offs import Band, Targets, bands_by_level, double_threshold, youden_threshold

@@ -30,9 +30,9 @@ def acquisition_audit(labels: pd.Series, facts: pd.DataFrame, scores: pd.Series)
     """
     columns = {name: _typed(facts[name]) for name in facts if facts[name].nunique() > 1}
     if labels.value_counts().reindex([0, 1], fill_value=0).min() < FOLDS:
-        return [_finding("acquisition", False, "Too few patients to check for shortcuts.")]
+        return [finding("acquisition", False, "Too few patients to check for shortcuts.")]
     if not columns:
-        return [_finding("acquisition", False, "No known fact about the acquisition varies.")]
+        return [finding("acquisition", False, "No known fact about the acquisition varies.")]
     tests = {name: {"p": _p_of_a_link(labels, values)} for name, values in columns.items()}
     add_holm([*tests.values()])
     findings = []
@@ -52,7 +52,7 @@ def acquisition_audit(labels: pd.Series, facts: pd.DataFrame, scores: pd.Series)
                 f"{strata['groups']} group{'s' * (strata['groups'] > 1)})."
             )
         figures = {"auc": area, "p": p, "model_auc_within": within, "within": strata}
-        findings.append(_finding(name, flagged, message, **figures))
+        findings.append(finding(name, flagged, message, **figures))
     together = auc(labels, _cross_validated(labels, columns))
     # Three standard errors, since cross-validated scores vary more than DeLong's formula allows.
     flagged = together.value >= max(LEAST_AUC, 0.5 + 3 * np.sqrt(together.variance or 0))
@@ -62,7 +62,7 @@ def acquisition_audit(labels: pd.Series, facts: pd.DataFrame, scores: pd.Series)
     )
     flagged = bool(flagged) or any(one["flagged"] for one in findings)
     message += "." if flagged else ", which shows no shortcut."
-    return [_finding("acquisition", flagged, message, auc=together.value), *findings]
+    return [finding("acquisition", flagged, message, auc=together.value), *findings]
 
 
 def clinical_audit(labels: pd.Series, facts: pd.DataFrame, scores: pd.Series) -> Finding:
@@ -76,9 +76,7 @@ def clinical_audit(labels: pd.Series, facts: pd.DataFrame, scores: pd.Series) ->
 
     tested = scores.notna()
     if labels[tested].value_counts().reindex([0, 1], fill_value=0).min() < FOLDS:
-        return _finding(
-            "clinical baseline", False, "Too few test patients for a clinical baseline."
-        )
+        return finding("clinical baseline", False, "Too few test patients for a clinical baseline.")
     baseline = _cross_validated(
         labels, {name: _typed(facts[name]) for name in facts}, any_shape=False
     )[tested]
@@ -104,10 +102,11 @@ def clinical_audit(labels: pd.Series, facts: pd.DataFrame, scores: pd.Series) ->
         f"model {areas['images']:.2f}, and the two together {areas['both']:.2f}. The images "
         f"{verdict} (one-sided p = {p:.2g})."
     )
-    return _finding("clinical baseline", p >= 0.05, message, auc=areas, p=p)
+    return finding("clinical baseline", p >= 0.05, message, auc=areas, p=p)
 
 
-def _finding(check: str, flagged: bool, message: str, **figures: object) -> Finding:
+def finding(check: str, flagged: bool, message: str, **figures: object) -> Finding:
+    """Return one entry of the audit in `metrics.json`."""
     return {"check": check, "flagged": flagged, "message": message, **figures}
 
 

@@ -89,10 +89,12 @@ def summarise(predictions: Predictions, analysis: Analysis | None = None) -> dic
         counts = Confusion(**cohort["confusion"]) if has_auc and cohort["confusion"] else None
         cohort |= {
             "apparent": name == TRAIN,
-            "cut_off": _origin(sources["threshold"], str(name)),
+            "cut_off": _source(sources["threshold"], str(name)),
             "calls": calls(own),
-            "out_of_domain": int(own["gated"].sum()),
-            "in_domain": accuracy(own[~own["gated"]]) if own["gated"].any() else None,
+            "out_of_domain": int(own["out_of_domain"].sum()),
+            "in_domain": accuracy(own[~own["out_of_domain"]])
+            if own["out_of_domain"].any()
+            else None,
             "rule_out": _rule_out(scored, analysis.targets) if name != TRAIN else None,
             "average_precision": asdict(average_precision(labels, values)) if has_auc else None,
             "at_prevalence": [
@@ -103,7 +105,7 @@ def summarise(predictions: Predictions, analysis: Analysis | None = None) -> dic
             ],
             "double_threshold": {
                 **screening(own),
-                **_origin(sources["band"], str(name)),
+                **_source(sources["band"], str(name)),
                 "levels": {str(level): screening(members) for level, members in groups},
             },
             "calibration": reliability(labels, values) if has_auc and are_probabilities else None,
@@ -165,7 +167,7 @@ def _with_cut_offs(
     return patients, sources
 
 
-def _origin(source: str, cohort: str) -> dict[str, Any]:
+def _source(source: str, cohort: str) -> dict[str, Any]:
     same = source == "same patients" or (cohort == TRAIN and source != "given")
     return {"source": source, "optimistic": same}
 

@@ -1,16 +1,19 @@
-"""Read and write tables; labels, cohorts and splits."""
+"""Reads and writes tables: CSV and xlsx files, their headers, and the values in their cells.
 
-from mmrnet.tables.cohorts.cohort import TRAIN, Cohort, CohortRow, Exclusion, Patient, read_cohort
-from mmrnet.tables.cohorts.labels import Classes, MappedLabels, map_labels
+The subpackage `cohorts` gives them their meaning: patients, labels, inclusion criteria and splits.
+"""
+
+from mmrnet.tables.cohorts.cohort import TRAIN, Cohort, CohortRow, Patient, read_cohort
+from mmrnet.tables.cohorts.exclusions import Exclusion
+from mmrnet.tables.cohorts.labels import Classes, map_labels
 from mmrnet.tables.cohorts.predictions import (
     Predictions,
     as_predictions,
     default_facts,
-    id_column,
+    read_subtypes,
     refuse_identifiers,
 )
 from mmrnet.tables.cohorts.splits import Fit, Fold, SplitConfig, SplitPlan, plan_splits
-from mmrnet.tables.cohorts.subtypes import read_subtypes
 from mmrnet.tables.cohorts.targets import same_target
 from mmrnet.tables.columns import default_subgroups, find_column, level_key, optional_column
 from mmrnet.tables.reading import read_table
@@ -25,7 +28,6 @@ __all__ = [
     "Exclusion",
     "Fit",
     "Fold",
-    "MappedLabels",
     "Patient",
     "Predictions",
     "SplitConfig",
@@ -34,7 +36,6 @@ __all__ = [
     "default_facts",
     "default_subgroups",
     "find_column",
-    "id_column",
     "level_key",
     "map_labels",
     "optional_column",

@@ -90,6 +90,11 @@ def find_column(table: pd.DataFrame, name: str) -> str:
     return header
 
 
+def cells_of(table: pd.DataFrame, header: str | None) -> pd.Series:
+    """Return a column, or blank cells if there is no header."""
+    return table[header] if header else pd.Series("", table.index, dtype=str)
+
+
 def default_subgroups(columns: Iterable[str]) -> list[str]:
     """Pick the columns for site, slice thickness, T and N stage, sex, diameter and location.
 

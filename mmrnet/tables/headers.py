@@ -57,7 +57,7 @@ MEASUREMENT = re.compile(
     r"|platelets?|plt|thrombo\w+|wbc|leu[ck]o\w+|\w+cytes|\w+phils|cea|afp|ca ?\d+|cost"
     r"|mm[23]?|cm[23]?|[mμud]?l|[gcp]tv|voxels?|firstorder|gl(cm|rlm|szm|dm))( .*)?"
 )
-FINDING = re.compile(
+CLINICAL = re.compile(
     rf"{SITE.pattern}|y?[cp]?[tnm]|(?!.* (by|notes?|comments?|remarks?|{_NUMBER})$)(.* )?"
     r"(stage|stadium|tnm|grade|grading"
     r"|differentiation|histolog\w+|morphology|diagnos\w+|(sub)?type|lo[ck]a\w+tion|location|side"
@@ -95,12 +95,12 @@ def holds_organs(cells: Collection[str]) -> bool:
 
 
 @lru_cache(maxsize=2**14)
-def says(header: str, meaning: re.Pattern[str]) -> bool:
+def matches(header: str, meaning: re.Pattern[str]) -> bool:
     """Tell whether a header has this meaning, however it is spelled.
 
     Examples
     --------
-    >>> says("PatientBirthDate", PRIVATE), says("Pat.-Nr.", PATIENT), says("pT", ID)
+    >>> matches("PatientBirthDate", PRIVATE), matches("Pat.-Nr.", PATIENT), matches("pT", ID)
     (True, True, False)
     """
     header = plain_header(header).replace("#", " no")
@@ -108,6 +108,6 @@ def says(header: str, meaning: re.Pattern[str]) -> bool:
     return any(meaning.fullmatch(" ".join(words(text))) for text in (header, apart))
 
 
-def saying(headers: Iterable[str], meaning: re.Pattern[str]) -> list[str]:
+def matching(headers: Iterable[str], meaning: re.Pattern[str]) -> list[str]:
     """Return the headers that have this meaning."""
-    return [header for header in headers if says(header, meaning)]
+    return [header for header in headers if matches(header, meaning)]

@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import zip_longest
 
 from mmrnet.tables.columns import key
-from mmrnet.tables.headers import ID, LABELS, says
+from mmrnet.tables.headers import ID, LABELS, matches
 from mmrnet.tables.workbook import Rows
 
 _TOTAL = re.compile(r"(grand)?total[se]?|totaal|(ins)?gesamt|summe|合计|总计|合計|итого")
@@ -38,7 +38,7 @@ def two_row_header(rows: Rows, top: int) -> tuple[int, list[str]] | None:
 
 def _is_one_header(pairs: list[tuple[str, str]], *, upper_is_spare: bool) -> bool:
     if any(_FIGURE.fullmatch(lower) for _, lower in pairs) or any(
-        says(upper, ID) and lower != upper and re.search(r"\d", lower) for upper, lower in pairs
+        matches(upper, ID) and lower != upper and re.search(r"\d", lower) for upper, lower in pairs
     ):
         return False
     # Two filled cells, and to their right a lower cell with nothing above it.
@@ -47,7 +47,7 @@ def _is_one_header(pairs: list[tuple[str, str]], *, upper_is_spare: bool) -> boo
         for pair, right in zip(pairs, [*pairs[1:], ("", "")], strict=True)
     ]
     tall = [(upper, lower) for upper, lower in pairs if upper and lower in ("", upper)]
-    if any(says(upper, ID) and (lower or any(spans)) for upper, lower in tall):
+    if any(matches(upper, ID) and (lower or any(spans)) for upper, lower in tall):
         return True
     if any(spans) and tall and sum(spans) + len(tall) == sum(bool(upper) for upper, _ in pairs):
         return True
@@ -72,7 +72,7 @@ def _joined(pairs: list[tuple[str, str]]) -> list[str]:
 
 
 def _names_label(header: str) -> bool:
-    return any(says(header, meaning) for meaning in LABELS)
+    return any(matches(header, meaning) for meaning in LABELS)
 
 
 def is_total(headers: list[str], body: list[list[str]]) -> bool:
@@ -84,7 +84,7 @@ def is_total(headers: list[str], body: list[list[str]]) -> bool:
     return bool(_TOTAL_OR_NAME.fullmatch(key(name))) and not any(
         not _COUNT.fullmatch(cell)
         or _recurs(cell, at, above)
-        or any(says(header, ID) for header in headers[at : at + 1])
+        or any(matches(header, ID) for header in headers[at : at + 1])
         for at, cell in others
     )
 

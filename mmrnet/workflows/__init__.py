@@ -1,1 +1,1 @@
-"""The public functions that join the parts."""
+"""The public function behind each command that trains, tests or reports on a model."""

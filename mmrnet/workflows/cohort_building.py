@@ -4,7 +4,7 @@ import datetime
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 import pandas as pd
@@ -13,26 +13,34 @@ from mmrnet.errors import TableError
 from mmrnet.model.modality import modality_named, modality_of
 from mmrnet.model.recipe import Recipe, load_recipe
 from mmrnet.progress import Progress, silent
-from mmrnet.tables import SplitConfig, find_column, optional_column, read_table, write_table
-from mmrnet.tables.cohorts import roles
+from mmrnet.tables import SplitConfig, find_column, optional_column, write_table
+from mmrnet.tables.cohorts import id_columns
 from mmrnet.tables.cohorts.clinical import clinical_columns
-from mmrnet.tables.cohorts.cohort import FILE_COLUMNS, LABEL_TARGET, image_path, patient_sites
-from mmrnet.tables.cohorts.identifiers import Clues, id_key, whole_numbers
+from mmrnet.tables.cohorts.cohort import (
+    FILE_COLUMNS,
+    LABEL_TARGET,
+    idle_options,
+    image_path,
+    patient_sites,
+)
+from mmrnet.tables.cohorts.exclusions import Exclusion, Kind
+from mmrnet.tables.cohorts.identifiers import StudyIds, id_key, whole_numbers
 from mmrnet.tables.cohorts.inclusion_criteria import Condition
 from mmrnet.tables.cohorts.label_columns import named_label_columns, usual_label_columns
 from mmrnet.tables.cohorts.labels import is_msi_low
-from mmrnet.tables.cohorts.matching import Kind, Match, Matcher
+from mmrnet.tables.cohorts.matching import Match, Matcher
 from mmrnet.tables.cohorts.patients import (
     Patients,
     find_patients,
     patient_columns,
     refuse_unclear_patients,
 )
-from mmrnet.tables.cohorts.spreadsheet import Spreadsheet, label_texts
+from mmrnet.tables.cohorts.spreadsheet import Spreadsheet, label_texts, read_spreadsheet
+from mmrnet.tables.columns import cells_of
 from mmrnet.tables.messages import listed
 from mmrnet.tables.values import without_missing_markers
 from mmrnet.workflows.exports import Folders, exports_of, survey
-from mmrnet.workflows.inclusion import Inclusion, LeftOut, Member
+from mmrnet.workflows.inclusion import Inclusion, Member
 
 __all__ = ["BuiltCohort", "build_cohort"]
 
@@ -132,34 +140,28 @@ def build_cohort(
     exports = exports_of(folders)
     recipe = recipe or modality_of(export.folder for export in exports).default_recipe
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
-    finder = modality_named(recipe.modality).finder(recipe)
+    modality = modality_named(recipe.modality)
+    finder = modality.finder(recipe)
 
     named = _several(label_column or ())
-    table = read_table(
-        labels, expect=[*filter(None, (id_column, patient_column, *named)), *roles.USUAL_HEADERS]
-    )
-    if table.empty:
-        raise TableError(f"{labels.name} has only a header. Add a row for each patient.")
+    table = read_spreadsheet(labels, id_column, patient_column, *named)
     id_column = id_column and find_column(table, id_column)
     patient_column = patient_column and find_column(table, patient_column)
     before = before and find_column(table, before)
     label = named_label_columns(table, named) or usual_label_columns(table)
-    site = roles.site_column(table, [export.site or export.folder.name for export in exports])
-    blank = pd.Series("", table.index, dtype=str)
+    site = id_columns.site_column(table, [export.site or export.folder.name for export in exports])
     person = patient_column or next(iter(patient_columns(table)), None)
-    sites = patient_sites(
-        table[site] if site else blank, table[person].map(id_key) if person else blank
-    )
+    sites = patient_sites(cells_of(table, site), cells_of(table, person).map(id_key))
     options = _option_columns(table, finder.options, skip=(id_column, patient_column))
 
     known_sites = set(sites) - {""}
-    external = [roles.site_among(name, known_sites) or name for name in _several(external)]
+    external = [id_columns.site_among(name, known_sites) or name for name in _several(external)]
     split = SplitConfig.model_validate({"test_from": test_from, "external_sites": external})
 
     found = survey(exports, finder, known_sites, progress)
-    clues = [one.clues for one in found]
+    study_ids = [one.study_ids for one in found]
     other_roles = (*label, site, *options.values())
-    id_column = id_column or roles.id_column(table, clues, skip=other_roles)
+    id_column = id_column or id_columns.id_column(table, study_ids, skip=other_roles)
     facts = dict.fromkeys(name for one in found for name in one.listing.facts)
     on_images = [one for one in conditions if _is_about_images(one, table, facts)]
     sheet = Spreadsheet(
@@ -174,16 +176,16 @@ def build_cohort(
         table, id_column, sites=sites, labels=known, patient_column=patient_column, skip=other_roles
     )
     matcher = Matcher(table, id_column, sites, people)
-    matches = matcher.match(clues)
+    matches = matcher.match(study_ids)
     if all(one.objection and one.objection.kind == Kind.NO_ROW for one in matches) and not site:
-        raise roles.no_match(table, clues, [id_column])
+        raise id_columns.no_match(table, study_ids, [id_column])
     if not patient_column:
         refuse_unclear_patients(
             table,
             id_column,
             people,
             labels=known,
-            folders=_top_folders(matches, clues),
+            folders=_top_folders(matches, study_ids),
             skip=other_roles,
         )
 
@@ -197,19 +199,19 @@ def build_cohort(
     )
     folder = out.absolute().parent.resolve()
     choices = _choices(table, options, labels.absolute().parent, folder)
-    enrolment = Inclusion(sheet, sites.to_dict(), matcher, choices)
-    enrolment.admit(found, matches, clinical, finder)
-    enrolment.account_for(matches)
-    enrolment.require(on_images)
+    inclusion = Inclusion(sheet, sites.to_dict(), matcher, choices)
+    inclusion.include(found, matches, clinical, finder, modality.exclusion_kinds)
+    inclusion.exclude_unmatched_rows(matches)
+    inclusion.require(on_images)
     if before:
-        enrolment.require_window(before, within_days)
-    enrolment.settle()
-    enrolment.choose()
-    parts = enrolment.split(split)
+        inclusion.require_window(before, within_days)
+    inclusion.check_patients()
+    inclusion.apply_options()
+    parts = inclusion.split(split)
 
-    write_table(_excluded_table(enrolment.left_out, folder), excluded_path)
-    members = sorted(enrolment.members, key=lambda one: (one.patient, one.listing.path))
-    excluded = dict(Counter(str(one.objection.kind) for one in enrolment.left_out).most_common())
+    write_table(_excluded_table(inclusion.left_out, folder), excluded_path)
+    members = sorted(inclusion.members, key=lambda one: (one.patient, one.listing.path))
+    excluded = dict(Counter(one.kind for one in inclusion.left_out).most_common())
     if not members:
         if out.exists() and len(stamps) == 1:
             _stamp(excluded_path, like=out)
@@ -237,7 +239,7 @@ def build_cohort(
             *sheet.notes,
             f"In {out.name}, the positive class is written {texts[1]!r}, the other {texts[0]!r}.",
             *clinical.notes,
-            *_cautions(members, enrolment.left_out, folder),
+            *_cautions(members, matches, folder),
         ),
     )
 
@@ -264,9 +266,9 @@ def _is_about_images(condition: Condition, table: pd.DataFrame, facts: Iterable[
     return is_fact and optional_column(table, condition.column) is None
 
 
-def _top_folders(matches: Sequence[Match], studies: Sequence[Clues]) -> dict[int, str]:
+def _top_folders(matches: Sequence[Match], studies: Sequence[StudyIds]) -> dict[int, str]:
     """Return, for each row, the outermost folder of its images that could be a patient's."""
-    are_many = len({study.names[0] for study in studies}) > roles.FEW_SITES
+    are_many = len({study.names[0] for study in studies}) > id_columns.FEW_SITES
     return {
         row: study.names[0 if are_many else 1]
         for match, study in zip(matches, studies, strict=True)
@@ -280,10 +282,12 @@ def _option_columns(
 ) -> dict[str, str]:
     """Return the header of each column that says what to read of a study, such as `series`."""
     found = {name: optional_column(table, name) for name in sorted(options) if name != "study"}
-    # Without a mask, a segment is one of the colon or the liver.
-    if not found.get("mask"):
-        found.pop("segment", None)
-    return {name: header for name, header in found.items() if header and header not in skip}
+    idle = idle_options([name for name in found if found[name]])
+    return {
+        name: header
+        for name, header in found.items()
+        if header and header not in skip and name not in idle
+    }
 
 
 def _choices(
@@ -341,21 +345,10 @@ def _cohort_table(
     )
 
 
-def _excluded_table(left_out: Sequence[LeftOut], folder: Path) -> pd.DataFrame:
-    rows = [
-        (
-            one.patient_id,
-            one.site,
-            _relative(one.path, folder),
-            why.reason,
-            str(why.kind),
-            one.image_id,
-        )
-        for one in left_out
-        for why in [one.objection]
-    ]
-    columns = ["patient_id", "site", "path", "reason", "kind", "image_id"]
-    table = pd.DataFrame(sorted(rows), columns=columns)
+def _excluded_table(left_out: Sequence[Exclusion], folder: Path) -> pd.DataFrame:
+    columns = [field.name for field in fields(Exclusion)]
+    rows = (asdict(one) | {"path": _relative(one.path, folder)} for one in left_out)
+    table = pd.DataFrame(rows, columns=columns).sort_values(columns)
     return table if any(table["image_id"]) else table.drop(columns="image_id")
 
 
@@ -385,7 +378,7 @@ def _how_grouped(
     return notes
 
 
-def _cautions(members: Sequence[Member], left_out: Sequence[LeftOut], folder: Path) -> list[str]:
+def _cautions(members: Sequence[Member], matches: Sequence[Match], folder: Path) -> list[str]:
     notes = []
     counts = Counter({_study(member): member.patient for member in members}.values())
     if several := [id_ for (_, id_), count in counts.items() if count > 1]:
@@ -399,8 +392,10 @@ def _cautions(members: Sequence[Member], left_out: Sequence[LeftOut], folder: Pa
             f"{len(absent)} mask(s) or outline(s) do not exist, such as {absent[0]}. A relative "
             "path starts from the spreadsheet's folder."
         )
-    if zeros := sum(roles.ZEROS_REMEDY in one.objection.reason for one in left_out):
-        notes.append(f"{zeros} studies would match but for leading zeros. {roles.ZEROS_REMEDY}")
+    if zeros := sum(match.lacks_zeros for match in matches):
+        notes.append(
+            f"{zeros} studies would match but for leading zeros. {id_columns.ZEROS_REMEDY}"
+        )
     if len({member.record.label for member in members}) < 2:
         notes.append("All patients are of one class, and training needs both.")
     return notes

@@ -12,11 +12,11 @@ from mmrnet.model.cases import Listing
 from mmrnet.model.modality import CaseFinder
 from mmrnet.progress import Progress
 from mmrnet.tables.cohorts.cohort import site_key
-from mmrnet.tables.cohorts.identifiers import Clues
-from mmrnet.tables.cohorts.roles import site_among
+from mmrnet.tables.cohorts.id_columns import site_among
+from mmrnet.tables.cohorts.identifiers import StudyIds
 from mmrnet.tables.messages import listed
 
-__all__ = ["Export", "Folders", "Found", "exports_of", "survey"]
+__all__ = ["Export", "ExportedStudy", "Folders", "exports_of", "survey"]
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +33,11 @@ class Export:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Found:
+class ExportedStudy:
     """A study, what may tell whose it is, and its site where the table names none."""
 
     listing: Listing
-    clues: Clues
+    study_ids: StudyIds
     site: str
 
 
@@ -61,7 +61,7 @@ def exports_of(folders: Folders) -> list[Export]:
 
 def survey(
     exports: Sequence[Export], finder: CaseFinder, sites: Collection[str], progress: Progress
-) -> list[Found]:
+) -> list[ExportedStudy]:
     """List every study. `sites` are those that the table names."""
     for export in exports:
         if sites and export.site and not site_among(export.site, sites):
@@ -89,15 +89,15 @@ def survey(
             # A numbered subfolder is likelier to be a patient than a site.
             places = [names[0], *(part for part in names[1:2] if not part.isdigit())]
             named = filter(None, (by_key.get(site_key(part)) for part in places))
-            clues = Clues(
+            study_ids = StudyIds(
                 export=name,
                 site=own or next(named, ""),
                 patient_id=listing.patient_id,
                 accession=listing.accession,
                 names=names,
             )
-            site = clues.site or export.site or listing.facts.get("site") or name
-            found.append(Found(listing=listing, clues=clues, site=site))
+            site = study_ids.site or export.site or listing.facts.get("site") or name
+            found.append(ExportedStudy(listing=listing, study_ids=study_ids, site=site))
     return found
 
 

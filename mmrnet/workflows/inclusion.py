@@ -1,27 +1,27 @@
 """Take matched studies through the inclusion criteria, and keep a record of all that drop out."""
 
 import datetime
-from collections import Counter, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
 
-from mmrnet.codes import Reason
 from mmrnet.model.cases import Listing
 from mmrnet.model.modality import CaseFinder
 from mmrnet.tables import Patient, SplitConfig
 from mmrnet.tables.cohorts.clinical import ClinicalColumns, usual_sex
 from mmrnet.tables.cohorts.cohort import FILE_COLUMNS, site_key
-from mmrnet.tables.cohorts.identifiers import Clues
+from mmrnet.tables.cohorts.exclusions import Exclusion, Kind, Objection
+from mmrnet.tables.cohorts.identifiers import StudyIds
 from mmrnet.tables.cohorts.inclusion_criteria import Condition, window_objection
-from mmrnet.tables.cohorts.matching import Kind, Match, Matcher, Objection
+from mmrnet.tables.cohorts.matching import Match, Matcher
 from mmrnet.tables.cohorts.splits import given_parts
 from mmrnet.tables.cohorts.spreadsheet import Record, Spreadsheet
-from mmrnet.workflows.exports import Found
+from mmrnet.workflows.exports import ExportedStudy
 
-__all__ = ["Inclusion", "LeftOut", "Member"]
+__all__ = ["Inclusion", "Member"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class Member:
     site: str
     date: datetime.date | None
     listing: Listing
-    clues: Clues
+    study_ids: StudyIds
     record: Record
     facts: Mapping[str, str]
     is_named: bool
@@ -44,20 +44,6 @@ class Member:
     @property
     def patient(self) -> tuple[str, str]:
         return self.site, self.patient_id
-
-
-@dataclass(frozen=True)
-class LeftOut:
-    """A study that is not in the cohort, or with no path a patient who has none.
-
-    `image_id` is the id of the slide or scan that was looked for, if that is not the patient's.
-    """
-
-    patient_id: str
-    site: str
-    path: Path | None
-    objection: Objection
-    image_id: str = ""
 
 
 class Inclusion:
@@ -79,30 +65,29 @@ class Inclusion:
         for row, patient_id in matcher.patients.items():
             self._rows[sites[row], patient_id].append(row)
         self.members: list[Member] = []
-        self.left_out: list[LeftOut] = []
+        self.left_out: list[Exclusion] = []
 
-    def admit(
+    def include(
         self,
-        found: Sequence[Found],
+        found: Sequence[ExportedStudy],
         matches: Sequence[Match],
         clinical: ClinicalColumns,
         finder: CaseFinder,
+        kinds: Mapping[str, str],
     ) -> None:
-        """Take in each readable study whose patient has a label."""
+        """Take in each readable study whose patient has a label. `kinds` are the modality's."""
         for study, match in zip(found, matches, strict=True):
             listing = study.listing
             site = (self._sites[match.rows[0]] if match.rows else "") or study.site
             record = match.objection or self._record(match.rows)
             if isinstance(record, Record):
-                own = self._chosen(study.clues, listing.date, record.rows)
-                if series := next((one["series"] for one in own if "series" in one), None):
-                    listing = finder.relist(listing, {"series": series})
+                own = self._chosen(study.study_ids, listing.date, record.rows)
+                listing = finder.relist(listing, ChainMap(*map(dict, own)))
             if listing.problem and (isinstance(record, Record) or not match.patient_id):
-                is_unsuitable = listing.problem.code == Reason.NOT_DIAGNOSTIC
-                kind = Kind.NOT_DIAGNOSTIC if is_unsuitable else Kind.UNREADABLE
+                kind = kinds.get(listing.problem.code, Kind.UNREADABLE)
                 record = Objection(kind, listing.problem)
             if isinstance(record, Objection):
-                self.left_out.append(LeftOut(match.patient_id, site, listing.path, record))
+                self._exclude(match.patient_id, site, listing.path, record)
                 continue
             date = listing.date or record.scan_date
             facts = {"site": site, "date": str(date or ""), **listing.facts} | {"site": site}
@@ -112,7 +97,7 @@ class Inclusion:
                     site=site,
                     date=date,
                     listing=listing,
-                    clues=study.clues,
+                    study_ids=study.study_ids,
                     record=record,
                     facts=clinical.merged(record.cells, facts),
                     is_named=match.is_named,
@@ -124,7 +109,7 @@ class Inclusion:
         return self._sheet.record(rows, self._rows[self._sites[rows[0]], patient_id])
 
     def _chosen(
-        self, study: Clues, date: datetime.date | None, rows: Sequence[int]
+        self, study: StudyIds, date: datetime.date | None, rows: Sequence[int]
     ) -> list[Mapping[str, str]]:
         """Return the different choices of the rows about a study, or of all where none is."""
         if any(self._choices[row] for row in rows):
@@ -132,10 +117,10 @@ class Inclusion:
         own = [self._choices[row] for row in rows if self._choices[row]]
         return [one for place, one in enumerate(own) if one not in own[:place]]
 
-    def account_for(self, matches: Sequence[Match]) -> None:
+    def exclude_unmatched_rows(self, matches: Sequence[Match]) -> None:
         """List the table's patients for whom no study was found."""
         claimed = {row for match in matches for row in match.rows}
-        doubted = {one.patient_id for one in self.left_out if one.objection.kind == Kind.AMBIGUOUS}
+        doubted = {one.patient_id for one in self.left_out if one.kind == Kind.AMBIGUOUS}
         for rows in self._matcher.groups():
             id_ = self._matcher.ids[rows[0]]
             patient_id = self._matcher.patients[rows[0]] or id_
@@ -147,9 +132,7 @@ class Inclusion:
             elif id_ and isinstance(own := self._sheet.record(rows), Objection):
                 objection = own if own.kind == Kind.FILTERED else objection
             image_id = id_ if id_ != patient_id else ""
-            self.left_out.append(
-                LeftOut(patient_id, self._sites[rows[0]], None, objection, image_id)
-            )
+            self._exclude(patient_id, self._sites[rows[0]], None, objection, image_id)
 
     def require(self, conditions: Iterable[Condition]) -> None:
         """Apply conditions on the facts of each study."""
@@ -168,7 +151,7 @@ class Inclusion:
             window_objection(one.date, one.record.events, header, days) for one in self.members
         )
 
-    def settle(self) -> None:
+    def check_patients(self) -> None:
         """Look at each patient's studies together."""
         labels = defaultdict(set)
         for member in self.members:
@@ -190,9 +173,9 @@ class Inclusion:
 
         self._drop(map(objection, self.members))
 
-    def choose(self) -> None:
+    def apply_options(self) -> None:
         """Give each study the choices of its rows. Several series make several members."""
-        wanted = [self._chosen(one.clues, one.date, one.record.rows) for one in self.members]
+        wanted = [self._chosen(one.study_ids, one.date, one.record.rows) for one in self.members]
         uses = Counter(
             file
             for own in wanted
@@ -245,8 +228,11 @@ class Inclusion:
     def _drop(self, objections: Iterable[Objection | None]) -> None:
         judged = list(zip(self.members, objections, strict=True))
         self.members = [member for member, objection in judged if not objection]
-        self.left_out += [
-            LeftOut(member.patient_id, member.site, member.listing.path, objection)
-            for member, objection in judged
-            if objection
-        ]
+        for member, objection in judged:
+            if objection:
+                self._exclude(member.patient_id, member.site, member.listing.path, objection)
+
+    def _exclude(
+        self, patient_id: str, site: str, path: Path | None, why: Objection, image_id: str = ""
+    ) -> None:
+        self.left_out.append(Exclusion(patient_id, site, path, why.reason, str(why.kind), image_id))

@@ -13,7 +13,6 @@ from mmrnet.workflows.preprocessing import PreprocessedCohort
 __all__ = ["describe"]
 
 _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSProp"}
-_SHOWN_FACTS = ("phase", "scanner")
 _POOLINGS = {
     "mean": "the mean of its images' probabilities",
     "weighted": "the weighted mean of its images' probabilities",
@@ -76,6 +75,7 @@ def describe(
         classes=manifest.classes,
         targets=recipe.decision.targets,
         warnings=model.warnings,
+        warning_codes=tuple(warning.code for warning in model.warnings),
         notes=notes,
         cut_offs_from="the patients of the recalibration"
         if manifest.recalibration
@@ -83,7 +83,7 @@ def describe(
         methods=(
             split,
             model.preprocessor.description,
-            _images_read(usable),
+            _images_read(model, usable),
             networks,
             _training(recipe),
             f"A view's score was {_POOLINGS[recipe.head.pooling]}.",
@@ -102,9 +102,9 @@ def describe(
             "Input": model.preprocessor.description,
             "Made from": f"{manifest.patients} {subjects}",
             **{
-                f"Development images by {name}": _counted(counts)
-                for name, counts in manifest.acquisition.items()
-                if name in _SHOWN_FACTS
+                f"Development images by {name}": _counted(manifest.acquisition[name])
+                for name, fact in model.modality.acquisition_facts.items()
+                if fact.is_in_card and name in manifest.acquisition
             },
             "Made with": f"mmrnet {manifest.mmrnet_version}, preprocessing version "
             f"{manifest.preprocessing_version}",
@@ -120,14 +120,13 @@ def describe(
     )
 
 
-def _images_read(usable: PreprocessedCohort) -> str:
+def _images_read(model: Predictor, usable: PreprocessedCohort) -> str:
     """Say what was really read, where that is more than the recipe tells."""
     sentences = []
-    phases = Counter(
-        str(case.details.facts.get("phase", "")) for own in usable.images for case in own
-    )
-    if any(phases):
-        sentences.append(f"The series that were read had these phases: {_counted(phases)}.")
+    for name, fact in model.modality.acquisition_facts.items():
+        values = (str(case.details.facts.get(name, "")) for own in usable.images for case in own)
+        if fact.methods and any(counts := Counter(values)):
+            sentences.append(fact.methods.format(_counted(counts)))
     if several := [len(own) for own in usable.images if len(own) > 1]:
         sentences.append(
             f"{len(several)} of {len(usable.images)} patients had more than one series, study or "

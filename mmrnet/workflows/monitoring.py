@@ -13,17 +13,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmrnet.codes import NO_SIGNAL_WARNING, PHANTOM_WARNING
+from mmrnet.codes import Caution
 from mmrnet.errors import TableError
 from mmrnet.pacs.ledger.baseline import Baseline
 from mmrnet.pacs.ledger.rows import Entry
 from mmrnet.pacs.ledger.studies import Ledger
+from mmrnet.report.facts import model_warnings
 from mmrnet.report.monitoring import render_monitoring
 from mmrnet.stats import Analysis, summarise
 from mmrnet.stats.drift import ACQUISITION, drift
 from mmrnet.storage import digest
 from mmrnet.tables import Classes, Predictions, map_labels
-from mmrnet.tables.cohorts.identifiers import Clues
+from mmrnet.tables.cohorts.exclusions import Kind
+from mmrnet.tables.cohorts.identifiers import StudyIds
 from mmrnet.tables.cohorts.pathology import Pathology
 from mmrnet.workflows.run_folder import Run
 
@@ -102,7 +104,10 @@ def monitor(
         if patients.patients.empty:
             model["no_accuracy"] = "No patient has both a score and a pathology result."
         else:
-            predictions[id_], model["accuracy"] = patients, _accuracy(patients, model["warnings"])
+            predictions[id_], model["accuracy"] = (
+                patients,
+                _accuracy(patients, model["warning_codes"]),
+            )
     if faults and len(faults) == len(models):
         raise next(iter(faults.values()))
     for id_, fault in faults.items():
@@ -119,14 +124,16 @@ def _row(entry: Entry) -> dict[str, Any]:
         **{name: result[name] for name in ("model", "status", "call", "rule", *_FIGURES)},
         **{name: str(entry.facts.get(name, "")) for name in (*ACQUISITION, "fingerprint")},
         "target": result.get("target", ""),
-        "warnings": {PHANTOM_WARNING, NO_SIGNAL_WARNING}.intersection(result["warnings"]),
+        "warning_codes": result["warning_codes"],
         "key": entry.key,
         "at": entry.made_at,
         "date": date,
         "month": date[:7],
         "is_dated": bool(entry.study_date),
         "uid": digest(result["identifiers"].get("study_uid", ""))[:20],
-        "clues": Clues(**ids, names=() if any(ids.values()) else (Path(result["path"]).name,)),
+        "study_ids": StudyIds(
+            **ids, names=() if any(ids.values()) else (Path(result["path"]).name,)
+        ),
     }
 
 
@@ -155,7 +162,7 @@ def _by_month(results: pd.DataFrame, baseline: Baseline) -> dict[str, Any]:
     return {
         "target": baseline.classes.target,
         "positive": baseline.classes.positive,
-        "warnings": sorted(set().union(*results["warnings"])),
+        **model_warnings(set().union(*results["warning_codes"])),
         "undated": int((~results["is_dated"]).sum()),
         **drift(
             results.assign(call=_sides(results)),
@@ -171,7 +178,7 @@ def _by_month(results: pd.DataFrame, baseline: Baseline) -> dict[str, Any]:
 
 def _patients(results: pd.DataFrame, baseline: Baseline, pathology: Pathology) -> Predictions:
     """Return each labelled patient's earliest score, and how many patients have none, and why."""
-    references, notes = pathology.references(results["clues"].tolist(), baseline.classes)
+    references, notes = pathology.references(results["study_ids"].tolist(), baseline.classes)
     studies = results.assign(
         patient=[one.patient or key for one, key in zip(references, results["key"], strict=True)],
         label=[one.label for one in references],
@@ -184,7 +191,7 @@ def _patients(results: pd.DataFrame, baseline: Baseline, pathology: Pathology) -
     is_scored = studies["status"] == "ok"
     studies["lacking"] = (
         studies["lacking"]
-        .replace({"no row": "not in the table"})
+        .replace({Kind.NO_ROW: "not in the table"})
         .mask(studies["label"].notna() & ~is_scored, studies["status"].str.replace("-", " "))
         .mask(studies["patient"].isin(studies["patient"][is_seen]), "used to make the model")
     )
@@ -197,7 +204,7 @@ def _patients(results: pd.DataFrame, baseline: Baseline, pathology: Pathology) -
         patients=used[["call", *_FIGURES[1:]]].assign(
             label=used["label"].astype(int),
             split=_COHORT,
-            gated=False,
+            out_of_domain=False,
             fold="",
             **{end: used[end].where(used["rule"] == "double") for end in _FIGURES[2:]},
         ),
@@ -210,9 +217,9 @@ def _patients(results: pd.DataFrame, baseline: Baseline, pathology: Pathology) -
     )
 
 
-def _accuracy(patients: Predictions, warnings: Sequence[str]) -> dict[str, Any]:
-    metrics = summarise(patients, Analysis(cut_offs=NO_SIGNAL_WARNING not in warnings))
+def _accuracy(patients: Predictions, codes: Sequence[str]) -> dict[str, Any]:
+    metrics = summarise(patients, Analysis(cut_offs=Caution.NO_SIGNAL not in codes))
     band = metrics["cohorts"][_COHORT]["double_threshold"]
     if band["source"] != "table":  # It was fitted just now, and never made a call.
         metrics["cohorts"][_COHORT]["double_threshold"] = {"bands": []}
-    return metrics | {"warnings": list(warnings), "notes": list(patients.notes)}
+    return metrics | model_warnings(codes) | {"notes": list(patients.notes)}

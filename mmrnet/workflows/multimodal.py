@@ -1,4 +1,4 @@
-"""Joining a CT model and a slide model, on patients who are new to both."""
+"""Combines two models of different modalities, on patients who are new to both."""
 
 import os
 from collections.abc import Sequence
@@ -22,16 +22,15 @@ from mmrnet.tables import (
     SplitConfig,
     map_labels,
     plan_splits,
-    read_cohort,
     same_target,
 )
 from mmrnet.training.cache_limit import cache_in_use
+from mmrnet.workflows.evaluation import preprocess_for, read_cohort_for, results_for
 from mmrnet.workflows.multimodal_model import MultimodalModel
-from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of
+from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested
 from mmrnet.workflows.prediction import Model
-from mmrnet.workflows.preprocessing import exclusion_of, preprocess_cohort
+from mmrnet.workflows.preprocessing import exclusion_of
 from mmrnet.workflows.run_folder import Run, claim, finish, locked
-from mmrnet.workflows.scoring import score_each
 
 __all__ = ["fuse"]
 
@@ -49,10 +48,10 @@ def fuse(
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Run:
-    """Fit a fusion of two models, and report it by five-fold cross-validation.
+    """Combine two models into one, and test the combination by five-fold cross-validation.
 
     `cohorts` are a table for each of `models`, in the same order. A patient must be in both under
-    one id and site, with one label, and be new to both models. `out/model` is the fused model.
+    one id and site, with one label, and be new to both models. The new model is `out/model`.
     """
     loaded = list(map(Model.load, models))
     members = {model.recipe.modality: model for model in loaded}
@@ -71,13 +70,7 @@ def fuse(
         raise ModelError(f"The models predict {targets}. Train both on the same labels.")
     folder = Path(out)
     tables = [
-        read_cohort(
-            Path(cohort),
-            label=label,
-            positive=positive,
-            classes=model.manifest.classes,
-            exclude=model.recipe.exclude_labels,
-        )
+        read_cohort_for(model, cohort, label, positive)
         for cohort, model in zip(cohorts, loaded, strict=True)
     ]
     outputs = Outputs(folder, Path(cohorts[0]), tables[0], subgroups, None)
@@ -128,6 +121,7 @@ def fuse(
         facts = RunFacts(
             classes=final.classes,
             warnings=final.warnings,
+            warning_codes=tuple(warning.code for warning in final.warnings),
             cut_offs_from="the patients of the other folds",
             card={
                 "Model id": final.id,
@@ -152,20 +146,11 @@ def _scored(
     table: Cohort, model: Model, excluded: list[Exclusion], pool: Pool, progress: Progress
 ) -> dict[tuple[str, str], tuple[Patient, Result]]:
     """Return each new, usable patient's result by id and site, and add the rest to `excluded`."""
-    usable = preprocess_cohort(
-        table.patients,
-        model.finder,
-        model.preprocessor,
-        model=model.manifest,
-        pool=pool,
-        progress=progress,
-    )
+    usable = preprocess_for(model, table, pool, progress)
     excluded += [*table.excluded, *usable.excluded]
     scored = {}
-    each = score_each(model, usable.images, pool, progress)
-    for patient, cases, scores in zip(usable.patients, usable.images, each, strict=True):
-        images = [case.details for case in cases]
-        result = model.result(path_of(patient), images, scores)
+    results, _ = results_for(model, usable, pool, progress)
+    for patient, result in results:
         if result.status == "ok":
             scored[patient.id, patient.site] = patient, result
         else:

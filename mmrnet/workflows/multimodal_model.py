@@ -1,4 +1,4 @@
-"""Two models of different modalities, joined by the Gaussian process."""
+"""A model that combines the probabilities of two models of different modalities."""
 
 import os
 import shutil
@@ -20,10 +20,10 @@ from mmrnet.storage import atomic_write
 from mmrnet.tables.cohorts.identifiers import id_key
 from mmrnet.workflows.prediction import Model, load_model
 
-__all__ = ["Joint", "MultimodalModel", "load_fused"]
+__all__ = ["MultimodalModel", "load_fused"]
 
 
-class Joint(BaseModel, frozen=True, extra="forbid"):
+class MultimodalManifest(BaseModel, frozen=True, extra="forbid"):
     """The id of each member, by its modality, and the decision on their probabilities."""
 
     members: dict[str, str]
@@ -37,14 +37,14 @@ class MultimodalModel:
         self, members: Mapping[str, Model], decision: Decision, model_id: str = ""
     ) -> None:
         self.members, self.decision = members, decision
-        self.joint = Joint(
+        self.manifest = MultimodalManifest(
             members={name: one.id for name, one in members.items()}, decision=decision
         )
-        self.id = model_id or seal_of(self.joint)
+        self.id = model_id or seal_of(self.manifest)
         self.classes = next(iter(members.values())).manifest.classes
 
     @property
-    def warnings(self) -> tuple[str, ...]:
+    def warnings(self) -> tuple[Message, ...]:
         """What every output of this model must say."""
         applies = {
             PHANTOM_WARNING: any(one.manifest.phantom for one in self.members.values()),
@@ -66,8 +66,8 @@ class MultimodalModel:
             found = self.members[name].predict(path, out=out) if name else []
             if not name or name in results or len(found) != 1:
                 raise RunError(
-                    f"{path} does not fit: a fused model takes one patient at a time, with at most "
-                    f"one case of each of {' and '.join(self.members)}."
+                    f"{path} does not fit: a multimodal model takes one patient at a time, with at "
+                    f"most one case of each of {' and '.join(self.members)}."
                 )
             results[name] = found[0]
         ids = {id_key(one.identifiers.get("patient_id", "")) for one in results.values()} - {""}
@@ -98,7 +98,13 @@ class MultimodalModel:
         views = {
             name: one.probability or 0.0 for name, one in zip(self.members, usable, strict=True)
         }
-        warnings = (w for result in usable for w in result.warnings if w != NO_SIGNAL_WARNING)
+        # The combination may show a signal that one member alone does not.
+        warnings = (
+            Message(Caution(code), text)
+            for result in usable
+            for code, text in zip(result.warning_codes, result.warnings, strict=True)
+            if code != Caution.NO_SIGNAL
+        )
         return self.decision.result(
             views,
             self.classes,
@@ -111,22 +117,22 @@ class MultimodalModel:
         )
 
     def write(self, folder: Path) -> None:
-        """Make a folder that holds the joint and a copy of each member."""
+        """Make a folder that holds the manifest and a copy of each member."""
         with atomic_write(folder) as draft:
             for name, member in self.members.items():
                 (draft / name).mkdir(parents=True)
                 for file in (member.folder / MANIFEST, *member.files.values()):
                     shutil.copyfile(file, draft / name / file.name)  # Its id must stay the same.
-            write_sealed(self.joint, draft / FUSED)
+            write_sealed(self.manifest, draft / FUSED)
             shutil.rmtree(folder, ignore_errors=True)
 
 
 def load_fused(folder: str | os.PathLike[str], *, runtime: RuntimeName = "auto") -> MultimodalModel:
-    """Open a fused model's folder, or the run folder around it."""
+    """Open the folder of a model that `fuse` made, or the run folder around it."""
     path = Path(folder)
     path = path / "model" if (path / "model" / FUSED).is_file() else path
-    model_id, joint = read_sealed(path / FUSED, Joint)
-    members = {name: load_model(path / name, runtime=runtime) for name in joint.members}
-    if {name: member.id for name, member in members.items()} != joint.members:
+    model_id, manifest = read_sealed(path / FUSED, MultimodalManifest)
+    members = {name: load_model(path / name, runtime=runtime) for name in manifest.members}
+    if {name: member.id for name, member in members.items()} != manifest.members:
         raise ModelError(f"The model in {path} is damaged: a member was replaced. Copy it again.")
-    return MultimodalModel(members, joint.decision, model_id)
+    return MultimodalModel(members, manifest.decision, model_id)

@@ -10,7 +10,7 @@ import pandas as pd
 from mmrnet.errors import TableError
 from mmrnet.model.result import Result
 from mmrnet.report import REPORT_FILES, RunFacts
-from mmrnet.stats import levels_of, measurements, require_categories
+from mmrnet.stats import Analysis, levels_of, measurements, require_categories
 from mmrnet.tables import (
     Cohort,
     Exclusion,
@@ -24,12 +24,11 @@ from mmrnet.tables import (
     refuse_identifiers,
     write_table,
 )
+from mmrnet.tables.cohorts.exclusions import Kind
 from mmrnet.tables.cohorts.identifiers import mistyped
-from mmrnet.tables.cohorts.matching import Kind
-from mmrnet.tables.cohorts.predictions import refuse_identifying_values
 from mmrnet.workflows.auditing import audit
 from mmrnet.workflows.preprocessing import PreprocessedCohort
-from mmrnet.workflows.reporting import parse_subgroups, read_roles, report_run
+from mmrnet.workflows.reporting import parse_subgroups, read_roles, render_table
 from mmrnet.workflows.run_folder import PREDICTIONS, RECORD, SPLITS, read_record
 
 __all__ = ["OUTPUTS", "Outputs", "Tested", "path_of", "probabilities"]
@@ -55,8 +54,8 @@ def path_of(patient: Patient) -> str:
 
 
 def probabilities(tested: Iterable[Tested]) -> dict[tuple[str, str], float | None]:
-    """Return each test patient's probability, by id and site."""
-    return {(case.patient.id, case.patient.site): case.result.probability for case in tested}
+    """Return each test patient's probability, by site and id."""
+    return {case.patient.key: case.result.probability for case in tested}
 
 
 class Outputs:
@@ -76,8 +75,7 @@ class Outputs:
             )
         asked = ({by: ()} if by else {}) | parse_subgroups(subgroups)
         named = {find_column(clinical, name): cuts for name, cuts in asked.items()}
-        refuse_identifiers(list(named))
-        refuse_identifying_values(clinical[list(named)])
+        refuse_identifiers(clinical[list(named)])
         for name, cuts in named.items():
             if name.casefold() in _OWN_COLUMNS or name.startswith("view_"):
                 raise TableError(f"{source.name}: results have their own {name!r}. Rename it.")
@@ -151,27 +149,32 @@ class Outputs:
             }
             for case in tested
         )
-        predictions = self._write_with_facts(predictions, PREDICTIONS)
-        roles = None if roles is None else self._write_with_facts(roles, SPLITS)
-        columns = [column.name for column in fields(Exclusion)]
+        columns = [column.name for column in fields(Exclusion) if column.name != "image_id"]
         write_table(
             pd.DataFrame(map(asdict, excluded), columns=columns), self.folder / "excluded.csv"
         )
-        report_run(self.folder, predictions, roles, facts, self.subgroups)
+        self._report(predictions, roles, facts)
 
-    def report_again(self, usable: PreprocessedCohort, clinical: Sequence[str]) -> None:
+    def report_again(
+        self, modality: str, usable: PreprocessedCohort, clinical: Sequence[str]
+    ) -> None:
         """Give a finished run's report the subgroups and the baseline now asked for."""
         if not (self.subgroups or clinical):
             return
-        table = self._write_with_facts(read_table(self.folder / PREDICTIONS), PREDICTIONS)
-        roles = read_roles(self.folder)
-        roles = None if roles is None else self._write_with_facts(roles, SPLITS)
+        table = read_table(self.folder / PREDICTIONS)
         facts = RunFacts.model_validate(read_record(self.folder / RECORD)["facts"])
         if clinical:
-            who = zip(table["patient_id"], table["site"], strict=True)
+            who = zip(table["site"], table["patient_id"], strict=True)
             scores = dict(zip(who, parse_numbers(table["probability"]), strict=True))
-            facts = facts.model_copy(update={"audit": tuple(audit(usable, scores, clinical))})
-        report_run(self.folder, table, roles, facts, self.subgroups)
+            findings = tuple(audit(modality, usable, scores, clinical))
+            facts = facts.model_copy(update={"audit": findings})
+        self._report(table, read_roles(self.folder), facts)
+
+    def _report(self, table: pd.DataFrame, roles: pd.DataFrame | None, facts: RunFacts) -> None:
+        table = self._write_with_facts(table, PREDICTIONS)
+        roles = None if roles is None else self._write_with_facts(roles, SPLITS)
+        analysis = Analysis(subgroups=parse_subgroups(self.subgroups), targets=facts.targets)
+        render_table(table, roles, self.folder, analysis, facts, overwrite=True)
 
     def _write_with_facts(self, table: pd.DataFrame, name: str) -> pd.DataFrame:
         """Write a table with the subgroup columns, and return its cells as text."""

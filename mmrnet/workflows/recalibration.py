@@ -18,12 +18,11 @@ from mmrnet.model.folder import write_model
 from mmrnet.model.recipe import DecisionConfig
 from mmrnet.progress import Progress, silent
 from mmrnet.stats.guarantee import CONFIDENCE, guaranteed_band, patients_needed
-from mmrnet.tables import read_cohort
 from mmrnet.training.cache_limit import cache_in_use
 from mmrnet.training.precision_checks import Reference, with_precisions
+from mmrnet.workflows.evaluation import preprocess_for, read_cohort_for
 from mmrnet.workflows.outputs import Outputs
 from mmrnet.workflows.prediction import Model, load_model
-from mmrnet.workflows.preprocessing import preprocess_cohort
 from mmrnet.workflows.scoring import score_each
 
 __all__ = ["Recalibrated", "calibrate"]
@@ -71,23 +70,10 @@ def calibrate(
     if folder.is_file() or any(folder.glob("*")):
         raise RunError(f"{folder} is not empty. Give --out a new folder for the new model.")
     old, recipe = model.manifest, model.recipe
-    table = read_cohort(
-        Path(cohort),
-        label=label,
-        positive=positive,
-        classes=old.classes,
-        exclude=recipe.exclude_labels,
-    )
+    table = read_cohort_for(model, cohort, label, positive)
     outputs = Outputs(folder, Path(cohort), table, (), recipe.decision.by)
     with Pool() as pool:
-        usable = preprocess_cohort(
-            table.patients,
-            model.finder,
-            model.preprocessor,
-            model=model.manifest,
-            pool=pool,
-            progress=progress,
-        )
+        usable = preprocess_for(model, table, pool, progress)
         labels = np.array([patient.label for patient in usable.patients], int)
         negatives, positives = np.bincount(labels, minlength=2)
         if min(negatives, positives) < MIN_OF_EACH_CLASS:

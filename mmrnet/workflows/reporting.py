@@ -4,12 +4,14 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from mmrnet.codes import NO_SIGNAL_WARNING, PHANTOM_WARNING
 from mmrnet.errors import RunError, TableError
+from mmrnet.migration import with_warning_codes
 from mmrnet.report import REPORT_FILES, RunFacts, render
+from mmrnet.report.facts import model_warnings
 from mmrnet.stats import Analysis, Band, Targets, levels_of
 from mmrnet.tables import (
     TRAIN,
@@ -23,7 +25,7 @@ from mmrnet.tables import (
 from mmrnet.tables.columns import key
 from mmrnet.workflows.run_folder import RECORD, SPLITS, Run, read_record
 
-__all__ = ["parse_subgroups", "read_roles", "report_run", "write_report"]
+__all__ = ["parse_subgroups", "read_roles", "render_table", "write_report"]
 
 
 def write_report(
@@ -70,8 +72,9 @@ def write_report(
     is_the_runs = "model" in frame and set(frame["model"]) <= set(record.get("models", ()))
     if is_the_runs and not (label or scores or positive):
         facts = RunFacts.model_validate(record["facts"])
-    elif "warnings" in frame:
-        facts = RunFacts(warnings=_common_warnings(frame["warnings"]))
+    elif not frame.empty:
+        codes = with_warning_codes(frame.iloc[0].to_dict())["warning_codes"]
+        facts = RunFacts(**model_warnings(codes.split(" | ")))
     if targets:
         frame = frame.drop(columns=["band_low", "band_high"], errors="ignore")
     analysis = Analysis(
@@ -83,20 +86,8 @@ def write_report(
     )
     columns = {"label": label, "scores": scores, "patient_id": patient_id, "positive": positive}
     roles = read_roles(source.parent) if facts.card else None
-    _write(frame, roles, folder, analysis, facts, columns, overwrite=overwrite)
+    render_table(frame, roles, folder, analysis, facts, overwrite=overwrite, **columns)
     return Run(folder)
-
-
-def report_run(
-    folder: Path,
-    predictions: pd.DataFrame,
-    roles: pd.DataFrame | None,
-    facts: RunFacts,
-    subgroups: Sequence[str],
-) -> None:
-    """Write a run's own report, from the cells of its `predictions.csv` and any `splits.csv`."""
-    analysis = Analysis(subgroups=parse_subgroups(subgroups), targets=facts.targets)
-    _write(predictions, roles, folder, analysis, facts, {}, overwrite=True)
 
 
 def read_roles(run: Path) -> pd.DataFrame | None:
@@ -127,16 +118,17 @@ def parse_subgroups(subgroups: Iterable[str]) -> dict[str, tuple[float, ...]]:
     return parsed
 
 
-def _write(
+def render_table(
     frame: pd.DataFrame,
     roles: pd.DataFrame | None,
     folder: Path,
     analysis: Analysis,
     facts: RunFacts,
-    columns: dict,
     *,
     overwrite: bool,
+    **columns: Any,
 ) -> None:
+    """Write the report of a table of predictions. `roles` is a run's `splits.csv`, if any."""
     asked = {find_column(frame, name): cuts for name, cuts in analysis.subgroups.items()}
     by = analysis.targets.by and find_column(frame, analysis.targets.by)
     development = None if roles is None else _development(roles, frame)
@@ -177,10 +169,3 @@ def _development(roles: pd.DataFrame, tested: pd.DataFrame) -> pd.DataFrame | No
         return None
     shared = [name for name in untested if optional_column(tested, name)]
     return untested[shared].set_axis(-1 - untested.index)
-
-
-def _common_warnings(cells: pd.Series) -> tuple[str, ...]:
-    """Return what a model said of itself. Warnings about a case may hold its path."""
-    return tuple(
-        one for one in (PHANTOM_WARNING, NO_SIGNAL_WARNING) if one in "".join(cells.head(1))
-    )

@@ -1,4 +1,4 @@
-"""An output folder that belongs to one piece of work at a time, and loses nothing unasked."""
+"""The output folder of a run: locking it, resuming in it, and never overwriting other work."""
 
 import json
 import shutil
@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mmrnet.errors import RunError
+from mmrnet.migration import with_warning_codes
 from mmrnet.storage import write_json
 
 __all__ = [
@@ -25,7 +26,7 @@ __all__ = [
     "read_record",
 ]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD = "run.json"
 PREDICTIONS = "predictions.csv"
 SPLITS = "splits.csv"
@@ -51,15 +52,12 @@ class Run:
 def locked(folder: Path) -> Iterator[None]:
     """Keep other runs out of a folder. The lock ends with the process, however that ends."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock", timeout=0)
     try:
-        lock.acquire()
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
         raise RunError(f"Another run is writing to {folder}. Choose another --out.") from None
-    try:
+    with lock:
         yield
-    finally:
-        lock.release()
 
 
 def read_record(file: Path) -> dict[str, Any]:
@@ -67,11 +65,13 @@ def read_record(file: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError):
         record = json.loads(file.read_bytes())
         if isinstance(record, dict) and {"format_version", "key"} <= record.keys():
-            if record["format_version"] != FORMAT_VERSION:
+            if record["format_version"] not in range(1, FORMAT_VERSION + 1):
                 raise RunError(
                     f"{file} has format version {record['format_version']}, and this mmrnet reads "
-                    f"version {FORMAT_VERSION}. Upgrade mmrnet."
+                    f"up to version {FORMAT_VERSION}. Upgrade mmrnet."
                 )
+            if "facts" in record:
+                record["facts"] = with_warning_codes(record["facts"])
             return record
     return {}
 

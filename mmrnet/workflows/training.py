@@ -93,7 +93,7 @@ def train(
         data = stages.preprocess(task, pool, progress, time_limit_s)
         if claim(folder, data.key, [*OUTPUTS, "model", SPLITS], overwrite=overwrite):
             log.info("%s already holds this run.", folder)
-            task.outputs.report_again(data.usable, task.clinical)
+            task.outputs.report_again(task.recipe.modality, data.usable, task.clinical)
             return Run(folder)
         fitted = stages.fit(task, data, pool, progress)
         models = stages.finalise(task, data, fitted, progress)

@@ -212,7 +212,9 @@ def report(task: Task, data: Data, fitted: Mapping[str, "Fitted"], models: Model
     ).model_copy(
         update={
             "losses": fitted[FINAL].losses,
-            "audit": tuple(audit(usable, probabilities(tested), task.clinical)),
+            "audit": tuple(
+                audit(task.recipe.modality, usable, probabilities(tested), task.clinical)
+            ),
             "excluded": task.outputs.exclusions(excluded, listed),
         }
     )

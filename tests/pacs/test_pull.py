@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+import typer
 from archives import Archive
 from dicom_writer import (
     LOSSLESS_SYNTAXES,
@@ -32,6 +33,12 @@ MARCH = (datetime.date(2021, 3, 1), datetime.date(2021, 3, 31))
 SMALL = noise_volume((32, 32, 2))
 
 
+def script_succeeds(line):
+    script = typer.Typer()
+    script.command()(runpy.run_path(str(SCRIPT))["main"])
+    return not script([*map(str, line)], standalone_mode=False)
+
+
 def pull_by(way, orthanc, folder, **options):
     source = parse_destination(orthanc.url if way == "web" else orthanc.address)
     move_to = ("127.0.0.1", orthanc.node_port) if way == "move" else None
@@ -54,10 +61,9 @@ def test_a_real_study_is_pulled_and_its_results_join_it(
     line += ["--first", source.StudyDate, "--last", source.StudyDate, "--keep-days", "0"]
     line += ["--model", model_folder, "--out", tmp_path]
     line += ["--move-to", f"127.0.0.1:{orthanc.node_port}"] * (way == "move")
-    script = runpy.run_path(str(SCRIPT))
     caplog.set_level(logging.INFO)
     for _ in range(2):
-        assert script["run"](script["arguments"]().parse_args(map(str, line)))
+        assert script_succeeds(line)
         assert str(source.PatientName) not in caplog.text
         (row,) = (tmp_path / "results.csv").read_text().splitlines()[1:]
         assert ",ok," in row or ",out-of-domain," in row
@@ -246,20 +252,18 @@ def test_a_study_is_fetched_again_under_its_corrected_patient(way, orthanc, tmp_
 def test_a_held_study_is_kept_and_a_corrected_patient_takes_over_the_result(model_folder, tmp_path):
     images = make_slices(*abdomen(slices=24), PatientID="OLD")
     archive, pacs = Archive(images[:6] + images[16:]), Pacs()
-    script = runpy.run_path(str(SCRIPT))
     with archive.web() as source, ExitStack() as stack:
         stack.callback(pacs.stop)
         line = ["--pull-from", source, "--send-to", pacs.address, "--eligible", "all"]
         line += ["--first", MARCH[0], "--last", MARCH[1], "--keep-days", 0, "--no-ask-archive"]
         line += ["--model", model_folder, "--out", tmp_path]
-        options = script["arguments"]().parse_args(map(str, line))
-        assert script["run"](options)
+        assert script_succeeds(line)
         assert (len(list(tmp_path.glob("pulled/studies/*/*"))), pacs.reports()) == (14, [])
         archive.images = images
         for patient_id in ("OLD", "NEW"):
             for image in images:
                 image.PatientID = patient_id
-            assert script["run"](options)
+            assert script_succeeds(line)
             assert list(pacs.current()) == [patient_id]
             assert list(tmp_path.glob("pulled/studies/*")) == []
     (row,) = (tmp_path / "results.csv").read_text().splitlines()[1:]

@@ -10,7 +10,6 @@ from cohorts import command
 from PIL import Image
 
 import mmrnet
-from mmrnet.codes import NO_SIGNAL_WARNING
 from mmrnet.errors import RunError, TableError
 
 
@@ -152,10 +151,16 @@ def test_the_page_the_workbook_and_the_metrics_name_the_target(tmp_path):
     assert "<h1>Predicting KRAS status" in page
 
 
-def test_a_model_that_makes_no_call_shows_no_figure_at_a_cut_off(tmp_path):
+FORMAT_1 = "This model did no better than chance on its held-out patients, so it makes no call."
+
+
+@pytest.mark.parametrize(
+    "said", [{"warnings": "In other words.", "warning_codes": "no-signal"}, {"warnings": FORMAT_1}]
+)
+def test_a_model_that_makes_no_call_shows_no_figure_at_a_cut_off(tmp_path, said):
     columns = {"label": [0, 1] * 10, "probability": np.linspace(0.499, 0.501, 20), "sex": "F"}
     columns |= {"threshold": 0.5, "band_low": 0.4995, "band_high": 0.5005}
-    report(tmp_path, columns | {"call": "indeterminate", "warnings": NO_SIGNAL_WARNING})
+    report(tmp_path, columns | {"call": "indeterminate"} | said)
     book = openpyxl.load_workbook(tmp_path / "out/tables.xlsx")
     figures = dict(row[:2] for row in book["Accuracy"].values)
     assert figures["AUC"] == pytest.approx(0.55)

@@ -59,6 +59,19 @@ def test_the_run_gives_its_report_again(stored):
     assert stored["000.nii"]["id"] in Path("again/report.html").read_text("utf-8")
 
 
+def test_warnings_that_were_stored_as_sentences_get_their_codes(stored):
+    phantom = "This model was trained on phantoms. Its output says nothing about a patient."
+    record = json.loads(Path("run/run.json").read_bytes())
+    record["facts"]["warnings"] = [phantom]
+    Path("run/run.json").write_text(json.dumps(record))
+    with closing(sqlite3.connect("batch/ledger.sqlite")) as db, db:
+        change = "UPDATE results SET result = json_set(result, '$.warnings', json_array(?))"
+        db.execute(change, (phantom,))
+    report = mmrnet.write_report("run/predictions.csv", "again").metrics
+    (monitored,) = mmrnet.monitor("batch", "monitoring").metrics["models"].values()
+    assert report["warning_codes"] == monitored["warning_codes"] == ["phantom-model"]
+
+
 def test_the_ledger_keeps_its_rows_and_delivers_what_it_owed(stored):
     before, found = read_table("batch/results.csv"), mmrnet.status("batch")
     assert (found.done, found.refused, found.undelivered) == (1, 1, 1)

@@ -2,10 +2,10 @@ import pandas as pd
 import pytest
 
 from mmrnet.tables import Classes
-from mmrnet.tables.cohorts.identifiers import Clues
+from mmrnet.tables.cohorts.identifiers import StudyIds
 from mmrnet.tables.cohorts.pathology import Pathology
 
-STUDIES = [Clues(patient_id=name) for name in ("007", "7", "P3")]
+STUDIES = [StudyIds(patient_id=name) for name in ("007", "7", "P3")]
 MMR = Classes("pMMR", "dMMR", "MMR")
 
 

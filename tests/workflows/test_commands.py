@@ -45,7 +45,11 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(line, status, message, tmp
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("pacs_batch.py --root a --out b --send-to A@h:1 --send B@h:2", "--send-to is given more"),
+        (
+            "pacs_batch.py --root a --out b --send-to A@h:1 --send-to B@h:2",
+            "--send-to is given more",
+        ),
+        ("pacs_batch.py --root a --out b --pull-from A@h:1", "only one of --pull-from and --root"),
         ("cross_tissue.py a --out b --out c", "--out is given more"),
         ("ct_paper.py roi a --out b --set seed=1 --set seed=2", "both '1' and '2'"),
     ],

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mmrnet.migration import with_warning_codes
 from mmrnet.pacs.eligibility import Order
 from mmrnet.pacs.ledger.deliveries import Deliveries
 from mmrnet.pacs.ledger.rows import Basis, Entry, Finish, Hold, Sighting, Verdict, Watch
@@ -142,7 +143,7 @@ class Ledger(Deliveries):
         entries = []
         for maker, state, result, made_at, facts, date, content, is_retracted in rows:
             delivery = _delivery_text(content, *deliveries[0]) if deliveries else ""
-            stored = json.loads(result), made_at, json.loads(facts), date
+            stored = with_warning_codes(json.loads(result)), made_at, json.loads(facts), date
             entries.append(Entry(key, maker, state, *stored, bool(is_retracted), delivery))
         return entries
 

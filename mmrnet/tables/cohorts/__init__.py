@@ -1,1 +1,1 @@
-"""Cohorts: patients, labels, matching, inclusion criteria and splits."""
+"""Makes cohorts from tables: it finds the patients, matches their images, and splits them."""

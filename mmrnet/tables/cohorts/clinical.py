@@ -74,7 +74,7 @@ def clinical_columns(
     rest = [one for one in table.columns if one in kept or not (one in used or one in dropped)]
     names = {}
     for name, meaning in _FACTS.items():
-        found = [one for one in headers.saying(rest, meaning) if _can_be(name, table[one])]
+        found = [one for one in headers.matching(rest, meaning) if _can_be(name, table[one])]
         if found:
             names[min(found, key=lambda header: key(header) != name)] = name
         # "Age at relapse" is another fact, but "gender" beside "sex" is not.

@@ -3,24 +3,26 @@
 import datetime
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 
 from mmrnet.errors import TableError
+from mmrnet.tables.cohorts.exclusions import Exclusion, Kind
 from mmrnet.tables.cohorts.identifiers import id_key, whole_numbers
 from mmrnet.tables.cohorts.ihc import ihc_columns
 from mmrnet.tables.cohorts.label_columns import (
-    label_cells,
     named_label_columns,
+    read_labels,
     usual_label_columns,
 )
-from mmrnet.tables.cohorts.labels import Classes, is_msi_low, map_labels, value_key
+from mmrnet.tables.cohorts.labels import Classes
 from mmrnet.tables.cohorts.patients import find_patients, patient_columns
 from mmrnet.tables.cohorts.targets import same_target
-from mmrnet.tables.columns import find_column, key, optional_column, words
+from mmrnet.tables.columns import cells_of, find_column, key, optional_column, words
 from mmrnet.tables.headers import holds_places
 from mmrnet.tables.messages import cell_error, listed, source_of
 from mmrnet.tables.reading import read_table
@@ -75,20 +77,6 @@ class Patient:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Exclusion:
-    """A patient or a row that is left out. `path` is None where the table gives none.
-
-    `kind` is a short category that holds no identifier, which `reason` may.
-    """
-
-    patient_id: str
-    site: str
-    path: Path | None
-    reason: str
-    kind: str
-
-
-@dataclass(frozen=True, kw_only=True)
 class Cohort:
     """The usable patients in the table's order, and sentences on how the table was read."""
 
@@ -98,8 +86,7 @@ class Cohort:
     excluded: tuple[Exclusion, ...]
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Entry:
+class _Entry(NamedTuple):
     """One row of the table, parsed."""
 
     number: int
@@ -112,9 +99,7 @@ class _Entry:
     cells: dict[str, str]
 
     def excluded(self, reason: str, kind: str) -> Exclusion:
-        return Exclusion(
-            patient_id=self.id, site=self.site, path=self.path, reason=reason, kind=kind
-        )
+        return Exclusion(self.id, self.site, self.path, reason, str(kind))
 
 
 def read_cohort(
@@ -149,69 +134,41 @@ def read_cohort(
     except TableError as error:
         raise TableError(f"{error} 'mmrnet cohort' makes this table from a spreadsheet.") from None
     headers |= {name: found for name in _OPTIONAL if (found := optional_column(table, name))}
-    blank = pd.Series("", table.index, dtype=str)
-    column = {name: table[headers[name]] if name in headers else blank for name in _OPTIONAL}
+    column = {name: cells_of(table, headers.get(name)) for name in _OPTIONAL}
     ids = parse_ids(table[headers["patient_id"]])
     # A footnote or a total under the table has no id, and what stands in its cells is no label.
     sources = named_label_columns(table, label) or _label_columns(table)
-    given = label_cells(table[sources].where(ids != "", "", axis=0), sources, positive)
-    labels = given.texts
-    unwanted = {*map(value_key, exclude)}
-    is_unwanted = labels.map(
-        lambda text: (
-            value_key(text) in unwanted or (is_msi_low(text) and any(map(is_msi_low, exclude)))
-        )
-    ).astype(bool)
-    mapped = map_labels(
-        labels.mask(is_unwanted, ""),
-        header=given.header,
-        positive=given.positive,
-        classes=classes,
-        target=_stated_target(column[LABEL_TARGET]) if key(given.header) == "label" else "",
-    )
+    cells = table[sources].where(ids != "", "", axis=0)
+    target = _stated_target(column[LABEL_TARGET]) if key(sources[0]) == "label" else ""
+    mapped = read_labels(cells, positive, classes, exclude=exclude, target=target)
     sites = patient_sites(column["site"], ids.map(id_key))
     people = find_patients(
         table, headers["patient_id"], sites=sites, labels=mapped.labels, skip=sources
     )
     _require_sites(sites, ids)
     parsed = zip(
-        table.to_dict("index").items(),
+        table.index.tolist(),
         people.ids.where(ids != "", "").tolist(),
         sites.tolist(),
         mapped.labels.tolist(),
         map(split_name, column["split"].tolist()),
         parse_dates(column["date"].where(ids != "", "")).tolist(),
+        [image_path(text, path.parent) for text in table[headers["path"]]],
+        table.to_dict("records"),
         strict=True,
     )
     by_patient = defaultdict(list)
-    for (number, cells), id_, site, class_, split, date in parsed:
-        images = image_path(cells[headers["path"]], path.parent)
-        by_patient[id_, site].append(
-            _Entry(
-                number=number,
-                id=id_,
-                site=site,
-                label=class_,
-                split=split,
-                date=date,
-                path=images,
-                cells=cells,
-            )
-        )
+    for entry in map(_Entry._make, parsed):
+        by_patient[entry.id, entry.site].append(entry)
 
-    others = {
-        header: "_".join(words(header)) or header
-        for header in table.columns
-        if header
-        not in (headers["patient_id"], headers["path"], headers.get(LABEL_TARGET), *sources)
-    }
-    if "mask" not in others.values():
-        # Without a mask, a segment is one of the colon or the liver.
-        others |= {header: "table_segment" for header in others if others[header] == "segment"}
+    used = (headers["patient_id"], headers["path"], headers.get(LABEL_TARGET), *sources)
+    others = {header: "_".join(words(header)) or header for header in table if header not in used}
+    idle = idle_options(others.values())
+    others |= {header: f"table_{name}" for header, name in others.items() if name in idle}
     patients, excluded = [], []
     for entries in by_patient.values():
         left_out = _exclusions(entries)
-        if any(is_unwanted[entry.number] for entry in entries):
+        if any(entry.number in mapped.excluded for entry in entries):
             why = "the recipe leaves this label out"
             left_out = [entry.excluded(why, "label not in the task") for entry in entries]
         excluded += left_out
@@ -222,10 +179,10 @@ def read_cohort(
             f"{path.name} has no usable patient; for one, {excluded[0].reason}. "
             "Each needs an id, a path and one label."
         )
-    notes = (*given.notes, *mapped.notes, *_check_splits(patients, "split" in headers, path))
+    notes = (*mapped.notes, *_check_splits(patients, "split" in headers, path))
     if merged := people.ids[(people.ids != whole_numbers(ids)) & (ids != "")].nunique():
         notes += (f"{merged} patient(s) stand under several ids, and each counts as one patient.",)
-    if repeated := _ids_at_several_sites(patients):
+    if repeated := sum(count > 1 for count in Counter(one.id for one in patients).values()):
         if not holds_places(column["site"].tolist()):
             raise TableError(
                 f"{path.name}: 'site' seems to hold organs, which would make two patients of one. "
@@ -235,6 +192,12 @@ def read_cohort(
     return Cohort(
         patients=tuple(patients), classes=mapped.classes, notes=notes, excluded=tuple(excluded)
     )
+
+
+def idle_options(names: Collection[str]) -> set[str]:
+    """Return the columns that are clinical facts, because the one that they refine is absent."""
+    # Without a mask, a segment is one of the colon or the liver.
+    return set() if "mask" in names else {"segment"}
 
 
 def _label_columns(table: pd.DataFrame) -> list[str]:
@@ -268,7 +231,8 @@ def _require_sites(sites: pd.Series, ids: pd.Series) -> None:
 
 def patient_sites(column: pd.Series, ids: pd.Series) -> pd.Series:
     """Give each site one spelling, and a blank cell the one site of the patient's other rows."""
-    sites = one_spelling(column.tolist())
+    spelling = {site_key(text): text for text in sorted(set(column), reverse=True)}
+    sites = [spelling[site_key(text)] for text in column]
     named = defaultdict(set)
     for id_, site in zip(ids.tolist(), sites, strict=True):
         if id_ and site:
@@ -276,12 +240,6 @@ def patient_sites(column: pd.Series, ids: pd.Series) -> pd.Series:
     only = {id_: min(own) for id_, own in named.items() if len(own) == 1}
     filled = [site or only.get(id_, "") for id_, site in zip(ids, sites, strict=True)]
     return pd.Series(filled, column.index, dtype=str)
-
-
-def one_spelling(sites: list[str]) -> list[str]:
-    """Spell each site the same way throughout."""
-    spelling = {site_key(text): text for text in sorted(set(sites), reverse=True)}
-    return [spelling[site_key(text)] for text in sites]
 
 
 def site_key(site: str) -> str:
@@ -307,22 +265,17 @@ def _exclusions(entries: list[_Entry]) -> list[Exclusion]:
     """Return an exclusion for each of one patient's rows that cannot be used."""
     labels = {entry.label for entry in entries} - {None}
     if not entries[0].id:
-        return [
-            entry.excluded(f"row {entry.number} has no patient id", "no id") for entry in entries
-        ]
-    if not labels:
-        return [entry.excluded(f"row {entry.number} has no label", "no label") for entry in entries]
-    if len(labels) > 1:
+        kind, problem = Kind.NO_ID, "patient id"
+    elif not labels:
+        kind, problem = Kind.NO_LABEL, "label"
+    elif len(labels) > 1:
         rows = ", ".join(str(entry.number) for entry in entries if entry.label is not None)
-        return [
-            entry.excluded(f"rows {rows} have conflicting labels", "conflicting labels")
-            for entry in entries
-        ]
-    return [
-        one.excluded(f"row {one.number} has no path", "no images")
-        for one in entries
-        if not one.path
-    ]
+        reason = f"rows {rows} have conflicting labels"
+        return [entry.excluded(reason, Kind.CONFLICTING) for entry in entries]
+    else:
+        kind, problem = Kind.NO_IMAGES, "path"
+        entries = [entry for entry in entries if not entry.path]
+    return [entry.excluded(f"row {entry.number} has no {problem}", kind) for entry in entries]
 
 
 def _patient(entries: list[_Entry], others: Mapping[str, str], table: Path) -> Patient:
@@ -341,7 +294,7 @@ def _patient(entries: list[_Entry], others: Mapping[str, str], table: Path) -> P
                 if file := image_path(cells.get(name, ""), table.parent):
                     cells[name] = str(file)
             row = CohortRow(path=entry.path, cells=cells)
-            rows.setdefault(_images_of(row), row)
+            rows.setdefault((row.path, *map(cells.get, _SELECTORS)), row)
     facts = {
         header: first.site
         if name == "site"
@@ -360,10 +313,6 @@ def _patient(entries: list[_Entry], others: Mapping[str, str], table: Path) -> P
     )
 
 
-def _images_of(row: CohortRow) -> tuple[object, ...]:
-    return (row.path, *(row.cells.get(name) for name in _SELECTORS))
-
-
 def _check_splits(patients: list[Patient], has_column: bool, table: Path) -> tuple[str, ...]:
     blank = [patient.id for patient in patients if patient.split is None]
     if has_column and len(blank) == len(patients):
@@ -374,7 +323,3 @@ def _check_splits(patients: list[Patient], has_column: bool, table: Path) -> tup
             "Write 'train' or a test cohort's name for every patient, or remove the column."
         )
     return ()
-
-
-def _ids_at_several_sites(patients: list[Patient]) -> int:
-    return sum(count > 1 for count in Counter(patient.id for patient in patients).values())

@@ -20,12 +20,12 @@ _ENDING = re.compile(r"(\.[a-z][a-z0-9]{1,4}){1,2}$", re.IGNORECASE)
 _DATE_OR_UID = re.compile(r"\d{1,4}([-._])\d{1,4}\1\d")
 _SHORT_NUMBER = re.compile(r"\d{1,4}")
 
-Votes = dict[str, str]
+IdHits = dict[str, str]
 """For each source, such as the PatientID or one level of folders, the id that it names."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Clues:
+class StudyIds:
     """What may tell whose images these are.
 
     `export` is the same for all that came from one site or folder. `site` is spelled as in the
@@ -170,25 +170,28 @@ class IdIndex:
             return next(iter(spellings.values()))
         return spellings.get(text.casefold(), "")
 
-    def named_by(self, clues: Clues) -> Votes:
-        """Return every id that the clues name, by chance or not."""
-        found = {PATIENT_ID: self.whole(clues.patient_id), ACCESSION: self.whole(clues.accession)}
-        found |= {_level(level): self.within(name) for level, name in enumerate(clues.names)}
+    def named_by(self, study_ids: StudyIds) -> IdHits:
+        """Return every id that a study's tags and names give, by chance or not."""
+        found = {
+            PATIENT_ID: self.whole(study_ids.patient_id),
+            ACCESSION: self.whole(study_ids.accession),
+        }
+        found |= {_level(level): self.within(name) for level, name in enumerate(study_ids.names)}
         return {source: id_ for source, id_ in found.items() if id_}
 
 
-def possible_keys(studies: Iterable[Clues]) -> set[str]:
+def possible_keys(studies: Iterable[StudyIds]) -> set[str]:
     """Return every key that these studies could name, to rule columns out at little cost."""
     keys: set[str] = set()
-    for clues in studies:
-        keys.update(map(id_key, (clues.patient_id, clues.accession, *clues.names)))
-        for name in clues.names:
+    for study_ids in studies:
+        keys.update(map(id_key, (study_ids.patient_id, study_ids.accession, *study_ids.names)))
+        for name in study_ids.names:
             keys.update(_keys_within(_ENDING.sub("", name)))
     return set(map(without_zeros, keys)) - {""}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Poll:
+class IdSearch:
     """The ids that each study names.
 
     Attributes
@@ -199,31 +202,31 @@ class Poll:
         The export, source and id of each value that was set aside because many patients bear it.
     """
 
-    votes: list[Votes]
+    hits: list[IdHits]
     reliable: set[tuple[str, str]]
     shared: set[tuple[str, str, str]]
 
     @property
     def reach(self) -> int:
         """How many different ids are named."""
-        return len({id_ for votes in self.votes for id_ in votes.values()})
+        return len({id_ for hits in self.hits for id_ in hits.values()})
 
 
-def poll(index: IdIndex, studies: Sequence[Clues]) -> Poll:
+def search_ids(index: IdIndex, studies: Sequence[StudyIds]) -> IdSearch:
     """Find the ids that each study names, less those that it names by accident.
 
     A subfolder `1` is no patient where its level of folders names few ids, or where many folders
     have one. A PatientID is none where an anonymiser gave it to everyone.
     """
-    votes = [index.named_by(clues) for clues in studies]
-    bearers: dict[tuple[str, str, str], list[Votes]] = defaultdict(list)
+    hits = [index.named_by(study_ids) for study_ids in studies]
+    bearers: dict[tuple[str, str, str], list[IdHits]] = defaultdict(list)
     parents = defaultdict(set)
-    for clues, own in zip(studies, votes, strict=True):
+    for study_ids, own in zip(studies, hits, strict=True):
         for source, id_ in own.items():
-            bearers[clues.export, source, id_].append(own)
-        for level in range(len(clues.names)):
+            bearers[study_ids.export, source, id_].append(own)
+        for level in range(len(study_ids.names)):
             if is_short_number(id_ := own.get(_level(level), "")):
-                parents[clues.export, _level(level), id_].add(clues.names[:level])
+                parents[study_ids.export, _level(level), id_].add(study_ids.names[:level])
     variety = Counter((export, source) for export, source, _ in bearers)
     most: Counter[str] = Counter()
     for (export, _), count in variety.items():
@@ -233,7 +236,7 @@ def poll(index: IdIndex, studies: Sequence[Clues]) -> Poll:
     def counts(export: str, source: str, id_: str) -> bool:
         return (export, source) in reliable or not is_short_number(id_)
 
-    sizes = Counter(clues.export for clues in studies)
+    sizes = Counter(study_ids.export for study_ids in studies)
     shared = set()
     for (export, source, id_), group in bearers.items():
         rest = [
@@ -249,8 +252,9 @@ def poll(index: IdIndex, studies: Sequence[Clues]) -> Poll:
         {
             source: id_
             for source, id_ in own.items()
-            if counts(clues.export, source, id_) and (clues.export, source, id_) not in shared
+            if counts(study_ids.export, source, id_)
+            and (study_ids.export, source, id_) not in shared
         }
-        for clues, own in zip(studies, votes, strict=True)
+        for study_ids, own in zip(studies, hits, strict=True)
     ]
-    return Poll(votes=kept, reliable=reliable, shared=shared)
+    return IdSearch(hits=kept, reliable=reliable, shared=shared)

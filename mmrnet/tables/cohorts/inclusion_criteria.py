@@ -10,8 +10,8 @@ from typing import Self
 import pandas as pd
 
 from mmrnet.errors import TableError
+from mmrnet.tables.cohorts.exclusions import Kind, Objection
 from mmrnet.tables.cohorts.labels import value_key
-from mmrnet.tables.cohorts.matching import Kind, Objection
 from mmrnet.tables.values import parse_dates, parse_numbers, parse_ranges
 
 _CONDITION = re.compile(r"(.+?)(<=|>=|!=|==?|<|>)(.*)")

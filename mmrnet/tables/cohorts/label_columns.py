@@ -2,27 +2,18 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import pandas as pd
 
 from mmrnet.errors import TableError
 from mmrnet.tables import headers
 from mmrnet.tables.cohorts.ihc import PROTEINS, ihc_columns, is_panel, mmr_status, proteins_in
+from mmrnet.tables.cohorts.labels import Classes, MappedLabels, is_msi_low, map_labels, value_key
 from mmrnet.tables.columns import find_column, key
 from mmrnet.tables.messages import listed, source_of
 
 _MAX_LABEL_SPELLINGS = 20
-
-
-@dataclass(frozen=True, kw_only=True)
-class LabelCells:
-    """Each row's label as text, and the `header` and `positive` to give `map_labels`."""
-
-    texts: pd.Series
-    header: str
-    positive: str | None
-    notes: tuple[str, ...] = ()
 
 
 def named_label_columns(table: pd.DataFrame, names: Sequence[str]) -> list[str]:
@@ -52,7 +43,7 @@ def usual_label_columns(table: pd.DataFrame) -> list[str]:
     stains = ihc_columns(table.columns)
     rest = [header for header in table.columns if not proteins_in(header)]
     for meaning in headers.LABELS:
-        named = headers.saying(rest, meaning)
+        named = headers.matching(rest, meaning)
         found = list(filter(could_be, named))
         if stains and not found:
             continue
@@ -73,12 +64,27 @@ def usual_label_columns(table: pd.DataFrame) -> list[str]:
     return stains
 
 
-def label_cells(table: pd.DataFrame, columns: Sequence[str], positive: str | None) -> LabelCells:
-    """Return the cells of one column, or the MMR status that four columns of stains give."""
-    if len(columns) == 1:
-        return LabelCells(texts=table[columns[0]], header=columns[0], positive=positive)
-    names_class = key(positive or "") in ("dmmr", "pmmr")
-    texts, notes = mmr_status(table[list(columns)], None if names_class else positive)
-    return LabelCells(
-        texts=texts, header=str(texts.name), positive=positive if names_class else None, notes=notes
-    )
+def read_labels(
+    cells: pd.DataFrame,
+    positive: str | None,
+    classes: Classes | None = None,
+    *,
+    exclude: Sequence[str] = (),
+    target: str = "",
+) -> MappedLabels:
+    """Map one column of labels, or the MMR status that four columns of stains give.
+
+    The labels in `exclude` count as none. The other arguments are those of `map_labels`.
+    """
+    texts, notes = cells.iloc[:, 0], tuple[str, ...]()
+    if len(cells.columns) > 1:
+        loss = None if key(positive or "") in ("dmmr", "pmmr") else positive
+        texts, notes = mmr_status(cells, loss)
+        positive = None if loss else positive
+    unwanted, without_msi_low = set(map(value_key, exclude)), any(map(is_msi_low, exclude))
+    is_excluded = texts.map(
+        lambda text: value_key(text) in unwanted or (without_msi_low and is_msi_low(text))
+    ).astype(bool)
+    texts, header = texts.mask(is_excluded, ""), str(texts.name)
+    mapped = map_labels(texts, header=header, positive=positive, classes=classes, target=target)
+    return replace(mapped, notes=notes + mapped.notes, excluded=frozenset(texts.index[is_excluded]))

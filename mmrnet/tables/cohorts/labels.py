@@ -37,11 +37,15 @@ class Classes:
 
 @dataclass(frozen=True, kw_only=True)
 class MappedLabels:
-    """`labels` holds 0, 1 or None under the values' index; `notes` show the mapping."""
+    """`labels` holds 0, 1 or None under the values' index; `notes` show the mapping.
+
+    `excluded` are the rows whose label was set aside on request.
+    """
 
     labels: pd.Series
     classes: Classes
     notes: tuple[str, ...]
+    excluded: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -247,7 +251,7 @@ def _look_up(word: str) -> tuple[_Vocabulary, bool] | None:
 
 
 def _known(text: str) -> tuple[_Vocabulary, bool] | None:
-    """FeatureMoments a value up whole, or as synonyms side by side, such as "dMMR/MSI-H"."""
+    """Look a value up whole, or as synonyms side by side, such as "dMMR/MSI-H"."""
     if found := _look_up(value_key(text)):
         return found
     parts = [_look_up(value_key(part)) for part in re.split(r"[/(]", text)]

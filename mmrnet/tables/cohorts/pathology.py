@@ -5,24 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import pandas as pd
-
-from mmrnet.errors import TableError
 from mmrnet.tables import headers
-from mmrnet.tables.cohorts import roles
+from mmrnet.tables.cohorts import id_columns
 from mmrnet.tables.cohorts.cohort import patient_sites
-from mmrnet.tables.cohorts.identifiers import Clues, id_key
+from mmrnet.tables.cohorts.exclusions import Kind
+from mmrnet.tables.cohorts.identifiers import StudyIds, id_key
 from mmrnet.tables.cohorts.label_columns import (
-    label_cells,
     named_label_columns,
+    read_labels,
     usual_label_columns,
 )
-from mmrnet.tables.cohorts.labels import Classes, map_labels
-from mmrnet.tables.cohorts.matching import Kind, Matcher
+from mmrnet.tables.cohorts.labels import Classes
+from mmrnet.tables.cohorts.matching import Matcher
 from mmrnet.tables.cohorts.patients import find_patients
+from mmrnet.tables.cohorts.spreadsheet import read_spreadsheet
 from mmrnet.tables.cohorts.targets import MMR, same_target, target_of
-from mmrnet.tables.columns import find_column
-from mmrnet.tables.reading import read_table
+from mmrnet.tables.columns import cells_of, find_column
 
 __all__ = ["Pathology", "Reference"]
 
@@ -47,15 +45,12 @@ class Pathology:
         label: Sequence[str] = (),
         positive: str | None = None,
     ) -> None:
-        expect = [*filter(None, (id_column, *label)), *roles.USUAL_HEADERS]
-        self._table = table = read_table(path, expect=expect)
-        if table.empty:
-            raise TableError(f"{path.name} has only a header. Add a row for each patient.")
+        self._table = table = read_spreadsheet(path, id_column, *label)
         self._id_column = id_column and find_column(table, id_column)
         self._label, self._positive = named_label_columns(table, label), positive
 
     def references(
-        self, studies: Sequence[Clues], classes: Classes
+        self, studies: Sequence[StudyIds], classes: Classes
     ) -> tuple[list[Reference], tuple[str, ...]]:
         """Return each study's reference for a model with these classes, and notes on the reading.
 
@@ -65,24 +60,18 @@ class Pathology:
             If the table has no labels of the model's target, or matches none of the studies.
         """
         table, columns = self._table, self._label or self._columns_of(classes.target)
-        site = roles.site_column(table, ())
-        id_column = self._id_column or roles.id_column(table, studies, skip=(*columns, site))
+        site = id_columns.site_column(table, ())
+        id_column = self._id_column or id_columns.id_column(table, studies, skip=(*columns, site))
         # A footnote or a total under the table has no id, and what stands in its cells is no label.
         cells = table[columns].where(table[id_column] != "", "", axis=0)
-        given = label_cells(cells, columns, self._positive)
-        mapped = map_labels(
-            given.texts, header=given.header, positive=given.positive, classes=classes
-        )
-        sites = patient_sites(
-            table[site] if site else pd.Series("", table.index, dtype=str),
-            table[id_column].map(id_key),
-        )
+        mapped = read_labels(cells, self._positive, classes)
+        sites = patient_sites(cells_of(table, site), table[id_column].map(id_key))
         people = find_patients(
             table, id_column, sites=sites, labels=mapped.labels, skip=(*columns, site)
         )
         matches = Matcher(table, id_column, sites, people).match(studies)
         if not any(match.rows for match in matches):
-            raise roles.no_match(table, studies, [id_column])
+            raise id_columns.no_match(table, studies, [id_column])
 
         in_table: dict[str, set[int]] = defaultdict(set)
         of_patient: dict[str, set[int]] = defaultdict(set)
@@ -102,7 +91,7 @@ class Pathology:
                 references.append(Reference(patient=patient, label=min(labels)))
         matched = sum(not match.objection for match in matches)
         note = f"Column {id_column!r} matched {matched} of {len(studies)} studies."
-        return references, (note, *given.notes, *mapped.notes)
+        return references, (note, *mapped.notes)
 
     def _columns_of(self, target: str) -> list[str]:
         """Prefer the column that is named after the target: the usual ones are those of MMR."""
@@ -110,7 +99,7 @@ class Pathology:
             header
             for header in self._table.columns
             if target_of(header) and same_target(target_of(header), target)
-            if not headers.says(header, headers.DATE)
+            if not headers.matches(header, headers.DATE)
         ]
         is_own = len(own) == 1 and not same_target(target, MMR)
         return own if is_own else usual_label_columns(self._table)

@@ -65,12 +65,12 @@ class Patients:
 
 def names_patients(header: str) -> bool:
     """Tell whether a header says that its column identifies patients."""
-    return headers.says(header, headers.PATIENT) or bool(_PATIENT.fullmatch(_key(header)))
+    return headers.matches(header, headers.PATIENT) or bool(_PATIENT.fullmatch(_key(header)))
 
 
 def names_images(header: str) -> bool:
     """Tell whether a header says that its column identifies slides, scans or files."""
-    is_image = _IMAGE.search(_key(header)) or headers.says(header, headers.ACCESSION)
+    is_image = _IMAGE.search(_key(header)) or headers.matches(header, headers.ACCESSION)
     return bool(is_image) and not names_patients(header)
 
 
@@ -195,7 +195,7 @@ def refuse_unclear_patients(
     other_answer = f"If each {used!r} is a different patient, give --patient {used!r}."
     facts = default_subgroups(table.columns)
     for meaning in (headers.AGE, headers.MEASUREMENT):
-        facts += headers.saying(table.columns, meaning)
+        facts += headers.matching(table.columns, meaning)
     suspects, personal = {}, identifying_columns(table)
     for header in table.columns:
         if header in (*skip, *facts, *patients.columns):
@@ -209,7 +209,7 @@ def refuse_unclear_patients(
         is_few = len(values) < max(_MIN_PATIENTS, 0.4 * len(table))
         if (is_few and _EQUIPMENT.search(_key(header))) or _repeats_by_chance(table, cells):
             continue
-        is_code = headers.says(header, headers.ID) or all(map(_CODE.fullmatch, values))
+        is_code = headers.matches(header, headers.ID) or all(map(_CODE.fullmatch, values))
         numbers = [int(text) for text in values if text.isdecimal()]
         # Unlike ages and weights, the numbers that patients are given leave few gaps.
         is_likely = max(numbers) - min(numbers) < 1.2 * len(numbers) if numbers else is_of_images
@@ -264,10 +264,10 @@ def _repeats_by_chance(table: pd.DataFrame, cells: pd.Series) -> bool:
     """Tell whether most of the cells that repeat do so among people of another sex or age."""
     shared = cells[(cells != "") & cells.duplicated(keep=False)]
     differs = pd.Series(False, shared.unique())
-    for header in headers.saying(table.columns, headers.SEX):
+    for header in headers.matching(table.columns, headers.SEX):
         initials = table[header].str[:1].str.lower()
         differs |= initials.where(initials != "").groupby(shared).nunique() > 1
-    for header in headers.saying(table.columns, headers.AGE):
+    for header in headers.matching(table.columns, headers.AGE):
         ages = pd.to_numeric(table[header], errors="coerce").loc[lambda age: age < 120]
         spans = ages.groupby(shared).max() - ages.groupby(shared).min()
         differs |= spans > _MAX_YEARS_BETWEEN_IMAGES
@@ -334,4 +334,4 @@ def _ids_only(column: pd.Series) -> pd.Series:
 
 def _holds_names(header: str, cells: pd.Series) -> bool:
     named = [not re.search(r"\d|^[A-Za-z]{1,2}$", text) for text in cells if text]
-    return headers.says(header, headers.PERSON) or 2 * sum(named) > len(named)
+    return headers.matches(header, headers.PERSON) or 2 * sum(named) > len(named)

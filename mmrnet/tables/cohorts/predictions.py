@@ -5,18 +5,28 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from mmrnet.errors import TableError
 from mmrnet.tables.cohorts.cohort import TRAIN, split_name
+from mmrnet.tables.cohorts.exclusions import Kind
 from mmrnet.tables.cohorts.identifiers import id_key
 from mmrnet.tables.cohorts.labels import Classes, map_labels
 from mmrnet.tables.cohorts.privacy import REASONS, Identifier, identifying_columns
-from mmrnet.tables.columns import default_subgroups, find_column, key, level_key, optional_column
-from mmrnet.tables.headers import AGE, ID, PATIENT, PRIVATE, SITE, holds_places, saying
+from mmrnet.tables.columns import (
+    cells_of,
+    default_subgroups,
+    find_column,
+    key,
+    level_key,
+    optional_column,
+)
+from mmrnet.tables.headers import AGE, ID, PATIENT, PRIVATE, SITE, holds_places, matching
 from mmrnet.tables.messages import cell_error, listed, source_of
+from mmrnet.tables.reading import read_table
 from mmrnet.tables.values import parse_ids, parse_numbers
 
 _CASE = re.compile(r"case( ?id)?")
@@ -35,8 +45,8 @@ class Predictions:
     Attributes
     ----------
     patients
-        `split`, `label` (0 or 1), `gated`, `fold` and `call` ("" if absent), and `threshold`,
-        `band_low` and `band_high` (NaN if absent). No identifier is kept.
+        `split`, `label` (0 or 1), `out_of_domain`, `fold` and `call` ("" if absent), and
+        `threshold`, `band_low` and `band_high` (NaN if absent). No identifier is kept.
     scores
         One column for each score, with NaN where there is none. The first is the main one.
     views
@@ -72,32 +82,38 @@ def id_column(table: pd.DataFrame) -> str | None:
     Of several, such as a slide's and a case's, it is the one with the fewest values. One that
     repeats more than a patient's id could, such as a fold's, is passed over.
     """
-    sizes = {header: table[header].nunique() for header in saying(table.columns, ID)}
-    named = saying(sizes, PATIENT) + saying(sizes, _CASE)
+    sizes = {header: table[header].nunique() for header in matching(table.columns, ID)}
+    named = matching(sizes, PATIENT) + matching(sizes, _CASE)
     others = [header for header in sizes if sizes[header] > max(10, len(table) / 10)]
     return (
         named[0] if named else min(others, key=sizes.__getitem__, default=next(iter(sizes), None))
     )
 
 
+def read_subtypes(path: Path | str, column: str) -> dict[str, str]:
+    """Return `column` for each id of a table. An id whose rows disagree is left out."""
+    table = read_table(path, expect=["patient_id", column])
+    ids = parse_ids(table[id_column(table) or find_column(table, "patient_id")])
+    levels = table[find_column(table, column)].map(level_key)
+    known = (ids != "") & (levels != "")
+    by_id = levels[known].groupby(ids[known])
+    return by_id.first()[by_id.nunique() == 1].to_dict()
+
+
 def default_facts(columns: Iterable[str]) -> list[str]:
     """Pick the columns that a report describes unasked: the default subgroups, and age."""
     headers = list(columns)
-    return [*saying(headers, AGE), *default_subgroups(headers)]
+    return [*matching(headers, AGE), *default_subgroups(headers)]
 
 
-def refuse_identifiers(columns: Sequence[str], id_header: str | None = None) -> None:
-    """Raise `TableError` if a column that would be shown in a report identifies people."""
-    for header in columns:
-        if header == id_header or (saying([header], PRIVATE) and not saying([header], SITE)):
+def refuse_identifiers(facts: pd.DataFrame, id_header: str | None = None) -> None:
+    """Raise `TableError` if a column that a report would show could identify patients."""
+    for header in facts:
+        if header == id_header or (matching([header], PRIVATE) and not matching([header], SITE)):
             raise TableError(
                 f"{header!r} seems to hold ids or names, and a report must hold none. "
                 "If it does not, rename it."
             )
-
-
-def refuse_identifying_values(facts: pd.DataFrame) -> None:
-    """Raise `TableError` if the cells of a column, one for each patient, are names or the like."""
     for header, why in identifying_columns(facts).items():
         if why in (Identifier.TEXT, Identifier.BIRTH_DATE) and not default_facts([header]):
             raise TableError(
@@ -134,11 +150,9 @@ def as_predictions(
         chosen = _likely_scores(table, [label, id_header, *facts])
         if key(chosen[0]) not in map(key, _SCORES):
             notes.append(f"Taken as scores: {listed(chosen, limit=20)}. The first is the main one.")
-    refuse_identifiers(facts, id_header)
 
     def text(name: str) -> pd.Series:
-        header = optional_column(table, name)
-        return table[header] if header else pd.Series("", table.index, dtype=str)
+        return cells_of(table, optional_column(table, name))
 
     # A run's table writes its labels as 0 and 1, and says beside them what they are the status of.
     targets = set(text("target")) - {""} if key(label) == "label" else set()
@@ -157,7 +171,7 @@ def as_predictions(
             "id": _each(parse_ids(table[id_header]), id_key) if id_header else "",
             "label": mapped.labels.astype(float),
             "fold": text("fold"),
-            "gated": text("status") == "out-of-domain",
+            "out_of_domain": text("status") == "out-of-domain",
             # A table's cut-offs and calls belong to its own score, and to no other column.
             "call": _calls(text("call"), classes) if has_own_score else "",
             **{n: parse_numbers(text(n)) if has_own_score else np.nan for n in _CUT_OFFS},
@@ -189,7 +203,7 @@ def as_predictions(
     if repeats := len(rows) - first.nunique():
         notes.append(f"{repeats} row(s) repeat a {id_header!r}; a patient's score is their mean.")
     labels = rows["label"].groupby(first).nunique()
-    excluded = Counter({"no label": (labels == 0).sum(), "conflicting labels": (labels > 1).sum()})
+    counts = {Kind.NO_LABEL: (labels == 0).sum(), Kind.CONFLICTING: (labels > 1).sum()}
     kept = labels.index[labels == 1]
     if kept.empty:
         raise TableError(f"{source_of(table)}: no patient has a single label in {label!r}.")
@@ -209,7 +223,7 @@ def as_predictions(
     means = numbers.groupby(first).mean().loc[kept]
     clinical = table[list(facts)].replace("", None).groupby(first).first().reindex(kept).fillna("")
     clinical.attrs = table.attrs
-    refuse_identifying_values(clinical)
+    refuse_identifiers(clinical, id_header)
     return Predictions(
         patients=merged.drop(columns=["site", "id"]).astype({"label": int}),
         scores=means[chosen],
@@ -217,7 +231,7 @@ def as_predictions(
         facts=clinical,
         classes=classes,
         notes=(*mapped.notes, *notes),
-        excluded=Counter({reason: int(count) for reason, count in excluded.items() if count}),
+        excluded=Counter({str(kind): int(count) for kind, count in counts.items() if count}),
     )
 
 

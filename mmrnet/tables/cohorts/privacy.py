@@ -84,7 +84,7 @@ def identifying_columns(
     latest = max(years.values(), default=0)
     found = {}
     for header in table:
-        if headers.says(header, headers.PRIVATE):
+        if headers.matches(header, headers.PRIVATE):
             found[header] = Identifier.HEADER
         elif header in years:
             if _are_births(header, years[header], latest):
@@ -106,12 +106,12 @@ def _usual_year(header: str, cells: Sequence[str]) -> int | None:
     this_year = datetime.date.today().year
     year = statistics.median_low(one.year - 100 * (one.year > this_year + 1) for one in dates)
     # 20210304 may as well be the number of a specimen.
-    is_number = all(map(str.isdigit, sample)) and not headers.says(header, headers.EVENT)
+    is_number = all(map(str.isdigit, sample)) and not headers.matches(header, headers.EVENT)
     return None if is_number and year > this_year - BIRTH_YEARS_AGO else year
 
 
 def _are_births(header: str, year: int, latest: int) -> bool:
-    if headers.says(header, headers.EVENT):
+    if headers.matches(header, headers.EVENT):
         return year < FIRST_YEAR_OF_CT
     long_ago = datetime.date.today().year - BIRTH_YEARS_AGO
     return year <= max(long_ago, latest - BIRTH_YEARS_BEFORE_EVENTS)
@@ -121,9 +121,9 @@ def _are_serial_numbers(header: str, cells: Sequence[str]) -> bool:
     numbers = [found[1] or found[0] for found in map(_INTEGER.fullmatch, cells) if found]
     # Counts of cells are given in round hundreds, and numbers that are issued in turn are not.
     is_round = len(numbers) > 2 and all(one.endswith("00") for one in numbers)
-    if not numbers or is_round or headers.says(header, headers.MEASUREMENT):
+    if not numbers or is_round or headers.matches(header, headers.MEASUREMENT):
         return False
-    least = 3 if headers.says(header, headers.NUMBERED) else LONG_NUMBER_DIGITS
+    least = 3 if headers.matches(header, headers.NUMBERED) else LONG_NUMBER_DIGITS
     long = [one for one in numbers if len(one) >= least or (len(one) > 2 and one[0] == "0")]
     return 2 * len(set(long)) > len(set(cells)) and _single_out(long)
 
@@ -134,7 +134,7 @@ def _is_personal_text(header: str, cells: Sequence[str]) -> bool:
     distinct = set(others)
     if len(distinct) > MANY_CATEGORIES:
         return True
-    if headers.says(header, headers.FINDING) or headers.holds_organs(distinct):
+    if headers.matches(header, headers.CLINICAL) or headers.holds_organs(distinct):
         # Under "Histology" stand words for the tumour, but also a report or its number.
         others = [one for one in others if re.search(r"\d{3}|\d\W\d", one) or len(words(one)) > 6]
         distinct = set(others)
@@ -145,7 +145,7 @@ def _is_personal_text(header: str, cells: Sequence[str]) -> bool:
 
 
 def _is_clinical(header: str, cell: str) -> bool:
-    if headers.says(header, headers.MEASUREMENT) and re.match(r"\W*\d", cell):
+    if headers.matches(header, headers.MEASUREMENT) and re.match(r"\W*\d", cell):
         return True
     # Digits in several groups, such as 756.1234.5678.97, are no amount.
     return bool(_CLINICAL_CELL.fullmatch(cell)) and cell.count(".") <= 2 + cell.count("x")

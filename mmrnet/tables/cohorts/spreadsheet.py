@@ -3,19 +3,34 @@
 import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import pandas as pd
 
 from mmrnet.errors import TableError
 from mmrnet.tables import headers
-from mmrnet.tables.cohorts.identifiers import Clues, IdIndex
+from mmrnet.tables.cohorts.exclusions import Kind, Objection
+from mmrnet.tables.cohorts.identifiers import IdIndex, StudyIds
+from mmrnet.tables.cohorts.ihc import PROTEINS
 from mmrnet.tables.cohorts.inclusion_criteria import Condition
-from mmrnet.tables.cohorts.label_columns import label_cells
+from mmrnet.tables.cohorts.label_columns import read_labels
 from mmrnet.tables.cohorts.labels import Classes, map_labels, yes_or_no
-from mmrnet.tables.cohorts.matching import Kind, Objection
 from mmrnet.tables.cohorts.patients import names_images
 from mmrnet.tables.columns import find_column
+from mmrnet.tables.reading import read_table
 from mmrnet.tables.values import parse_dates
+
+_USUAL_IDS = ("patient id", "id", "mrn", "accession number")
+_USUAL_LABELS = ("label", "mmr", "mmr status", "msi", "msi status", *PROTEINS)
+_USUAL_HEADERS = (*_USUAL_IDS, *_USUAL_LABELS, "sex", "age")
+
+
+def read_spreadsheet(path: Path, *named: str | None) -> pd.DataFrame:
+    """Read a hospital's table, given the headers that the user has named."""
+    table = read_table(path, expect=[*filter(None, named), *_USUAL_HEADERS])
+    if table.empty:
+        raise TableError(f"{path.name} has only a header. Add a row for each patient.")
+    return table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,16 +71,14 @@ class Spreadsheet:
                 raise TableError(f"No row is left: for one, {example}. Change --where.")
             self._failed |= failed
             table = table.drop(index=list(failed))
-        given = label_cells(table, label, positive)
-        mapped = map_labels(given.texts, header=given.header, positive=given.positive)
-        self.classes = mapped.classes
-        self.notes = (*given.notes, *mapped.notes)
+        mapped = read_labels(table[list(label)], positive)
+        self.classes, self.notes = mapped.classes, mapped.notes
         self.labels = mapped.labels
         self._labels = mapped.labels.to_dict()
         self._cells = table.to_dict("index")
         self._events = parse_dates(table[before]).to_dict() if before else {}
         self._scan_dates = {}
-        for header in headers.saying(table.columns, headers.SCAN_DATE):
+        for header in headers.matching(table.columns, headers.SCAN_DATE):
             if header != before:
                 try:
                     self._scan_dates = parse_dates(table[header]).to_dict()
@@ -101,13 +114,13 @@ class Spreadsheet:
         )
 
     def rows_about(
-        self, study: Clues, date: datetime.date | None, rows: Sequence[int]
+        self, study: StudyIds, date: datetime.date | None, rows: Sequence[int]
     ) -> list[int]:
         """Narrow a patient's rows to those that give a study's date, accession number or name."""
         varied = [
             header
             for header in self._cells[rows[0]]
-            if names_images(header) or headers.says(header, headers.ID)
+            if names_images(header) or headers.matches(header, headers.ID)
             if len({self._cells[row][header] for row in rows}) > 1
         ]
         for header in varied:

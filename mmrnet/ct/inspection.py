@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mmrnet.codes import Message
 from mmrnet.dicom import Choice, SelectionRules, Series, Study, choose_series, iter_studies
 from mmrnet.dicom.selection.choice import CROPPED
 from mmrnet.errors import ImageError
@@ -38,7 +39,7 @@ class Inspection:
 
     study: Study
     choice: Choice | None = None
-    reason: str | None = None
+    reason: Message | None = None
 
     @property
     def series(self) -> tuple[Series, ...]:
@@ -78,6 +79,7 @@ class Inspection:
             "date": study.date.isoformat() if study.date else None,
             "status": "ok" if choice else "refused",
             "reason": self.reason,
+            "reason_code": self.reason.code.value if self.reason else None,
             "chosen": choice.series.id if choice else None,
             "reasons": list(choice.reasons) if choice else [],
             "warnings": list(choice.warnings if choice else study.warnings),
@@ -106,6 +108,6 @@ def inspect(
         try:
             choice = choose_series(study, rules or SelectionRules(), series=series)
         except ImageError as error:
-            yield Inspection(study=study, reason=str(error))
+            yield Inspection(study=study, reason=error.reason)
         else:
             yield Inspection(study=study, choice=choice)

@@ -9,39 +9,23 @@ from mmrnet.errors import TableError
 from mmrnet.tables import headers
 from mmrnet.tables.cohorts.cohort import site_key
 from mmrnet.tables.cohorts.identifiers import (
-    Clues,
     IdIndex,
-    Poll,
+    IdSearch,
+    StudyIds,
     id_key,
     is_short_number,
-    poll,
     possible_keys,
     read_ids,
+    search_ids,
     whole_numbers,
     without_zeros,
 )
-from mmrnet.tables.cohorts.ihc import PROTEINS
 from mmrnet.tables.cohorts.patients import patient_columns
 from mmrnet.tables.columns import words
-from mmrnet.tables.headers import holds_places, saying, says
+from mmrnet.tables.headers import holds_places, matches, matching
 from mmrnet.tables.messages import cell_error, listed, source_of
 
 FEW_SITES = 5
-USUAL_HEADERS = (
-    "patient id",
-    "id",
-    "mrn",
-    "accession number",
-    "label",
-    "mmr",
-    "mmr status",
-    "msi",
-    "msi status",
-    "sex",
-    "age",
-    *PROTEINS,
-)
-
 ZEROS_REMEDY = (
     "Excel strips leading zeros, and 007 is not 7: format the column as text and restore them."
 )
@@ -55,7 +39,7 @@ def site_column(table: pd.DataFrame, names: Collection[str]) -> str | None:
         return len(wanted.intersection(map(site_key, table[header].unique())))
 
     people = patient_columns(table)
-    named = [one for one in saying(table.columns, headers.SITE) if holds_places(table[one])]
+    named = [one for one in matching(table.columns, headers.SITE) if holds_places(table[one])]
     # A shell's `slides/*` gives a folder for each patient, and their column names no sites.
     if 1 < len(wanted) <= max(FEW_SITES, len(table) // 4) and not any(map(known, named)):
         repeating = [
@@ -73,7 +57,7 @@ def site_among(name: str, sites: Collection[str]) -> str:
 
 
 def id_column(
-    table: pd.DataFrame, studies: Sequence[Clues], *, skip: Collection[str | None]
+    table: pd.DataFrame, studies: Sequence[StudyIds], *, skip: Collection[str | None]
 ) -> str:
     """Return the column that matches the most studies, of those that are not in `skip`.
 
@@ -84,15 +68,15 @@ def id_column(
     """
     keys = possible_keys(studies)
     cells = {one: whole_numbers(table[one]).tolist() for one in table.columns if one not in skip}
-    titled = [*saying(cells, headers.ID), *patient_columns(table[list(cells)])]
+    titled = [*matching(cells, headers.ID), *patient_columns(table[list(cells)])]
     candidates = [
         header
         for header, column in cells.items()
-        if header in titled or (_is_varied(column) and not says(header, headers.DATE))
+        if header in titled or (_is_varied(column) and not matches(header, headers.DATE))
         if any(without_zeros(id_key(cell)) in keys for cell in set(column))
     ]
-    polls = {header: poll(IdIndex(cells[header]), studies) for header in candidates}
-    reach = {header: found.reach for header, found in polls.items()}
+    searches = {header: search_ids(IdIndex(cells[header]), studies) for header in candidates}
+    reach = {header: found.reach for header, found in searches.items()}
 
     def is_credible(header: str) -> bool:
         """Row numbers, ages and the like match numbered folders by chance."""
@@ -100,7 +84,7 @@ def id_column(
             return reach[header] > 0
         if not all(map(is_short_number, filter(None, cells[header]))):
             return 4 * reach[header] >= min(len(studies), len(set(cells[header])))
-        return not titled and 2 * sum(map(bool, polls[header].votes)) > len(studies)
+        return not titled and 2 * sum(map(bool, searches[header].hits)) > len(studies)
 
     credible = list(filter(is_credible, candidates))
     if not credible:
@@ -111,13 +95,15 @@ def id_column(
         key=lambda one: (
             -reach[one],
             _is_counter(cells[one]),
-            not says(one, headers.PATIENT),
+            not matches(one, headers.PATIENT),
             one not in titled,
         ),
     )
-    rivals = [one for one in rivals if _disagree(cells[best], polls[best], cells[one], polls[one])]
+    rivals = [
+        one for one in rivals if _disagree(cells[best], searches[best], cells[one], searches[one])
+    ]
     # A row number has no gaps, so among numbered folders it can match more than the true id.
-    is_row_number = _is_counter(cells[best]) and not says(best, headers.PATIENT)
+    is_row_number = _is_counter(cells[best]) and not matches(best, headers.PATIENT)
     if is_row_number and len(rivals) == 1 and rivals[0] in titled:
         best, rivals = rivals[0], [best]
     for rival in rivals:
@@ -131,7 +117,9 @@ def id_column(
     return best
 
 
-def no_match(table: pd.DataFrame, studies: Sequence[Clues], columns: Sequence[str]) -> TableError:
+def no_match(
+    table: pd.DataFrame, studies: Sequence[StudyIds], columns: Sequence[str]
+) -> TableError:
     """Explain why none of these columns can be taken to match the images."""
     for header in table.columns:
         if rounded := _rounded_rows(table[header], studies):
@@ -143,8 +131,8 @@ def no_match(table: pd.DataFrame, studies: Sequence[Clues], columns: Sequence[st
             )
     for header in columns:
         ids = read_ids(table[header]).tolist()
-        found = poll(IdIndex(ids), studies)
-        loose = poll(IdIndex(ids, any_zeros=True), studies)
+        found = search_ids(IdIndex(ids), studies)
+        loose = search_ids(IdIndex(ids, any_zeros=True), studies)
         where = f"{source_of(table)}, column {header!r}"
         if found.shared and not found.reach:
             return TableError(
@@ -152,7 +140,7 @@ def no_match(table: pd.DataFrame, studies: Sequence[Clues], columns: Sequence[st
                 "after anonymisation. Name each patient's folder after their id."
             )
         if loose.reach > found.reach:
-            example = next(id_ for votes in loose.votes for id_ in votes.values())
+            example = next(id_ for hits in loose.hits for id_ in hits.values())
             return TableError(
                 f"{where}: ids such as {example!r} match the images only if leading zeros are "
                 f"ignored. {ZEROS_REMEDY}"
@@ -171,7 +159,7 @@ def no_match(table: pd.DataFrame, studies: Sequence[Clues], columns: Sequence[st
     )
 
 
-def _rounded_rows(column: pd.Series, studies: Sequence[Clues]) -> list[int]:
+def _rounded_rows(column: pd.Series, studies: Sequence[StudyIds]) -> list[int]:
     """Find cells such as 2.02103E+11 or 202103000000, where the images bear 202103040011."""
     texts = {text for one in studies for text in (one.patient_id, one.accession, *one.names)}
     numbers = {int(run) for text in texts for run in re.findall(r"\d{9,30}", text)}
@@ -192,12 +180,14 @@ def _is_counter(column: list[str]) -> bool:
     return any(filled == [str(start + n) for n in range(len(filled))] for start in (0, 1, 2))
 
 
-def _disagree(first: list[str], first_poll: Poll, second: list[str], second_poll: Poll) -> bool:
+def _disagree(
+    first: list[str], first_search: IdSearch, second: list[str], second_search: IdSearch
+) -> bool:
     """Tell whether two columns send most of the studies that both match to different rows."""
     rows = set(zip(first, second, strict=True))
     agreed = [
         any((one, other) in rows for one in ones.values() for other in others.values())
-        for ones, others in zip(first_poll.votes, second_poll.votes, strict=True)
+        for ones, others in zip(first_search.hits, second_search.hits, strict=True)
         if ones and others
     ]
     return 2 * sum(agreed) <= len(agreed) > 0

@@ -32,6 +32,7 @@ class Converted:
     series: str = ""
     warnings: tuple[str, ...] = ()
     reason: str = ""
+    reason_code: str = ""
 
 
 def names_one_file(out: Path) -> bool:
@@ -101,7 +102,7 @@ def convert(
             converted.append(write(one, out / f"{name}_{one.key}.nii.gz"))
             log.info("%s: %s", converted[-1].file, converted[-1].series)
         except ImageError as error:
-            converted.append(Converted(**_about(one), reason=str(error)))
+            converted.append(Converted(**_about(one), reason=str(error), reason_code=error.code))
             log.warning("Refused: %s", error)
     _write_index(converted, out / INDEX)
     return converted

@@ -1,0 +1,28 @@
+"""Gives codes to the warnings that format 1 stored as sentences only."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mmrnet.codes import Caution
+
+__all__ = ["with_warning_codes"]
+
+# What format 1 wrote. These must stay as they are when today's sentences are reworded.
+_FORMAT_1_WARNINGS = {
+    Caution.PHANTOM_MODEL: (
+        "This model was trained on phantoms. Its output says nothing about a patient."
+    ),
+    Caution.NO_SIGNAL: (
+        "This model did no better than chance on its held-out patients, so it makes no call."
+    ),
+}
+
+
+def with_warning_codes(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a stored result, table row or `RunFacts` with `warning_codes`, if it had none.
+
+    Only the warnings about the model are recognised. Those about a case had no fixed wording.
+    """
+    warnings = stored.get("warnings", ())
+    codes = [code.value for code, text in _FORMAT_1_WARNINGS.items() if text in warnings]
+    return {"warning_codes": " | ".join(codes) if isinstance(warnings, str) else codes, **stored}
