@@ -96,9 +96,11 @@ def main(
             time_limit_s=time_limit,
             settle_s=0 if is_pulling else defaults.SETTLE_S,  # A pulled study appears whole.
         )
-        if not (is_pulling and done.wanting):
+        if not (is_pulling and done.needs_images):
             break
-        pull_again(folder, done.wanting)  # They became eligible after their images were deleted.
+        pull_again(
+            folder, done.needs_images
+        )  # They became eligible after their images were deleted.
     log.info("Scored %d studies; %d results are undelivered.", done.scored, done.unsent)
     if is_pulling and not done.status.waiting:
         discard_pulled(folder, keep_days=keep_days, but=done.held)

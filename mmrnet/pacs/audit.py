@@ -5,6 +5,7 @@ import logging
 import os
 from datetime import UTC, datetime
 from functools import partial
+from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from filelock import FileLock
@@ -28,7 +29,7 @@ def record(folder: Path, event: str, **fields: object) -> None:
     try:
         with FileLock(folder / ".audit.lock", mode=0o600):
             if file.exists() and file.stat().st_size >= MAX_BYTES:
-                _rotate(file)
+                RotatingFileHandler(file, backupCount=OLD_FILES, delay=True).doRollover()
             now = datetime.now(UTC).isoformat(timespec="milliseconds")
             line = json.dumps({"time": now, "event": event, **fields}, default=str) + "\n"
             with open(file, "a+b", opener=partial(os.open, mode=0o600)) as stream:
@@ -40,10 +41,3 @@ def record(folder: Path, event: str, **fields: object) -> None:
                 os.fsync(stream.fileno())
     except OSError as error:
         _log.warning("The audit log misses an event (%s): %s.", event, error.strerror)
-
-
-def _rotate(file: Path) -> None:
-    older = [file.with_name(f"{file.name}.{number}") for number in range(OLD_FILES, 0, -1)]
-    for target, source in zip(older, [*older[1:], file], strict=True):
-        if source.exists():
-            source.replace(target)

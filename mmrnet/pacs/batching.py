@@ -16,9 +16,10 @@ from mmrnet.inference.predictor import Predictor, Subtype
 from mmrnet.pacs.defaults import HOLD_HOURS, SETTLE_S, TIME_LIMIT_S
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.folders import RESULTS
+from mmrnet.pacs.ledger.results_table import write_results
 from mmrnet.pacs.operations.status import Status, status
 from mmrnet.pacs.peers import Destination, parse_destination
-from mmrnet.pacs.processing.changes import Part, look, part_of
+from mmrnet.pacs.processing.changes import Part, part_of, scan_parts
 from mmrnet.pacs.processing.engine import Engine, Policy, running
 from mmrnet.pacs.processing.tasks import Found
 from mmrnet.progress import Progress, silent
@@ -42,7 +43,7 @@ class Batch:
         How many studies this run gave a result, refusals included.
     unsent
         How many eligible results the destination has yet to accept. The next run tries again.
-    wanting
+    needs_images
         The paths of eligible studies whose images must come back before a result can be sent.
     held
         The paths of studies of which more may come. The next run looks at them again.
@@ -51,7 +52,7 @@ class Batch:
     results: Path
     scored: int
     unsent: int
-    wanting: list[Path]
+    needs_images: list[Path]
     held: list[Path]
     status: Status
 
@@ -142,13 +143,13 @@ def batch(
         run = _Run(engine, root)
         with suppress(StoppedError):
             run.work(settle_s, stop, progress)
-        unsent = engine.courier.drain() if engine.courier else 0
-        engine.write_results()
-        wanting = [path for path in engine.overdue() if not path.exists()]
-        held = [engine.ledger.study(hold.key) for hold in engine.ledger.holds()]
+        unsent = engine.sender.drain() if engine.sender else 0
+        write_results(out, engine.ledger, model.id)
+        needs_images = [path for path in engine.overdue() if not path.exists()]
+        held = [engine.ledger.study(hold.study) for hold in engine.ledger.holds()]
         return Batch(
             results=out / RESULTS,
-            wanting=wanting,
+            needs_images=needs_images,
             held=[study.path for study in held if study],
             scored=run.scored,
             unsent=unsent,
@@ -161,7 +162,7 @@ class _Run:
         self.scored = 0
         self._engine, self._ledger, self._root = engine, engine.ledger, root
         self._salt = digest(engine.policy.subtype)
-        self._parts = look(root)
+        self._parts = scan_parts(root)
 
     def work(self, settle_s: float, stop: threading.Event, progress: Progress) -> None:
         self._engine.watcher.review(stop)
@@ -219,7 +220,7 @@ class _Run:
         if stop.wait(settle_s):
             raise StoppedError
         growing: set[Path] = set()
-        for path, part in look(self._root, changed).items():
+        for path, part in scan_parts(self._root, changed).items():
             before = self._parts[path].folders if path in self._parts else {}
             for folder, _ in part.folders.items() ^ before.items():
                 growing |= {Path(folder), *Path(folder).parents}

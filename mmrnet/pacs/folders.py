@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 
 @contextmanager
-def claimed(
+def locked(
     folder: Path, stop: threading.Event | None = None, *, wait_s: float, own: Iterable[str] = ()
 ) -> Iterator[None]:
     """Make a folder its owner's alone, and keep other runs out for as long as the block lasts.

@@ -14,6 +14,7 @@ from mmrnet.inference.predictor import Predictor
 from mmrnet.pacs import defaults
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.folders import arrivals
+from mmrnet.pacs.ledger.results_table import write_results
 from mmrnet.pacs.operations.presence import present
 from mmrnet.pacs.peers import Destination, Tls, parse_destination
 from mmrnet.pacs.processing.engine import Engine, Policy, running
@@ -102,7 +103,7 @@ def serve(
                 try:
                     pause_s = 0 if queue.step(stop) else _TICK_S
                 except OSError as error:
-                    reason = getattr(error, "strerror", None) or error
+                    reason = error.strerror or error
                     _log.warning("The queue is held up, and will be tried again: %s", reason)
                     pause_s = _PAUSE_AFTER_FAULT_S
         with suppress(OSError):
@@ -151,12 +152,12 @@ class _Queue:
         """Bring `results.csv` up to date, and tell whether it had to be."""
         if (revision := self._ledger.revision) == self._tabled:
             return False
-        self._engine.write_results()
+        write_results(self._engine.folder, self._ledger, self._engine.model.id)
         self._tabled = revision
         return True
 
     def _transfer(self, path: Path) -> str | None:
-        return self._spool.unfinished_transfer(self._folder_of(path))
+        return self._spool.transfers.unfinished(self._folder_of(path).name)
 
     def _folder_of(self, path: Path) -> Path:
         """The path of a study of one image is that file."""
@@ -174,7 +175,7 @@ class _Queue:
                 found += own
             else:  # More is coming after all.
                 del stamps[folder]
-        found = [one for one in found if not self._is_remnant(one)]
+        found = [one for one in found if not self._is_late_part(one)]
         self._ledger.forget(stamps, but={one.study.key for one in found})
         due = self._engine.enter(found, is_in_order=True)
         scored = self._engine.score(due, is_current)
@@ -183,10 +184,10 @@ class _Queue:
         done = {folder: stamp for folder, stamp in stamps.items() if folder not in left}
         self._ledger.finish(done, self._engine.model.id)
 
-    def _is_remnant(self, found: Found) -> bool:
+    def _is_late_part(self, found: Found) -> bool:
         """Tell whether these are late images of a deleted study of which only a count is known."""
         key = found.study.key
-        if not (deleted := self._ledger.deleted_images(key)) or self._ledger.basis(key):
+        if not (deleted := self._ledger.deleted_images(key)) or self._ledger.inventory(key):
             return False
         if not (entries := self._ledger.entries_of(key)):
             return False

@@ -14,7 +14,7 @@ from pydicom import dcmread
 
 from mmrnet.errors import PeerError, RunError
 from mmrnet.pacs.audit import record
-from mmrnet.pacs.folders import claimed, sync
+from mmrnet.pacs.folders import locked, sync
 from mmrnet.pacs.peers import Destination, WebPeer
 from mmrnet.pacs.remote import Archive, Row, archive_at
 from mmrnet.pacs.search import as_count, copies_of, ct_series, studies_between, studies_of
@@ -84,7 +84,7 @@ def pull(
     if move_to and (isinstance(source, WebPeer) or source.tls):
         raise ValueError("C-MOVE needs a DICOM node without TLS; use C-GET or DICOMweb")
     archive = archive_at(source, move_to)
-    with claimed(folder, wait_s=0):
+    with locked(folder, wait_s=0):
         shutil.rmtree(folder / _DRAFTS, ignore_errors=True)
         for name in (_STUDIES, _RECEIPTS, _DRAFTS):
             (folder / name).mkdir(mode=0o700, exist_ok=True)
@@ -114,7 +114,7 @@ def discard_pulled(folder: Path, *, keep_days: float, but: Collection[Path] = ()
 
     The studies at or above the paths in `but` are kept.
     """
-    with claimed(folder, wait_s=0):
+    with locked(folder, wait_s=0):
         limit = time.time() - keep_days * 86_400
         old = [
             one
@@ -226,7 +226,6 @@ def _pull_series(
 
 def _write_receipt(receipt: Path, state: str, patient: str) -> None:
     with atomic_write(receipt) as note:
-        note.touch(mode=0o600)
         note.write_text(f"{state} {patient}")
 
 

@@ -15,7 +15,7 @@ from pydicom.datadict import tag_for_keyword
 from pydicom.multival import MultiValue
 from pynetdicom import AE, AllStoragePresentationContexts, build_context, build_role, evt
 from pynetdicom.presentation import PresentationContext
-from pynetdicom.status import STATUS_PENDING, STATUS_WARNING, code_to_category
+from pynetdicom.status import STATUS_WARNING, code_to_category
 
 from mmrnet.errors import PeerError
 from mmrnet.pacs.peers import Destination, DimsePeer, RefusedError, WebPeer
@@ -79,11 +79,7 @@ class DimseArchive:
             deadline = time.monotonic() + self.peer.timeout_s
             for status, match in association.send_c_find(_identifier(level, keys), _FIND):
                 code = status.get("Status")
-                if (
-                    match is not None
-                    and code is not None
-                    and code_to_category(code) == STATUS_PENDING
-                ):
+                if match is not None:  # Only a pending reply has one.
                     rows.append({key: _text(match.get(key)) for key in keys})
                     _check_size(rows, self.peer)
             # Orthanc, for one, hangs up on a caller that may store but may not query.

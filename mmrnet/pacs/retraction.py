@@ -10,7 +10,7 @@ from mmrnet.errors import RunError
 from mmrnet.inference.predictor import Predictor
 from mmrnet.pacs import audit
 from mmrnet.pacs.eligibility import Eligibility
-from mmrnet.pacs.folders import claimed
+from mmrnet.pacs.folders import locked
 from mmrnet.pacs.ledger.results_table import write_results
 from mmrnet.pacs.ledger.schema import FORMAT_VERSION, checked, version_of
 from mmrnet.pacs.ledger.studies import Ledger
@@ -73,7 +73,7 @@ def retract(
         is_old = version_of(db) < FORMAT_VERSION
     with ExitStack() as stack:
         try:
-            stack.enter_context(claimed(folder, wait_s=0))
+            stack.enter_context(locked(folder, wait_s=0))
             is_running = False
         except RunError:
             if is_old:  # The earlier mmrnet at work there knows nothing of withdrawals.
@@ -92,11 +92,11 @@ def retract(
             if not destination and (last := ledger.setting(DESTINATION)):
                 destination = parse_destination(last["peer"], calling_ae=last["calling_ae"])
             outbox = Outbox(folder, ledger)
-            if destination:  # With no study eligible, the courier takes only withdrawals.
-                courier = DeliveryQueue(
+            if destination:  # With no study eligible, only withdrawals are sent.
+                sender = DeliveryQueue(
                     ledger, outbox, destination, Eligibility(), threading.Event()
                 )
-                stack.enter_context(closing(courier)).drain()
+                stack.enter_context(closing(sender)).drain()
             write_results(folder, ledger, None)
         unsent = {one.study for one in ledger.undelivered() if one.grounds} & keys
     return Retraction(results=len(keys), unsent=len(unsent), is_running=is_running)

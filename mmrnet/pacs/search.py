@@ -4,14 +4,13 @@ import datetime
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from string import digits
 from typing import NamedTuple
 
 from mmrnet.errors import PeerError
 from mmrnet.pacs.peers import Destination, RefusedError
 from mmrnet.pacs.remote import Archive, Reply, Row, archive_at
-from mmrnet.pacs.results.issued import FIRST_SERIES
+from mmrnet.pacs.results.sent import FIRST_SERIES
 
 _STUDY_KEYS = {
     "StudyInstanceUID": "",
@@ -28,7 +27,6 @@ _SERIES_KEYS = dict.fromkeys(
 _UID = re.compile(r"[0-9][0-9.]{0,63}")
 _DAY_MINUTES = 24 * 60
 _DAY, _WEEK = datetime.timedelta(1), datetime.timedelta(7)
-_COUNTING_TIMEOUT_S = 10.0
 
 Studies = dict[tuple[str, str], Row]
 """By study UID and patient id, since a PACS may hold one study under two patients."""
@@ -216,11 +214,11 @@ def image_counts(peer: Destination, study_uid: str) -> dict[str, int] | None:
     Raises
     ------
     PeerError
-        If the archive cannot be reached, is busy, or is silent for ten seconds.
+        If the archive cannot be reached, is busy, or does not answer in time.
     """
     if not _UID.fullmatch(study_uid):
         return None
-    archive = archive_at(replace(peer, timeout_s=min(peer.timeout_s, _COUNTING_TIMEOUT_S)))
+    archive = archive_at(peer)
     with suppress(RefusedError):
         counts = ct_series(archive, study_uid)
         known = {series_uid: count for series_uid, count in counts.items() if count}

@@ -8,19 +8,21 @@ from pathlib import Path
 import requests
 from pydicom import Dataset, dcmread
 from pydicom.errors import InvalidDicomError
-from pydicom.uid import ImplicitVRLittleEndian, KeyObjectSelectionDocumentStorage
+from pydicom.uid import ImplicitVRLittleEndian
 from pynetdicom import build_context
 from pynetdicom.status import STATUS_SUCCESS, STATUS_WARNING, code_to_category
 
 from mmrnet.dicom.reading.files import brief
 from mmrnet.errors import PeerError
 from mmrnet.pacs.peers import Destination, DimsePeer, RefusedError, WebPeer
+from mmrnet.pacs.results.sent import is_rejection_note
 
 __all__ = ["send"]
 
 # Duplicate SOP Instance, and the Azure DICOM service's code for it. Its 45071 is "being stored".
 _ALREADY_STORED = (0x0111, 45070)
 _CLASS_NOT_SUPPORTED, _NOT_AUTHORISED = 0x0122, 0x0124
+_ACCEPTED = (STATUS_SUCCESS, STATUS_WARNING)
 _log = logging.getLogger(__name__)
 
 
@@ -40,18 +42,14 @@ def send(files: Sequence[Path], destination: Destination) -> None:
         _c_store(datasets, destination)
         return
     # Apart, since a service may turn down a whole request for one object that it does not know.
-    notes = [one for one in datasets if _is_note(one)]
-    if others := [one for one in datasets if not _is_note(one)]:
+    notes = [one for one in datasets if is_rejection_note(one)]
+    if others := [one for one in datasets if not is_rejection_note(one)]:
         _stow(others, destination)
     for note in notes:
         try:
             _stow([note], destination)
         except RefusedError:
             _warn_of_note(destination)
-
-
-def _is_note(dataset: Dataset) -> bool:
-    return dataset.SOPClassUID == KeyObjectSelectionDocumentStorage
 
 
 def _is_lasting(status: int) -> bool:
@@ -92,7 +90,7 @@ def _c_store(datasets: list[Dataset], peer: DimsePeer) -> None:
             try:
                 status = association.send_c_store(dataset).get("Status")
             except ValueError:
-                if _is_note(dataset):
+                if is_rejection_note(dataset):
                     _warn_of_note(peer)
                 else:
                     problems.append(f"it does not accept {kind}")
@@ -102,12 +100,9 @@ def _c_store(datasets: list[Dataset], peer: DimsePeer) -> None:
             if status is None:
                 problems.append("it broke off or did not answer in time")
                 break
-            if status in _ALREADY_STORED or code_to_category(status) in (
-                STATUS_SUCCESS,
-                STATUS_WARNING,
-            ):
+            if status in _ALREADY_STORED or code_to_category(status) in _ACCEPTED:
                 continue
-            if _is_note(dataset) and _is_lasting(status):
+            if is_rejection_note(dataset) and _is_lasting(status):
                 _warn_of_note(peer)
             else:
                 problems.append(f"it answered {kind} with status 0x{status:04X}")

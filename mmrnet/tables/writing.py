@@ -1,6 +1,9 @@
 """Write tables that are safe to open in a spreadsheet."""
 
+import csv
 import re
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 import pandas as pd
@@ -18,15 +21,24 @@ def write_table(frame: pd.DataFrame, path: Path | str) -> None:
     Floats keep every digit and missing values are blank. Text that a spreadsheet would run as a
     formula gets a leading apostrophe, which `read_table` removes.
     """
-    safe = frame.rename(columns=_escape)
-    for position, dtype in enumerate(frame.dtypes):
-        if not pd.api.types.is_numeric_dtype(dtype):
-            safe.isetitem(position, frame.iloc[:, position].map(_escape, na_action="ignore"))
-    with atomic_write(Path(path)) as draft:
-        safe.to_csv(draft, index=False, lineterminator="\n", errors="backslashreplace")
+    write_rows(frame.columns, frame.itertuples(index=False, name=None), Path(path))
+
+
+def write_rows(headers: Iterable[object], rows: Iterable[Iterable[object]], path: Path) -> None:
+    """Write as `write_table` does, holding only one row at a time."""
+    with (
+        atomic_write(path) as draft,
+        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream,
+    ):
+        writer = csv.writer(stream, lineterminator="\n")
+        writer.writerows(map(_escape, row) for row in chain([headers], rows))
 
 
 def _escape(value: object) -> str:
+    if pd.isna(value) is True:
+        return ""
+    if isinstance(value, float):
+        return str(value)
     # The csv module does not quote a lone carriage return, which would start a new row.
     text = re.sub(r"\r\n?", "\n", str(value))
     return f"'{text}" if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text) else text

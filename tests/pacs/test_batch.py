@@ -229,6 +229,7 @@ def test_a_study_whose_worker_is_killed_is_tried_again_but_not_for_ever(
         mmrnet.batch(tmp_path / "in", model_folder, tmp_path / "out", settle_s=0) for _ in range(4)
     ]
     assert [(len(run.held), run.status.set_aside) for run in runs] == [(1, 0)] * 3 + [(0, 1)]
+    assert [run.status.problems[0].reason_code for run in runs] == ["worker-lost"] * 4
 
 
 def test_a_newer_ledger_and_an_output_within_the_input_are_refused(tmp_path, model_folder):
@@ -272,6 +273,6 @@ def test_a_corrected_patient_id_replaces_the_result_and_an_unsent_one_says_so(
         mmrnet.batch(root, model, out, eligible=["code=NONE"], **options)
         assert rows(out).loc["right", "delivery"] == "an earlier result is delivered"
         shutil.rmtree(root / "study")
-        assert mmrnet.batch(root, model, out, eligible=["all"], **options).wanting == [
+        assert mmrnet.batch(root, model, out, eligible=["all"], **options).needs_images == [
             root / "study"
         ]

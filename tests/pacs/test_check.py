@@ -10,7 +10,7 @@ from nodes import Node, Pacs, push, study, until
 from prometheus_client.parser import text_string_to_metric_families
 
 import mmrnet
-from mmrnet.pacs.folders import claimed
+from mmrnet.pacs.folders import locked
 from mmrnet.pacs.operations.presence import is_present, present
 
 
@@ -63,7 +63,7 @@ def test_checks_neither_turn_a_starting_node_away_nor_take_each_other_for_one(ou
     try:
         for _ in range(200):
             assert is_present(out) is False
-            with claimed(out, wait_s=0), present(out):
+            with locked(out, wait_s=0), present(out):
                 assert is_present(out)
     finally:
         stop.set()

@@ -3,7 +3,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from queue import Queue
 from types import SimpleNamespace
 
@@ -14,7 +14,6 @@ from pydicom import uid
 
 import mmrnet
 from mmrnet.errors import RunError
-from mmrnet.pacs.ledger.studies import Ledger
 from mmrnet.tables import read_table
 
 ANSWERS = {"ok", "out-of-domain"}
@@ -62,8 +61,8 @@ def settle(node, images=()):
 
 
 def hold(folder, name):
-    with closing(Ledger(folder, create=False)) as ledger:
-        return next((one.reason for one in ledger.holds() if one.accession == f"A-{name}"), None)
+    held = (one for one in mmrnet.status(folder).problems if one.state == "held")
+    return next((one.reason for one in held if one.accession == f"A-{name}"), None)
 
 
 def scored_images(pacs, name):
@@ -254,6 +253,7 @@ def test_a_batch_holds_refuses_ignores_a_reformat_and_retracts_a_model(model, pa
 
     done, table = run()
     assert (done.held, table.loc["cut", "status"]) == ([root / "cut"], "held")
+    assert table.loc["cut", "reason_code"] == done.status.problems[0].reason_code == "incomplete"
     assert table.loc["whole", "status"] in ANSWERS
 
     save(
@@ -261,10 +261,12 @@ def test_a_batch_holds_refuses_ignores_a_reformat_and_retracts_a_model(model, pa
     )
     done, table = run(hold_hours=0)
     assert (done.held, table.loc["cut", "status"]) == ([], "refused")
+    assert table.loc["cut", "reason_code"] == "incomplete"
     assert (len(pacs.reports("whole")), table.loc["whole", "delivery"]) == (1, "delivered")
 
     assert mmrnet.retract(out, model=model.id).unsent == 0
     assert scored_images(pacs, "whole") == []
     done, table = run(resend=True)
     assert list(table.loc["whole", ["status", "delivery"]]) == ["retracted", "withdrawn"]
+    assert table.loc["whole", "reason_code"] == "retracted"
     assert (done.scored, len(pacs.reports("whole"))) == (0, 2)

@@ -13,7 +13,8 @@ from pydicom import dcmread, uid
 from mmrnet.codes import PHANTOM_WARNING
 from mmrnet.dicom import choose_series, find_studies
 from mmrnet.model.result import Result
-from mmrnet.pacs.results.writing import is_own_result, read_issued, write_results, write_withdrawal
+from mmrnet.pacs.results.sent import read_sent_result
+from mmrnet.pacs.results.writing import is_own_result, write_results, write_withdrawal
 
 SCORED = Result(
     path="study",
@@ -124,7 +125,7 @@ def test_the_picture_is_embedded(study, write):
 
 
 def issued(datasets):
-    found = read_issued([dataset.filename for dataset in datasets])
+    found = read_sent_result([dataset.filename for dataset in datasets])
     return type(found).model_validate_json(found.model_dump_json())
 
 

@@ -18,12 +18,8 @@ from mmrnet.dicom import find_studies
 from mmrnet.errors import PeerError
 from mmrnet.model.result import Result
 from mmrnet.pacs.peers import Tls, parse_destination
-from mmrnet.pacs.results.writing import (
-    is_rejection_note,
-    read_issued,
-    write_results,
-    write_withdrawal,
-)
+from mmrnet.pacs.results.sent import is_rejection_note, read_sent_result
+from mmrnet.pacs.results.writing import write_results, write_withdrawal
 from mmrnet.pacs.sender import send
 
 BOTH = (uid.ComprehensiveSRStorage, uid.SecondaryCaptureImageStorage)
@@ -204,7 +200,7 @@ def test_any_other_conflict_is_an_error(files):
 def test_a_peer_that_takes_no_rejection_notes_is_warned_of_and_a_busy_one_is_not(
     files, tmp_path, caplog
 ):
-    withdrawal = write_withdrawal(read_issued(files), tmp_path, reason="retracted")
+    withdrawal = write_withdrawal(read_sent_result(files), tmp_path, reason="retracted")
     assert sum(is_rejection_note(dcmread(file)) for file in withdrawal) == 1
     note = uid.KeyObjectSelectionDocumentStorage
     for server in (node(), node({note: 0x0122}, (*BOTH, note)), web(later_status=415)):

@@ -52,7 +52,7 @@ class Listener:
         return next(one for one in folders if dcmread(next(one.iterdir())).PatientID == name)
 
     def reason(self, name="one"):
-        return self.spool.unfinished_transfer(self.study_folder(name))
+        return self.spool.transfers.unfinished(self.study_folder(name).name)
 
     @contextmanager
     def sending(self, images, **options):
@@ -248,7 +248,7 @@ def test_a_kill_leaves_a_mark_that_goes_with_the_images(node):
     folder = node.study_folder("one")
     assert node.spool.delete(folder, folder.stat().st_mtime_ns)
     node.start()
-    assert node.spool.unfinished_transfer(folder) is None
+    assert node.spool.transfers.unfinished(folder.name) is None
 
 
 def test_a_stop_waits_for_an_idle_orthanc_to_release(node, orthanc, tmp_path_factory):

@@ -1,1 +1,1 @@
-"""The SQLite record of what has been found, scored and delivered."""
+"""Keeps the SQLite record of which studies were found, scored and delivered."""

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mmrnet.codes import Message, Reason
 from mmrnet.pacs.eligibility import Order
 
 ANSWERS = ("ok", "out-of-domain")
 
 
-class Sighting(NamedTuple):
+class StudyRecord(NamedTuple):
     """A study as it was last found.
 
     `stamp` changes with any of its files, and `images` only with the set of its CT images.
@@ -28,7 +29,7 @@ class Sighting(NamedTuple):
     order: Order | None = None
 
 
-class Verdict(NamedTuple):
+class Outcome(NamedTuple):
     """How one model fared with the files that had `stamp`.
 
     `state` is a result's status, `held` or `set-aside`. `content` changes with what it tells a
@@ -40,8 +41,8 @@ class Verdict(NamedTuple):
     content: str
 
 
-class Basis(NamedTuple):
-    """What a study's verdict rests on. It outlasts the images.
+class Inventory(NamedTuple):
+    """The images from which a study's result was made. This record is kept after they are deleted.
 
     Attributes
     ----------
@@ -70,7 +71,7 @@ class Delivery(NamedTuple):
     Attributes
     ----------
     issued
-        The JSON of an `Issued`. Until a withdrawal is written, it is that of the result to go.
+        The JSON of an `SentResult`. Until a withdrawal is written, it is that of the result to go.
     grounds
         Why a result is withdrawn. It is empty for a result.
     confirm_by
@@ -102,15 +103,10 @@ class Watch(NamedTuple):
     seen: str = ""
     kills: int = 0
 
-
-class Hold(NamedTuple):
-    """Why a study is held, since when, and until when at most."""
-
-    key: str
-    accession: str
-    reason: str
-    since: float
-    until: float
+    @property
+    def message(self) -> Message:
+        """Why the study is held, with its code."""
+        return Message(Reason.WORKER_LOST if self.kills else Reason.INCOMPLETE, self.reason)
 
 
 class Finish(NamedTuple):
@@ -140,4 +136,5 @@ class Entry(NamedTuple):
             return self.state, self.result
         blank = dict.fromkeys(("probability", "variance")) | {"views": {}, "call": "indeterminate"}
         reason = "The administrator has retracted its result."
-        return "retracted", self.result | blank | {"status": "refused", "reason": reason}
+        refusal = {"status": "refused", "reason": reason, "reason_code": Reason.RETRACTED.value}
+        return "retracted", self.result | blank | refusal

@@ -96,14 +96,14 @@ class LedgerFile:
             finally:
                 self._db.rollback()
 
-    def _change(self, statement: str, values: Sequence | dict = ()) -> None:
+    def _change(self, sql: str, values: Sequence | dict = ()) -> None:
         with self.transaction():
-            self._run(statement, values)
+            self._run(sql, values)
 
-    def _run(self, statement: str, values: Sequence | dict = ()) -> list[Any]:
+    def _run(self, sql: str, values: Sequence | dict = ()) -> list[Any]:
         try:
             with self._lock:
-                return self._db.execute(statement, values).fetchall()
+                return self._db.execute(sql, values).fetchall()
         except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
             raise
         except sqlite3.DatabaseError as error:
@@ -115,7 +115,7 @@ class LedgerFile:
 def _connect(folder: Path, *, is_owner: bool) -> sqlite3.Connection:
     """Open a folder's ledger, in the present format.
 
-    Only the run that has claimed the folder is its owner, who makes or migrates the file. Anyone
+    Only the run that has locked the folder is its owner, who makes or migrates the file. Anyone
     else gets a migrated copy, in memory, of a file in an earlier format.
     """
     file = folder / LEDGER
@@ -204,13 +204,13 @@ def _migrate(db: sqlite3.Connection, outbox: Path | None) -> None:
     with db:
         db.execute("BEGIN IMMEDIATE")
         for script in _MIGRATIONS[version_of(db) :]:
-            for statement in script.split(";"):
-                db.execute(statement)
+            for sql in script.split(";"):
+                db.execute(sql)
         if outbox:
-            from mmrnet.pacs.results.issued import read_issued
+            from mmrnet.pacs.results.sent import read_sent_result
 
             for number, name in db.execute("SELECT id, folder FROM deliveries").fetchall():
-                if issued := read_issued(list((outbox / name).glob("*"))):
+                if issued := read_sent_result(list((outbox / name).glob("*"))):
                     change = "UPDATE deliveries SET issued = ? WHERE id = ?"
                     db.execute(change, (issued.model_dump_json(), number))
         db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")

@@ -1,4 +1,4 @@
-"""The SQLite record of what has been found, scored and delivered."""
+"""The part of the ledger that records studies, their results and the models that made them."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from typing import Any
 from mmrnet.migration import with_warning_codes
 from mmrnet.pacs.eligibility import Order
 from mmrnet.pacs.ledger.deliveries import Deliveries
-from mmrnet.pacs.ledger.rows import Basis, Entry, Finish, Hold, Sighting, Verdict, Watch
+from mmrnet.pacs.ledger.rows import Entry, Finish, Inventory, Outcome, StudyRecord, Watch
 
 _STUDY = "key, path, stamp, uid, images, image_count, date, changed_ns, sample, asked"
 _UNDER = "(path = :path OR path BETWEEN :first AND :last)"
@@ -22,7 +22,7 @@ class Ledger(Deliveries):
 
     # Studies
 
-    def note(self, studies: Iterable[Sighting], waiting: set[str]) -> None:
+    def note(self, studies: Iterable[StudyRecord], waiting: set[str]) -> None:
         """Record studies, and the keys of those among them that await a result."""
         values = ", ".join(f"?{number}" for number in range(1, 11))
         change = f"""INSERT INTO studies ({_STUDY}, waiting) VALUES ({values}, ?11)
@@ -47,10 +47,10 @@ class Ledger(Deliveries):
                         )
                         self._run(f"{change} WHERE key = ?", (key,))
 
-    def study(self, key: str) -> Sighting | None:
+    def study(self, key: str) -> StudyRecord | None:
         return next(iter(self._studies("key = ?", (key,))), None)
 
-    def studies(self, under: Iterable[Path] | None = None) -> Iterator[Sighting]:
+    def studies(self, under: Iterable[Path] | None = None) -> Iterator[StudyRecord]:
         """Yield the studies under some folders, or all of them, in order of their paths."""
         for folder in under or ():
             yield from self._studies(_UNDER, _span(folder))
@@ -60,7 +60,7 @@ class Ledger(Deliveries):
             yield from studies
             after = os.fsencode(studies[-1].path), studies[-1].key
 
-    def namesakes(self, study: Sighting) -> list[Sighting]:
+    def with_same_uid(self, study: StudyRecord) -> list[StudyRecord]:
         """Return the studies that have this one's UID and are filed under other patient ids."""
         condition = "uid = ? AND key != ? AND NOT misfiled"
         return self._studies(condition, (study.uid, study.key)) if study.uid else []
@@ -76,37 +76,35 @@ class Ledger(Deliveries):
             self.unwatch(wrong)
             self.withdraw(wrong, "wrong-patient")
 
-    def waiting(self) -> list[Path]:
-        return [_path(path) for (path,) in self._run("SELECT path FROM studies WHERE waiting > 0")]
-
-    def waiting_since(self) -> dict[Path, float]:
+    def waiting(self) -> dict[Path, float]:
+        """Return the path of each study that awaits a result, and since when it has."""
         query = "SELECT path, waiting FROM studies WHERE waiting > 0 ORDER BY waiting DESC"
         return {_path(path): since for path, since in self._run(query)}
 
-    def basis(self, key: str) -> Basis | None:
+    def inventory(self, key: str) -> Inventory | None:
         rows = self._run("SELECT basis FROM studies WHERE key = ? AND basis NOT NULL", (key,))
-        return Basis(**json.loads(rows[0][0])) if rows else None
+        return Inventory(**json.loads(rows[0][0])) if rows else None
 
-    def set_basis(self, key: str, basis: Basis | None) -> None:
-        stored = basis and json.dumps(basis._asdict())
+    def set_inventory(self, key: str, inventory: Inventory | None) -> None:
+        stored = inventory and json.dumps(inventory._asdict())
         self._change("UPDATE studies SET basis = ? WHERE key = ?", (stored, key))
 
     # Results
 
-    def verdict(self, key: str, model: str) -> Verdict | None:
+    def outcome(self, key: str, model: str) -> Outcome | None:
         query = "SELECT stamp, state, content FROM results WHERE study = ? AND model = ?"
-        return next(map(Verdict._make, self._run(query, (key, model))), None)
+        return next(map(Outcome._make, self._run(query, (key, model))), None)
 
     def record(
-        self, key: str, model: str, verdict: Verdict, result: str, facts: Mapping[str, object]
+        self, key: str, model: str, outcome: Outcome, result: str, facts: Mapping[str, object]
     ) -> None:
         """Keep a result's JSON, and the facts of how its images were acquired."""
-        row = (key, model, *verdict, result, time.time(), json.dumps(facts))
+        row = (key, model, *outcome, result, time.time(), json.dumps(facts))
         with self.transaction():
             self._run("INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
             self._run("UPDATE studies SET waiting = 0 WHERE key = ?", (key,))
 
-    def let_stand(self, study: Sighting) -> None:
+    def let_stand(self, study: StudyRecord) -> None:
         """Let a study's results answer for its present files too."""
         with self.transaction():
             self._run("UPDATE results SET stamp = ? WHERE study = ?", (study.stamp, study.key))
@@ -146,10 +144,6 @@ class Ledger(Deliveries):
             stored = with_warning_codes(json.loads(result)), made_at, json.loads(facts), date
             entries.append(Entry(key, maker, state, *stored, bool(is_retracted), delivery))
         return entries
-
-    def results(self, model: str | None = None) -> list[tuple[str, str, dict[str, Any]]]:
-        """Return each study's key, state and result: this model's, or else the latest."""
-        return [(entry.key, *entry.as_shown()) for entry in self.entries(model)]
 
     # Models and retraction
 
@@ -211,11 +205,9 @@ class Ledger(Deliveries):
         query = "SELECT * FROM watches WHERE look_at <= ? ORDER BY look_at LIMIT ?"
         return list(map(Watch._make, self._run(query, (due_by, limit))))
 
-    def holds(self) -> list[Hold]:
-        query = """SELECT study, coalesce((SELECT json_extract(result, '$.identifiers.accession')
-            FROM results WHERE results.study = watches.study), ''), reason, since, until
-            FROM watches WHERE reason != '' ORDER BY since"""
-        return list(map(Hold._make, self._run(query)))
+    def holds(self) -> list[Watch]:
+        query = "SELECT * FROM watches WHERE reason != '' ORDER BY since"
+        return list(map(Watch._make, self._run(query)))
 
     # Folders of images
 
@@ -243,7 +235,7 @@ class Ledger(Deliveries):
         return None if None in times else max(times, default=0)
 
     def note_deletion(self, folder: Path) -> None:
-        """Remember how many images gave a study its verdict, since their files are about to go."""
+        """Remember how many images gave a study its outcome, since their files are about to go."""
         change = f"""UPDATE studies SET deleted_images = max(deleted_images, image_count)
             WHERE {_UNDER} AND (basis NOT NULL OR EXISTS
             (SELECT 1 FROM results WHERE study = key AND state IN ('ok', 'out-of-domain')))"""
@@ -253,10 +245,10 @@ class Ledger(Deliveries):
         rows = self._run("SELECT deleted_images FROM studies WHERE key = ?", (key,))
         return rows[0][0] if rows else 0
 
-    def _studies(self, condition: str, values: Sequence | dict) -> list[Sighting]:
+    def _studies(self, condition: str, values: Sequence | dict) -> list[StudyRecord]:
         rows = self._run(f"SELECT {_STUDY} FROM studies WHERE {condition}", values)
         return [
-            Sighting._make((key, _path(path), *rest, (one := json.loads(asked)) and Order(*one)))
+            StudyRecord._make((key, _path(path), *rest, (one := json.loads(asked)) and Order(*one)))
             for key, path, *rest, asked in rows
         ]
 

@@ -1,1 +1,1 @@
-"""The status and health of a batch or a node."""
+"""Tells an administrator how a batch or a node is doing: `mmrnet status` and its checks."""

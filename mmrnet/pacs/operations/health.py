@@ -88,7 +88,7 @@ def check(
     counts = status(folder)
     with closing(Ledger(folder, create=False)) as ledger:
         since = {
-            "waiting": [*arriving(folder, ledger).values(), *ledger.waiting_since().values()],
+            "waiting": [*arriving(folder, ledger).values(), *ledger.waiting().values()],
             "held": [hold.since for hold in ledger.holds()],
             "undelivered": list(ledger.undelivered_since().values()),
         }

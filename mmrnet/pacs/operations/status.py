@@ -17,14 +17,18 @@ COUNTS = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Problem:
-    """Why a study is `held`, `refused`, `set-aside` or `undelivered`. The log names it `key`."""
+    """Why a study is `held`, `refused`, `set-aside` or `undelivered`.
+
+    `key` is its name in the log. `reason_code` is its result's, and None if it is undelivered.
+    """
 
     key: str
     accession: str
     state: str
     reason: str
+    reason_code: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,23 +77,23 @@ def status(folder: str | os.PathLike[str]) -> Status:
     with closing(Ledger(folder, create=False)) as ledger:
         # In the order that a study moves, so that one under way is never in none of them.
         coming, waiting, holds = set(arriving(folder, ledger)), ledger.waiting(), ledger.holds()
-        results, deliveries = ledger.results(), ledger.delivery_states()
+        results = {entry.key: entry.as_shown() for entry in ledger.entries()}
+        deliveries = ledger.delivery_states()
+    accessions = {key: one["identifiers"].get("accession", "") for key, (_, one) in results.items()}
     problems = [
-        Problem(key=hold.key, accession=hold.accession, state="held", reason=hold.reason)
-        for hold in holds
+        Problem(one.study, accessions.get(one.study, ""), "held", one.reason, one.message.code)
+        for one in holds
     ]
-    for key, state, result in results:
-        accession = result["identifiers"].get("accession", "")
-        reasons = {state: result["reason"]} if state in ("refused", "set-aside") else {}
+    for key, (state, result) in results.items():
+        if state in ("refused", "set-aside"):
+            why = result["reason"], result.get("reason_code")
+            problems.append(Problem(key, accessions[key], state, *why))
         is_sent, error = deliveries.get(key, (True, ""))
         if not is_sent:
-            reasons["undelivered"] = error or "It has not been tried yet."
-        problems += [
-            Problem(key=key, accession=accession, state=state, reason=reason)
-            for state, reason in reasons.items()
-        ]
+            error = error or "It has not been tried yet."
+            problems.append(Problem(key, accessions[key], "undelivered", error))
     states = Counter(problem.state for problem in problems)
-    outcomes = Counter(state for _, state, _ in results)
+    outcomes = Counter(state for state, _ in results.values())
     return Status(
         waiting=len(coming) + sum(coming.isdisjoint((path, path.parent)) for path in waiting),
         held=len(holds),

@@ -1,1 +1,1 @@
-"""What a batch and a node share: finding, holding and scoring studies."""
+"""Finds studies, waits until they are complete, and scores them, for a batch or a node."""

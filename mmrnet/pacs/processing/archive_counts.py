@@ -9,12 +9,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from mmrnet.codes import Message, Reason
 from mmrnet.errors import PeerError
 from mmrnet.inference.predictor import Predictor
-from mmrnet.pacs.ledger.rows import Delivery, Sighting, Verdict, Watch
+from mmrnet.pacs.ledger.rows import Delivery, Outcome, StudyRecord, Watch
 from mmrnet.pacs.ledger.studies import Ledger
 from mmrnet.pacs.peers import Destination
-from mmrnet.pacs.processing.holding import FEWEST_SLICES, Reports, shortfall
+from mmrnet.pacs.processing.holding import FEWEST_SLICES, ArrivalStatus, shortfall
 from mmrnet.pacs.remote import archive_at
 from mmrnet.pacs.search import image_counts
 from mmrnet.storage import digest
@@ -27,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 class Watcher:
-    """The engine and the courier share it. A node sets the three public attributes.
+    """The engine and the delivery queue share it. A node sets the three public attributes.
 
     Attributes
     ----------
@@ -50,44 +51,44 @@ class Watcher:
             archive, timeout_s=min(archive.timeout_s, _QUERY_LIMIT_S)
         )
         self._failure, self._rest_until = "", 0.0
-        self._judging = threading.Lock()
+        self._checking = threading.Lock()
 
-    def until(self, study: Sighting) -> float:
+    def until(self, study: StudyRecord) -> float:
         """Return the time up to which the rest of a study is waited for."""
         return max(min(study.changed_ns / 1e9, time.time()), self.began_at) + self._hold_s
 
-    def ask(self, study: Sighting, *, series: int) -> Reports:
+    def ask(self, study: StudyRecord, *, series: int) -> ArrivalStatus:
         """Return what the archive and the spool say of a study that has this many series here."""
-        reports = self._reports(study)
-        if self._archive and reports.counts and max(len(reports.counts), series) > 1:
+        arrival = self._arrival(study)
+        if self._archive and arrival.counts and max(len(arrival.counts), series) > 1:
             keys = {"StudyInstanceUID": study.uid, "SeriesInstanceUID": "", "SeriesDescription": ""}
             with suppress(PeerError):  # Without descriptions, every series is waited for.
                 rows = archive_at(self._archive).find("SERIES", keys).rows
                 descriptions = {row["SeriesInstanceUID"]: row["SeriesDescription"] for row in rows}
-                return reports._replace(descriptions=descriptions)
-        return reports
+                return arrival._replace(descriptions=descriptions)
+        return arrival
 
-    def follow(self, study: Sighting, reports: Reports, *, hold: str) -> None:
+    def follow(self, study: StudyRecord, arrival: ArrivalStatus, *, hold: str) -> None:
         """Watch a study that is held, or whose archive may yet get more of it."""
         now, until = time.time(), self.until(study)
-        may_grow = reports.is_unreachable or (self.pause_s and reports.counts is not None)
+        may_grow = arrival.is_unreachable or (self.pause_s and arrival.counts is not None)
         if not (hold or (may_grow and now < until)):
             self._ledger.unwatch(study.key)
             return
         before = self._ledger.watch_of(study.key)
         since = before.since if hold and before and before.reason else now
         look_at = min(now + self.pause_s, until)
-        self._ledger.watch(Watch(study.key, hold, since, until, look_at, _seen(reports)))
+        self._ledger.watch(Watch(study.key, hold, since, until, look_at, _seen(arrival)))
 
     def review(self, stop: threading.Event) -> None:
-        """Look at the studies whose time has come, and queue those of which there is news."""
+        """Look at the studies whose time has come, and queue those that have changed."""
         if self.pause_s:
             watches = self._ledger.watches(due_by=time.time(), limit=_LOOKS_AT_A_TIME)
         else:
             watches = self._ledger.watches(due_by=math.inf)
         for watch in watches:
             if not stop.is_set() and (study := self._ledger.study(watch.study)):
-                with self._judging:
+                with self._checking:
                     self._look(study, watch)
 
     def confirm(self, delivery: Delivery) -> bool:
@@ -101,13 +102,13 @@ class Watcher:
         study = self._ledger.study(delivery.study)
         if not (study and delivery.confirm_by):
             return True
-        reports = self._reports(study)
-        if reports.is_unreachable:
+        arrival = self._arrival(study)
+        if arrival.is_unreachable:
             if time.time() < delivery.confirm_by:
                 raise PeerError(self._failure)
             return True
-        with self._judging:
-            return self._judge(study, reports.counts)
+        with self._checking:
+            return self._check_counts(study, arrival.counts)
 
     def take_back(self, key: str) -> bool:
         """Forget a result that still awaits the archive's word, and tell if there was one."""
@@ -117,26 +118,26 @@ class Watcher:
                 return False
             self._ledger.cancel(last)
             self._ledger.drop_results(key)
-            self._ledger.set_basis(key, None)
+            self._ledger.set_inventory(key, None)
             self._ledger.requeue(key)
             return True
 
-    def _reports(self, study: Sighting) -> Reports:
+    def _arrival(self, study: StudyRecord) -> ArrivalStatus:
         transfer = self.transfers(study.path)
         if not (self._archive and study.uid):
-            return Reports(transfer=transfer)
+            return ArrivalStatus(transfer=transfer)
         if (start := time.monotonic()) >= self._rest_until:
             try:
-                return Reports(image_counts(self._archive, study.uid), transfer=transfer)
+                return ArrivalStatus(image_counts(self._archive, study.uid), transfer=transfer)
             except PeerError as error:
                 self._failure, now = str(error), time.monotonic()
                 self._rest_until = now + _REST_FACTOR * (now - start)
-        return Reports(transfer=transfer, is_unreachable=True)
+        return ArrivalStatus(transfer=transfer, is_unreachable=True)
 
-    def _look(self, study: Sighting, watch: Watch) -> None:
+    def _look(self, study: StudyRecord, watch: Watch) -> None:
         now, until = time.time(), self.until(study) if study.changed_ns else watch.until
-        reports = Reports() if watch.kills else self._reports(study)
-        is_news = not reports.is_unreachable and _seen(reports) != watch.seen
+        arrival = ArrivalStatus() if watch.kills else self._arrival(study)
+        has_changed = not arrival.is_unreachable and _seen(arrival) != watch.seen
         pause_s = max(self.pause_s, min((now - watch.since) / 4, _LONGEST_PAUSE_S))
         look_at = min(now + pause_s, until if now < until else math.inf)
         with self._ledger.transaction():
@@ -144,34 +145,34 @@ class Watcher:
                 return
             self._ledger.watch(watch._replace(look_at=look_at, until=until))
             if not watch.reason:
-                if now >= until or (not reports.is_unreachable and not self.pause_s):
+                if now >= until or (not arrival.is_unreachable and not self.pause_s):
                     self._ledger.unwatch(study.key)
-                if not reports.is_unreachable:
-                    self._judge(study, reports.counts)
+                if not arrival.is_unreachable:
+                    self._check_counts(study, arrival.counts)
             elif study.path.exists():
-                if is_news or now >= until or watch.kills:
+                if has_changed or now >= until or watch.kills:
                     self._ledger.requeue(study.key)
             elif now >= until:
                 self._ledger.unwatch(study.key)
                 if any(one.state == "held" for one in self._ledger.entries_of(study.key)):
-                    self._refuse(study, watch.reason)
+                    self._refuse(study, watch.message)
 
-    def _judge(self, study: Sighting, counts: Mapping[str, int] | None) -> bool:
+    def _check_counts(self, study: StudyRecord, counts: Mapping[str, int] | None) -> bool:
         """Tell whether a study's result survives the archive's counts, and act if it does not."""
         ledger, key = self._ledger, study.key
         with ledger.transaction():
-            basis, is_here = ledger.basis(key), study.path.exists()
-            if basis and (reason := shortfall(basis, counts)):
+            inventory, is_here = ledger.inventory(key), study.path.exists()
+            if inventory and (reason := shortfall(inventory, counts)):
                 _log.warning("Study %s: the PACS has more of the series that was scored.", key)
                 ledger.withdraw(key, "incomplete")
-                ledger.set_basis(key, basis._replace(pixels=""))
+                ledger.set_inventory(key, inventory._replace(pixels=""))
                 ledger.unwatch(key)
-                self._refuse(study, reason)
+                self._refuse(study, Message(Reason.INCOMPLETE, reason))
                 if is_here:
                     ledger.requeue(key)
                 return False
-            has_more = basis and any(
-                count >= FEWEST_SLICES and count > basis.files.get(uid, 0)
+            has_more = inventory and any(
+                count >= FEWEST_SLICES and count > inventory.files.get(uid, 0)
                 for uid, count in (counts or {}).items()
             )
             if has_more and is_here and self.take_back(key):
@@ -180,14 +181,14 @@ class Watcher:
                 ledger.confirm(last)
             return True
 
-    def _refuse(self, study: Sighting, reason: str) -> None:
+    def _refuse(self, study: StudyRecord, reason: Message) -> None:
         entries = self._ledger.entries_of(study.key)
         identifiers = entries[-1].result["identifiers"] if entries else {}
         result = self._model.refusal(str(study.path), reason, identifiers)
         self._ledger.drop_results(study.key)
-        verdict = Verdict(study.stamp, "refused", "")
-        self._ledger.record(study.key, self._model.id, verdict, result.to_json(), {})
+        outcome = Outcome(study.stamp, "refused", "")
+        self._ledger.record(study.key, self._model.id, outcome, result.to_json(), {})
 
 
-def _seen(reports: Reports) -> str:
-    return digest([reports.counts, reports.transfer])[:16]
+def _seen(arrival: ArrivalStatus) -> str:
+    return digest([arrival.counts, arrival.transfer])[:16]

@@ -21,7 +21,7 @@ class Part(NamedTuple):
     changed_ns: int
 
 
-def look(root: Path, only: set[Path] | None = None) -> dict[Path, Part]:
+def scan_parts(root: Path, only: set[Path] | None = None) -> dict[Path, Part]:
     """Return the parts of an archive that hold files, or those among `only`."""
     if not root.is_dir():
         status = root.stat()

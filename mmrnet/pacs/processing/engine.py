@@ -11,13 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from mmrnet.codes import Message, Reason
 from mmrnet.execution import Lost, Pool, Resources
 from mmrnet.inference.predictor import Predictor, Subtype
 from mmrnet.pacs.eligibility import Eligibility
-from mmrnet.pacs.folders import DRAFTS, INCOMING, OUTBOX, RESULTS, claimed
+from mmrnet.pacs.folders import DRAFTS, INCOMING, OUTBOX, RESULTS, locked
 from mmrnet.pacs.ledger.baseline import Baseline
-from mmrnet.pacs.ledger.results_table import write_results
-from mmrnet.pacs.ledger.rows import ANSWERS, Basis, Sighting, Verdict, Watch
+from mmrnet.pacs.ledger.rows import ANSWERS, Inventory, Outcome, StudyRecord, Watch
 from mmrnet.pacs.ledger.studies import Ledger
 from mmrnet.pacs.peers import Destination
 from mmrnet.pacs.processing.archive_counts import Watcher
@@ -27,7 +27,7 @@ from mmrnet.pacs.processing.tasks import (
     Score,
     Scored,
     image_hashes,
-    is_news,
+    needs_delivery,
     perform,
     unpack,
 )
@@ -54,6 +54,10 @@ class Policy:
     ask_archive: bool
     subtype: Subtype = ""
 
+    def __post_init__(self) -> None:
+        if not (self.time_limit_s > 0 and self.hold_s >= 0):
+            raise ValueError("time_limit_s must be above 0, and hold_hours must be 0 or more")
+
 
 class Engine:
     """Use `running` to get one. It logs keys and never paths, which may name a patient."""
@@ -68,7 +72,7 @@ class Engine:
         resources: Resources,
     ) -> None:
         self.folder, self.model, self.policy, self.ledger = folder, model, policy, ledger
-        self.courier: DeliveryQueue | None = None
+        self.sender: DeliveryQueue | None = None
         self.outbox = Outbox(folder, ledger)
         archive = policy.send_to if policy.ask_archive else None
         self.watcher = Watcher(ledger, model, archive, hold_s=policy.hold_s)
@@ -115,7 +119,7 @@ class Engine:
     def score(
         self, due: Sequence[Found], is_current: Callable[[Path], bool] = lambda path: True
     ) -> Iterator[Found]:
-        """Yield each case once its verdict is recorded. One that has changed is left out.
+        """Yield each case once its outcome is recorded. One that has changed is left out.
 
         `is_current` tells whether nothing has been added to a case's path since it was found.
         """
@@ -136,12 +140,8 @@ class Engine:
         return [
             study.path
             for study in self.ledger.studies(under)
-            if self.ledger.verdict(study.key, self.model.id) and self._is_due(study)
+            if self.ledger.outcome(study.key, self.model.id) and self._is_due(study)
         ]
-
-    def write_results(self) -> None:
-        """Write `results.csv` from the ledger."""
-        write_results(self.folder, self.ledger, self.model.id)
 
     def _perform(self, tasks: Iterable[_Task]) -> Generator[tuple[_Task, Any], None, None]:
         """Yield each task's answer from another process, so that no decoder can stop the queue."""
@@ -153,39 +153,39 @@ class Engine:
     def _follow_correction(self, found: Found) -> None:
         """Of two patients who were given the same images, the later is the right one."""
         study = found.study
-        if not (namesakes := self._namesakes(study)):
+        if not (others := self._with_same_uid(study)):
             return
         hashes = image_hashes(unpack(found))
-        for other in namesakes:
+        for other in others:
             is_same = other.images == study.images or not hashes.isdisjoint(other.sample.split())
             if hashes and is_same:
                 self._correct(study, other)
 
-    def _namesakes(self, study: Sighting) -> list[Sighting]:
+    def _with_same_uid(self, study: StudyRecord) -> list[StudyRecord]:
         """Return other patients' studies of a new study's UID, if it is known which came first."""
-        others = self.ledger.namesakes(study) if study.key in self._fresh else []
+        others = self.ledger.with_same_uid(study) if study.key in self._fresh else []
         return [one for one in others if self._is_in_order or one.key not in self._fresh]
 
-    def _correct(self, *studies: Sighting) -> None:
+    def _correct(self, *studies: StudyRecord) -> None:
         wrong, right = sorted(studies, key=lambda study: study.changed_ns)
         self.ledger.correct(wrong=wrong.key, right=right.key)
         _log.warning("Study %s: its images came again for another patient.", wrong.key)
 
-    def _is_due(self, study: Sighting) -> bool:
-        verdict = self.ledger.verdict(study.key, self.model.id)
+    def _is_due(self, study: StudyRecord) -> bool:
+        outcome = self.ledger.outcome(study.key, self.model.id)
         if self.ledger.is_misfiled(study.key):
             return False
-        if verdict is None or verdict.stamp != study.stamp:
+        if outcome is None or outcome.stamp != study.stamp:
             return True
         # The DICOM form needs the images, so a study that has become eligible is read again.
         return (
-            bool(verdict.content)
+            bool(outcome.content)
             and self._may_send(study)
-            and is_news(verdict.state, verdict.content, self.ledger.last_delivery(study.key))
+            and needs_delivery(outcome.state, outcome.content, self.ledger.last_delivery(study.key))
         )
 
-    def _may_send(self, study: Sighting) -> bool:
-        if not (self.courier and study.order and self.policy.eligibility.admits(study.order)):
+    def _may_send(self, study: StudyRecord) -> bool:
+        if not (self.sender and study.order and self.policy.eligibility.admits(study.order)):
             return False
         if self.ledger.is_retracted(model=self.model.id, key=study.key):
             return False
@@ -202,8 +202,8 @@ class Engine:
             subtype=self.policy.subtype,
             folder=folder if self._may_send(study) else None,
             last=self.outbox.last(study.key),
-            reports=self.watcher.ask(study, series=len(found.series_uids)),
-            earlier=self.ledger.basis(study.key),
+            arrival=self.watcher.ask(study, series=len(found.series_uids)),
+            earlier=self.ledger.inventory(study.key),
             is_deleted=bool(self.ledger.deleted_images(study.key)),
             is_final=time.time() >= self.watcher.until(study),
             time_limit_s=self.policy.time_limit_s,
@@ -211,28 +211,28 @@ class Engine:
 
     def _record(self, task: Score, scored: Scored, is_current: bool) -> bool:
         """Record all of it, or nothing if a transfer or a withdrawal has overtaken the task."""
-        ledger, study, finding = self.ledger, task.found.study, scored.finding
+        ledger, study, assessment = self.ledger, task.found.study, scored.assessment
         with ledger.transaction():
             last = ledger.last_delivery(study.key)
             if (
                 not is_current
-                or (self.watcher.transfers(study.path) and not task.reports.transfer)
+                or (self.watcher.transfers(study.path) and not task.arrival.transfer)
                 or (last and last.folder) != (task.last and task.last.folder)
                 or (scored.delivery and not self._may_send(study))
             ):
                 if scored.delivery:
                     ledger.discard(scored.delivery.folder)
                 return False
-            self.watcher.follow(study, task.reports, hold=scored.hold)
+            self.watcher.follow(study, task.arrival, hold=scored.hold)
             if scored.result is None:
                 ledger.let_stand(study)
             else:
                 state = "held" if scored.hold else scored.result.status
-                if finding.is_disproved:
+                if assessment.was_partial:
                     ledger.drop_results(study.key)
-                verdict, text = Verdict(study.stamp, state, scored.content), scored.result.to_json()
-                ledger.record(study.key, self.model.id, verdict, text, scored.facts)
-                self._keep_basis(study, finding.basis, is_answer=state in ANSWERS)
+                outcome, text = Outcome(study.stamp, state, scored.content), scored.result.to_json()
+                ledger.record(study.key, self.model.id, outcome, text, scored.facts)
+                self._keep_inventory(study, assessment.inventory, is_answer=state in ANSWERS)
                 self._queue(task, scored)
         if scored.hold:
             _log.info("Study %s: held, since more of it may be on its way.", study.key)
@@ -242,14 +242,16 @@ class Engine:
             _log.info("Study %s: its late images are no better, and its result stands.", study.key)
         return True
 
-    def _keep_basis(self, study: Sighting, basis: Basis | None, *, is_answer: bool) -> None:
-        self.ledger.set_basis(
-            study.key, basis if is_answer else basis and basis._replace(pixels="")
+    def _keep_inventory(
+        self, study: StudyRecord, inventory: Inventory | None, *, is_answer: bool
+    ) -> None:
+        self.ledger.set_inventory(
+            study.key, inventory if is_answer else inventory and inventory._replace(pixels="")
         )
         # A PACS may give corrected images new instance UIDs, and then only their pixels tell.
-        for other in self._namesakes(study) if basis and basis.pixels else ():
-            theirs = self.ledger.basis(other.key)
-            if basis and theirs and theirs.pixels == basis.pixels:
+        for other in self._with_same_uid(study) if inventory and inventory.pixels else ():
+            theirs = self.ledger.inventory(other.key)
+            if inventory and theirs and theirs.pixels == inventory.pixels:
                 self._correct(study, other)
 
     def _queue(self, task: Score, scored: Scored) -> None:
@@ -257,12 +259,12 @@ class Engine:
         if not scored.delivery or ledger.is_misfiled(study.key):
             if scored.delivery:
                 ledger.discard(scored.delivery.folder)
-            if scored.finding.is_disproved and last and last.content != scored.content:
+            if scored.assessment.was_partial and last and last.content != scored.content:
                 ledger.withdraw(study.key, "incomplete")
             return
         if last and len(ledger.deliveries(study.key)) == 1 and ledger.is_next(last):
             ledger.cancel(last)  # If the PACS has a part of it, the replacement rejects that.
-        confirm_by = self.watcher.until(study) if task.reports.is_unreachable else 0
+        confirm_by = self.watcher.until(study) if task.arrival.is_unreachable else 0
         ledger.queue(scored.delivery._replace(confirm_by=confirm_by))
 
     def _refuse(self, found: Found, reason: str, state: str) -> None:
@@ -271,16 +273,21 @@ class Engine:
             kills = watch.kills if (watch := self.ledger.watch_of(study.key)) else 0
             self.ledger.unwatch(study.key)
             if state == "killed" and kills < len(_PAUSES_AFTER_KILLS_S):
-                state, reason = "held", "Its worker process was killed. It will be tried again."
+                text = "Its worker process was killed. It will be tried again."
+                state, reason = "held", Message(Reason.WORKER_LOST, text)
                 at = now + _PAUSES_AFTER_KILLS_S[kills]
                 self.ledger.watch(Watch(study.key, reason, now, at, at, kills=kills + 1))
-            verdict = Verdict(study.stamp, "set-aside" if state == "killed" else state, "")
+            outcome = Outcome(study.stamp, "set-aside" if state == "killed" else state, "")
             result = self.model.refusal(str(study.path), reason, found.identifiers)
-            if state == "held" and (basis := self.ledger.basis(study.key)) and basis.pixels:
+            if (
+                state == "held"
+                and (inventory := self.ledger.inventory(study.key))
+                and inventory.pixels
+            ):
                 self.ledger.let_stand(study)
             else:
-                self.ledger.record(study.key, self.model.id, verdict, result.to_json(), {})
-        _log.warning("Study %s: %s.", study.key, verdict.state)
+                self.ledger.record(study.key, self.model.id, outcome, result.to_json(), {})
+        _log.warning("Study %s: %s.", study.key, outcome.state)
 
 
 @contextmanager
@@ -296,13 +303,9 @@ def running(
     wait_s: float = 0,
 ) -> Iterator[Engine]:
     """Yield the one engine of a folder. Its work raises `StoppedError` once `stop` is set."""
-    if policy.time_limit_s <= 0:
-        raise ValueError(f"time_limit_s must be above 0, got {policy.time_limit_s}")
-    if not policy.hold_s >= 0:
-        raise ValueError(f"hold_hours must be 0 or more, got {policy.hold_s / 3600}")
     with ExitStack() as stack:
         stack.enter_context(
-            claimed(folder, stop, wait_s=wait_s, own=(INCOMING, DRAFTS, OUTBOX, RESULTS))
+            locked(folder, stop, wait_s=wait_s, own=(INCOMING, DRAFTS, OUTBOX, RESULTS))
         )
         ledger = stack.enter_context(closing(Ledger(folder)))
         shared = [folder, model.folder, *shared]
@@ -312,19 +315,17 @@ def running(
             ledger.retry_set_aside()
         ledger.note_model(model.id, Baseline.of(model).model_dump_json())
         if ledger.is_retracted(model=model.id):
-            _log.warning(
-                "Predictor %s has been retracted, so none of its results is sent.", model.id
-            )
+            _log.warning("Model %s has been retracted, so none of its results is sent.", model.id)
         if policy.send_to:
             engine.outbox.folder.mkdir(mode=0o700, exist_ok=True)
             if not policy.eligibility.rules:
                 _log.warning("Nothing is sent until --eligible says which studies may be.")
             rules, confirm = policy.eligibility, engine.watcher.confirm
-            courier = DeliveryQueue(ledger, engine.outbox, policy.send_to, rules, stop, confirm)
-            engine.courier = stack.enter_context(closing(courier))
+            sender = DeliveryQueue(ledger, engine.outbox, policy.send_to, rules, stop, confirm)
+            engine.sender = stack.enter_context(closing(sender))
         yield engine
 
 
-def _set_aside(failure: Lost) -> tuple[str, str]:
-    reason = f"Set aside: its reading or scoring {failure.what}. Give --retry to try it again."
-    return reason, "killed" if failure.is_killed else "set-aside"
+def _set_aside(failure: Lost) -> tuple[Message, str]:
+    text = f"Set aside: its reading or scoring {failure.what}. Give --retry to try it again."
+    return Message(Reason.WORKER_LOST, text), "killed" if failure.is_killed else "set-aside"

@@ -1,4 +1,4 @@
-"""Weigh the evidence that a study is not all here, and what that means for its earlier result."""
+"""Decides whether a study has arrived in full, and whether its earlier result still holds."""
 
 import hashlib
 import re
@@ -18,7 +18,7 @@ from mmrnet.dicom.selection.region import regions_of
 from mmrnet.errors import ImageError, IncompleteError
 from mmrnet.inference.predictor import Predictor
 from mmrnet.model.cases import Preprocessed
-from mmrnet.pacs.ledger.rows import Basis
+from mmrnet.pacs.ledger.rows import Inventory
 from mmrnet.training.cache import fingerprint
 
 if TYPE_CHECKING:
@@ -37,8 +37,8 @@ _WIDER_SHARE = 1.25
 _Slices = dict[str, set[str]]
 
 
-class Reports(NamedTuple):
-    """What others say of a study.
+class ArrivalStatus(NamedTuple):
+    """What the PACS and the receiver know about the arrival of a study.
 
     Attributes
     ----------
@@ -54,8 +54,8 @@ class Reports(NamedTuple):
     is_unreachable: bool = False
 
 
-class Finding(NamedTuple):
-    """What to do with a study.
+class Assessment(NamedTuple):
+    """Whether a study is complete, and what follows for its earlier result.
 
     Attributes
     ----------
@@ -63,44 +63,44 @@ class Finding(NamedTuple):
         Why its images must give no call. Unless more come, it is refused.
     awaited
         What may yet come. If it does not, the study is answered as it is.
-    is_disproved
+    was_partial
         The earlier answer was made from a part of its series.
     is_intact
         Nothing speaks against the earlier answer, so no refusal need take its place.
-    is_remnant
+    is_superfluous
         These are late images beside an answer that they do not improve on.
     """
 
-    basis: Basis | None = None
+    inventory: Inventory | None = None
     fault: str = ""
     awaited: str = ""
-    is_disproved: bool = False
+    was_partial: bool = False
     is_intact: bool = False
-    is_remnant: bool = False
+    is_superfluous: bool = False
 
 
 def _short_hash(*values: object) -> str:
     return hashlib.blake2s(repr(values).encode(), digest_size=3).hexdigest()
 
 
-def shortfall(basis: Basis, counts: Mapping[str, int] | None) -> str:
+def shortfall(inventory: Inventory, counts: Mapping[str, int] | None) -> str:
     """Say so if the archive has more images of the series behind an answer than were scored."""
-    for uid in basis.slices if basis.pixels and counts else ():
-        here, there = basis.files.get(uid, 0), (counts or {}).get(uid, 0)
+    for uid in inventory.slices if inventory.pixels and counts else ():
+        here, there = inventory.files.get(uid, 0), (counts or {}).get(uid, 0)
         if here < there:
             return f"Only {here} of the {there} images of its series in the PACS came. {_REMEDY}"
     return ""
 
 
-def weigh(
+def assess_arrival(
     model: Predictor,
     study: Study,
     preprocessed: Preprocessed | ImageError,
-    reports: Reports,
+    arrival: ArrivalStatus,
     *,
-    earlier: Basis | None,
+    earlier: Inventory | None,
     is_deleted: bool,
-) -> Finding:
+) -> Assessment:
     """Judge a DICOM study. `is_deleted` says that we deleted the images behind `earlier`."""
     rules = cast("CtRecipe", model.recipe).ct.selection
     here, files = _slices(study), _files(study)
@@ -109,51 +109,60 @@ def weigh(
     known = _merged(earlier.files, files) if earlier and is_deleted else files
     gone = lacking if is_deleted else set()
     sequels = {one.id for one in study.series if gone and earlier and _continues(one, earlier)}
-    is_disproved = is_intact = False
+    was_partial = is_intact = False
     if earlier and earlier.pixels:
         has_grown = any(not here.get(uid, set()) <= slices for uid, slices in before.items())
-        is_disproved = has_grown or bool(sequels or shortfall(earlier, reports.counts))
-        is_intact = not is_disproved and (is_deleted or not lacking)
+        was_partial = has_grown or bool(sequels or shortfall(earlier, arrival.counts))
+        is_intact = not was_partial and (is_deleted or not lacking)
     seen = {uid: here.get(uid, set()) | before[uid] for uid in gone}
-    unanswered = Basis(_packed(here | seen), known)
+    unanswered = Inventory(_packed(here | seen), known)
     if earlier:
         unanswered = unanswered._replace(span_mm=earlier.span_mm, scan=earlier.scan)
-    finding = Finding(unanswered, is_disproved=is_disproved, is_intact=is_intact)
+    assessment = Assessment(unanswered, was_partial=was_partial, is_intact=is_intact)
 
     # The archive's counts can show that a broken transfer cut no series short. A series of which
     # nothing came is then awaited like any other, since it may never be routed here.
-    counts = reports.counts or {}
+    counts = arrival.counts or {}
     is_mirrored = bool(counts) and all(counts.get(uid) == known.get(uid) for uid in here)
-    transfer = f"{reports.transfer} {_REMEDY}" if reports.transfer and not is_mirrored else ""
+    transfer = f"{arrival.transfer} {_REMEDY}" if arrival.transfer and not is_mirrored else ""
     deleted = "More images came after its others had been deleted. Send the whole study again."
     if isinstance(preprocessed, ImageError):
         fault = transfer
         if isinstance(preprocessed, IncompleteError):
             fault = f"{preprocessed.missing} {_REMEDY}"
         if gone and is_intact:
-            return finding._replace(fault=fault, is_remnant=not (fault and here.keys() - before))
+            return assessment._replace(
+                fault=fault, is_superfluous=not (fault and here.keys() - before)
+            )
         awaited = _NO_USABLE_SERIES if _lacks_a_series(study, rules) else ""
-        awaited = awaited or _awaited_series(study, known, reports, phase="")
-        return finding._replace(fault=deleted if gone else fault, awaited=awaited)
+        awaited = awaited or _awaited_series(study, known, arrival, phase="")
+        return assessment._replace(fault=deleted if gone else fault, awaited=awaited)
 
-    basis = _answer(study, preprocessed, here, known)
-    if earlier and is_intact and basis.pixels == earlier.pixels:
-        return finding._replace(basis=basis)
-    is_fragment = not gone.isdisjoint(basis.slices) or preprocessed.identifiers["series"] in sequels
-    if earlier and is_intact and gone and (is_fragment or not _is_better(basis, earlier, rules)):
-        return finding._replace(is_remnant=True)
-    if fault := deleted if is_fragment else shortfall(basis, reports.counts) or transfer:
-        return finding._replace(fault=fault)
+    inventory = _answer(study, preprocessed, here, known)
+    if earlier and is_intact and inventory.pixels == earlier.pixels:
+        return assessment._replace(inventory=inventory)
+    is_fragment = (
+        not gone.isdisjoint(inventory.slices) or preprocessed.identifiers["series"] in sequels
+    )
+    if (
+        earlier
+        and is_intact
+        and gone
+        and (is_fragment or not _is_better(inventory, earlier, rules))
+    ):
+        return assessment._replace(is_superfluous=True)
+    if fault := deleted if is_fragment else shortfall(inventory, arrival.counts) or transfer:
+        return assessment._replace(fault=fault)
     acquisition = model.manifest.acquisition
     awaited = (
         _NO_USABLE_SERIES if model.preprocessor.objection(preprocessed.facts, acquisition) else ""
     )
-    is_early = (basis.phase, rules.phase) == ("arterial", "portal venous")
+    is_early = (inventory.phase, rules.phase) == ("arterial", "portal venous")
     if not awaited and is_early and rules.phase in acquisition.get("phase", {}):
         awaited = "Its arterial series has come, and no portal venous one."
-    phase = basis.phase if basis.phase == rules.phase else ""
-    awaited = awaited or _awaited_series(study, known, reports, phase=phase)
-    return finding._replace(basis=basis, awaited=awaited)
+    phase = inventory.phase if inventory.phase == rules.phase else ""
+    awaited = awaited or _awaited_series(study, known, arrival, phase=phase)
+    return assessment._replace(inventory=inventory, awaited=awaited)
 
 
 def _parts(series: Series) -> tuple[Series, ...]:
@@ -191,9 +200,9 @@ def _merged(first: Mapping[str, int], second: Mapping[str, int]) -> dict[str, in
 
 def _answer(
     study: Study, preprocessed: Preprocessed, here: _Slices, files: dict[str, int]
-) -> Basis:
+) -> Inventory:
     chosen = next(one for one in study.series if one.id == preprocessed.identifiers["series"])
-    return Basis(
+    return Inventory(
         slices=_packed({part.uid: here[part.uid] for part in _parts(chosen)}),
         files=files,
         pixels=fingerprint(preprocessed),
@@ -214,7 +223,7 @@ def _scan(series: Series) -> str:
     return _short_hash(*made, series.original, series.kind, series.phase, is_abdomen)
 
 
-def _continues(late: Series, earlier: Basis) -> bool:
+def _continues(late: Series, earlier: Inventory) -> bool:
     """Tell whether a series goes on where the scored one ends, as a second part of one scan."""
     if late.slices < FEWEST_SLICES or not late.frames or _scan(late) != earlier.scan:
         return False
@@ -223,8 +232,8 @@ def _continues(late: Series, earlier: Basis) -> bool:
     return -2.1 * (late.step_mm or 0) <= overlap_mm < min(high - low, last - first) / 2
 
 
-def _is_better(late: Basis, earlier: Basis, rules: SelectionRules) -> bool:
-    """Choose between two series, of which the earlier is known only by its basis."""
+def _is_better(late: Inventory, earlier: Inventory, rules: SelectionRules) -> bool:
+    """Choose between two series, of which the earlier is known only by its inventory."""
     if (late.phase == rules.phase) != (earlier.phase == rules.phase):
         return late.phase == rules.phase
     (low, high), (first, last) = late.span_mm, earlier.span_mm
@@ -244,7 +253,9 @@ def _lacks_a_series(study: Study, rules: SelectionRules) -> bool:
     return False
 
 
-def _awaited_series(study: Study, files: Mapping[str, int], reports: Reports, *, phase: str) -> str:
+def _awaited_series(
+    study: Study, files: Mapping[str, int], arrival: ArrivalStatus, *, phase: str
+) -> str:
     """Say so if the archive has more of a series that might be chosen.
 
     `phase` is the wanted one if a series in that phase is here, and is otherwise empty.
@@ -252,8 +263,8 @@ def _awaited_series(study: Study, files: Mapping[str, int], reports: Reports, *,
     is_multiframe = any(frame.number for one in study.series for frame in one.frames[:2])
     reformats = {one.uid for one in study.series if one.plane not in ("", "axial")}
     missing = 0
-    for uid, count in (reports.counts or {}).items():
-        description = reports.descriptions.get(uid, "")
+    for uid, count in (arrival.counts or {}).items():
+        description = arrival.descriptions.get(uid, "")
         named = phase_in_words(description)
         is_no_rival = (
             (count < FEWEST_SLICES and not is_multiframe)

@@ -7,14 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from pydicom import dcmread
 
+from mmrnet.codes import Caution, Message, Reason
 from mmrnet.dicom import Study
 from mmrnet.dicom.reading.files import Skipped, Source, list_files, stamp_of
 from mmrnet.dicom.reading.records import read_record
-from mmrnet.errors import ImageError, ModelError, RecipeError, RunError
+from mmrnet.errors import ImageError, IncompleteError, ModelError, RecipeError, RunError
 from mmrnet.execution import Lost
 from mmrnet.hardware import is_out_of_memory
 from mmrnet.inference.predictor import Predictor, Subtype
@@ -22,10 +23,10 @@ from mmrnet.model.cases import Case, Preprocessed
 from mmrnet.model.result import Result
 from mmrnet.pacs.eligibility import Order
 from mmrnet.pacs.folders import sync
-from mmrnet.pacs.ledger.rows import ANSWERS, Basis, Delivery, Sighting
-from mmrnet.pacs.processing.holding import Finding, Reports, weigh
-from mmrnet.pacs.results.issued import Issued
+from mmrnet.pacs.ledger.rows import ANSWERS, Delivery, Inventory, StudyRecord
+from mmrnet.pacs.processing.holding import ArrivalStatus, Assessment, assess_arrival
 from mmrnet.pacs.results.outbox import issued_json, numbered
+from mmrnet.pacs.results.sent import SentResult
 from mmrnet.storage import digest
 from mmrnet.training.cache import fingerprint
 
@@ -34,8 +35,8 @@ _CODES = ("ProcedureCodeSequence", "RequestedProcedureCodeSequence")
 _DESCRIPTIONS = ("StudyDescription", "RequestedProcedureDescription")
 
 
-class _NoFaultOfTheStudyError(OSError):
-    pass
+class _WriteError(OSError):
+    """A result could not be written, which is no fault of the study."""
 
 
 class Found(NamedTuple):
@@ -44,7 +45,7 @@ class Found(NamedTuple):
     `state` goes with `refusal`, and is `killed` if the search for cases was ended from outside.
     """
 
-    study: Sighting
+    study: StudyRecord
     identifiers: Mapping[str, str]
     packed: bytes = b""
     refusal: str = ""
@@ -68,7 +69,7 @@ class Scored(NamedTuple):
     """
 
     result: Result | None
-    finding: Finding
+    assessment: Assessment
     content: str = ""
     facts: Mapping[str, object] = {}
     delivery: Delivery | None = None
@@ -77,7 +78,7 @@ class Scored(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Find:
-    """Answered with a `Found` for each case under `path`, and each folder of ruined images."""
+    """Answered with a `Found` for each case under `path`, and each folder of damaged images."""
 
     path: Path
     stamp: str
@@ -88,14 +89,14 @@ class Find:
         cases = []
         with suppress(ImageError):  # If that is for damage, it is reported below.
             cases = model.finder.find(self.path, {})
-        return [*(_found(case, self.subtype) for case in cases), *self._ruins(cases)]
+        return [*(_found(case, self.subtype) for case in cases), *self._damaged(cases)]
 
-    def set_aside(self, reason: str, state: str) -> Found:
+    def set_aside(self, reason: Message, state: str) -> Found:
         """Return the stand-in for whatever lies at a path that could not be searched."""
-        study = Sighting(_key(self.path), self.path, self.stamp)
+        study = StudyRecord(_key(self.path), self.path, self.stamp)
         return Found(study, {}, refusal=reason, state=state)
 
-    def _ruins(self, cases: Sequence[Case]) -> Iterator[Found]:
+    def _damaged(self, cases: Sequence[Case]) -> Iterator[Found]:
         files = {str(file) for case in cases for file in case.files}
         above = {folder for case in cases for folder in case.path.parents}
         own = {case.path for case in cases} - above  # Folders that hold nobody else's.
@@ -111,15 +112,17 @@ class Find:
                 continue
             if isinstance(record := read_record(file), Skipped) and record.damage:
                 taken.add(place)
-                reason = f"{source} {record.damage}. Export the study again."
-                yield Found(Sighting(_key(place), place, digest(source)), {}, refusal=reason)
+                reason = Message(
+                    Reason.UNREADABLE, f"{source} {record.damage}. Export the study again."
+                )
+                yield Found(StudyRecord(_key(place), place, digest(source)), {}, refusal=reason)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
     """Answered with `Scored`, or with None if the files have changed since they were found.
 
-    If the result is news after `last`, it is written as DICOM to `folder`, if one is given.
+    If the result differs from `last`, it is written as DICOM to `folder`, if one is given.
     A study that may not be all here is held, unless `is_final` says that its time has run out.
     """
 
@@ -127,8 +130,8 @@ class Score:
     subtype: Subtype
     folder: Path | None
     last: Delivery | None
-    reports: Reports
-    earlier: Basis | None
+    arrival: ArrivalStatus
+    earlier: Inventory | None
     is_deleted: bool
     is_final: bool
     time_limit_s: float
@@ -140,57 +143,66 @@ class Score:
             preprocessed = model.preprocessor.preprocess(case)
         except ImageError as error:
             preprocessed = error
-        finding = Finding()
+        assessment = Assessment()
         if isinstance(study := case.content, Study) and study.study_uids:
             earlier, is_deleted = self.earlier, self.is_deleted
-            finding = weigh(
-                model, study, preprocessed, self.reports, earlier=earlier, is_deleted=is_deleted
+            assessment = assess_arrival(
+                model, study, preprocessed, self.arrival, earlier=earlier, is_deleted=is_deleted
             )
         if _stamp(case, self.subtype) != self.found.study.stamp:
             return None
-        doubt = finding.fault or finding.awaited
-        hold = "" if self.is_final or finding.is_remnant else doubt
-        is_refused = finding.fault or (doubt and isinstance(preprocessed, ImageError))
-        if finding.is_remnant or (finding.is_intact and (hold or is_refused)):
-            return Scored(None, finding, hold=hold)
+        doubt = assessment.fault or assessment.awaited
+        hold = "" if self.is_final or assessment.is_superfluous else doubt
+        is_refused = assessment.fault or (doubt and isinstance(preprocessed, ImageError))
+        if assessment.is_superfluous or (assessment.is_intact and (hold or is_refused)):
+            return Scored(None, assessment, hold=hold)
         if hold:
-            return Scored(model.refusal(str(case.path), hold, case.identifiers), finding, hold=hold)
+            reason = Message(Reason.INCOMPLETE, hold)
+            return Scored(
+                model.refusal(str(case.path), reason, case.identifiers), assessment, hold=hold
+            )
+        if assessment.fault:
+            preprocessed = IncompleteError(assessment.fault)
         try:
-            refusal = finding.fault or (isinstance(preprocessed, ImageError) and str(preprocessed))
-            return self._scored(model, case, refusal or cast("Preprocessed", preprocessed), finding)
-        except OSError as error:  # A full disk is no fault of the study.
-            raise _NoFaultOfTheStudyError(
+            return self._scored(model, case, preprocessed, assessment)
+        except OSError as error:
+            raise _WriteError(
                 error.errno, error.strerror or "A result could not be written"
             ) from None
 
     def _scored(
-        self, model: Predictor, case: Case, preprocessed: Preprocessed | str, finding: Finding
+        self,
+        model: Predictor,
+        case: Case,
+        preprocessed: Preprocessed | ImageError,
+        assessment: Assessment,
     ) -> Scored:
         pixels, facts = "", {}
-        if isinstance(preprocessed, str):
-            result = model.refusal(str(case.path), preprocessed, case.identifiers)
+        if isinstance(preprocessed, ImageError):
+            result = model.refusal(str(case.path), preprocessed.reason, case.identifiers)
         else:
             result, scores = model.predict_preprocessed(case, preprocessed, subtype=self.subtype)
-            if finding.awaited and result.status == "ok":
-                result = replace(result, warnings=(*result.warnings, finding.awaited))
+            if assessment.awaited and result.status == "ok":
+                warning = Message(Caution.MAY_BE_INCOMPLETE, assessment.awaited)
+                result = replace(result, warnings=(*result.warnings, warning))
             pixels = fingerprint(preprocessed)
             facts = {**preprocessed.facts, "fingerprint": pixels}
-        # Rounded, so that another processor's last bits are no news.
+        # Rounded, so that another processor's last bits do not count as a change.
         figure = result.probability and round(result.probability, 3)
         study, last = self.found.study, self.last
-        # Nor are images that played no part. A ledger of format 1 does not say which did.
+        # Nor do images that played no part. A ledger of format 1 does not say which did.
         is_alike = last and not last.grounds and last.pixels in (pixels, "")
         images = last.images if last and is_alike else study.images
         content = digest([model.id, study.key, images, result.status, result.call, figure])
-        scored = Scored(result, finding, content, facts)
-        if not (self.folder and is_news(result.status, content, last)):
+        scored = Scored(result, assessment, content, facts)
+        if not (self.folder and needs_delivery(result.status, content, last)):
             return scored
 
         from mmrnet.pacs.results.key_images import key_images
         from mmrnet.pacs.results.writing import write_results
 
         picture = None
-        if not isinstance(preprocessed, str) and result.status == "ok":
+        if isinstance(preprocessed, Preprocessed) and result.status == "ok":
             picture = key_images(
                 preprocessed, model.preprocessor.bags(preprocessed), model.evidence(scores)
             )
@@ -200,7 +212,7 @@ class Score:
             self.folder,
             positive=model.manifest.classes.positive,
             picture=picture,
-            replaces=Issued.model_validate_json(last.issued) if last and last.issued else None,
+            replaces=SentResult.model_validate_json(last.issued) if last and last.issued else None,
         )
         if not files:
             return scored
@@ -227,7 +239,7 @@ def perform(model: Predictor, task: Find | Score) -> object:
     """Return a task's answer, or `Lost` if it raises. A fault of the model or disk ends all."""
     try:
         return task(model)
-    except (ModelError, RecipeError, RunError, _NoFaultOfTheStudyError):
+    except (ModelError, RecipeError, RunError, _WriteError):
         raise
     except Exception as error:  # Decoders raise errors of many types on damage.
         return Lost(
@@ -237,8 +249,8 @@ def perform(model: Predictor, task: Find | Score) -> object:
         )
 
 
-def is_news(state: str, content: str, last: Delivery | None) -> bool:
-    """Tell whether a PACS should hear of a result. A refusal is news only if it withdraws one."""
+def needs_delivery(state: str, content: str, last: Delivery | None) -> bool:
+    """Tell whether a result must be sent. A refusal is sent only to replace a result."""
     if last is None or last.grounds:
         return state in ANSWERS
     return state not in ("set-aside", "held") and content != last.content
@@ -257,7 +269,7 @@ def _stamp(case: Case, subtype: Subtype) -> str:
 def _found(case: Case, subtype: Subtype) -> Found:
     patient, uid = (case.identifiers.get(name, "") for name in ("patient_id", "study_uid"))
     key = _key(patient, uid) if uid else _key(patient, case.path, case.options)
-    study = Sighting(key, case.path, _stamp(case, subtype), uid)
+    study = StudyRecord(key, case.path, _stamp(case, subtype), uid)
     series_uids = frozenset[str]()
     if isinstance(case.content, Study):
         series_uids = frozenset(series.uid for series in case.content.series)

@@ -1,1 +1,1 @@
-"""Receiving images by C-STORE into the spool."""
+"""Receives images by C-STORE and stores them in the node's spool folder."""

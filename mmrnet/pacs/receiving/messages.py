@@ -45,7 +45,7 @@ class _Source(io.RawIOBase):
         return self._connection.recv_into(buffer)
 
 
-class Conversation:
+class MessageHandler:
     """The messages of one association. `syntaxes` has the transfer syntax of each context.
 
     `max_pdu_bytes` is the longest PDU that the caller takes, or 0 if it has no limit.

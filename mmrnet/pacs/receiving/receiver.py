@@ -21,7 +21,7 @@ from pynetdicom.transport import ThreadedAssociationServer
 
 from mmrnet.errors import PeerError, RunError
 from mmrnet.pacs.peers import Tls, keep_identifiers_out_of_logs
-from mmrnet.pacs.receiving.messages import Conversation
+from mmrnet.pacs.receiving.messages import MessageHandler
 from mmrnet.pacs.receiving.spool import Spool
 from mmrnet.pacs.receiving.transfers import Ending, Transfer
 
@@ -107,7 +107,7 @@ def receiving(
     handlers: list[Any] = [
         (evt.EVT_CONN_CLOSE, _stop_waiting),
         (evt.EVT_REQUESTED, _negotiate, [callers]),
-        (evt.EVT_PDU_SENT, _converse, [spool, cut]),
+        (evt.EVT_PDU_SENT, _handle_messages, [spool, cut]),
         (evt.EVT_ESTABLISHED, _stand_by),
     ]
     try:
@@ -228,7 +228,7 @@ def _negotiate(event: Event, callers: list[Caller]) -> None:
     ]
 
 
-def _converse(event: Event, spool: Spool, cut: threading.Event) -> None:
+def _handle_messages(event: Event, spool: Spool, cut: threading.Event) -> None:
     """Take over the connection once it is accepted, on the thread that would otherwise read it."""
     if not isinstance(event.pdu, A_ASSOCIATE_AC):
         return
@@ -236,17 +236,17 @@ def _converse(event: Event, spool: Spool, cut: threading.Event) -> None:
     transfer = Transfer(title=association.requestor.ae_title, address=association.requestor.address)
     syntaxes = {one.context_id: one.transfer_syntax[0] for one in association.accepted_contexts}
     connection, limit = association.dul.socket.socket, association.requestor.maximum_length or 0
-    conversation = Conversation(connection, syntaxes, spool, transfer, max_pdu_bytes=limit)
+    handler = MessageHandler(connection, syntaxes, spool, transfer, max_pdu_bytes=limit)
     ending: Ending = "broken"
     try:
-        ending = conversation.answer_all()
+        ending = handler.answer_all()
     finally:
         if cut.is_set() and ending != "released":
             ending = "interrupted"
         try:
             spool.transfers.end(transfer, ending)
         finally:
-            conversation.close(ending)
+            handler.close(ending)
 
 
 def _stand_by(event: Event) -> None:

@@ -82,10 +82,6 @@ class Spool:
                 self.transfers.expect(transfer, arrival)
                 self.transfers.note_lost(transfer, arrival, "cut-short")
 
-    def unfinished_transfer(self, folder: Path) -> str | None:
-        """Say why images of a study's folder are known to be missing or still coming, if so."""
-        return self.transfers.unfinished(folder.name)
-
     def _write(self, content: bytes, folder: Path, name: str) -> None:
         usage = shutil.disk_usage(self.incoming)
         # Without room for results, nothing would be delivered, and so nothing ever deleted.

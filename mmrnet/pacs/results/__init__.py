@@ -1,1 +1,1 @@
-"""Results as DICOM objects, and their delivery to the archive."""
+"""Writes results as DICOM objects, and delivers them to the PACS."""

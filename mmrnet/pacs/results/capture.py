@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from mmrnet.pacs.results.issued import FIRST_SERIES, SERIES_STEP
+from mmrnet.pacs.results.sent import FIRST_SERIES, SERIES_STEP
 from mmrnet.pacs.results.summary import INDETERMINATE, RESEARCH_NOTICE, ResultSummary
 
 __all__ = ["INNER_PX", "draw_capture", "font_of"]
@@ -22,37 +22,37 @@ _MAX_CHARACTERS = 600
 _WHITE, _GREY, _DIM, _AMBER, _BLUE = "#ffffff", "#c0c0c0", "#484848", "#ffc640", "#8cc8ff"
 
 
-def draw_capture(statement: ResultSummary, picture: np.ndarray | None = None) -> np.ndarray:
+def draw_capture(summary: ResultSummary, picture: np.ndarray | None = None) -> np.ndarray:
     """Return RGB uint8 (height, `WIDTH_PX`, 3). It shows no name or identifier of the patient."""
-    made = f"Model {statement.model}  ·  {statement.time:%Y-%m-%d %H:%M %Z}"
+    made = f"Model {summary.model}  ·  {summary.time:%Y-%m-%d %H:%M %Z}"
     rows = [
         *_text(RESEARCH_NOTICE, 21, "black", bold=True, background=_AMBER),
-        *_replacement(statement),
+        *_replacement(summary),
         _blank(24),
-        *_text(statement.title, 30, _GREY),
-        *_text(statement.headline, 64 if statement.status == "ok" else 40, _WHITE, bold=True),
+        *_text(summary.title, 30, _GREY),
+        *_text(summary.headline, 64 if summary.status == "ok" else 40, _WHITE, bold=True),
     ]
-    if statement.probability is not None:
-        digits = _digits(statement.probability, statement.cut_offs)
-        figure = f"Probability of {statement.positive}: {statement.probability:.{digits}f}"
-        rows += [*_text(figure, 36, _WHITE), _scale(statement.probability, statement.cut_offs)]
-        rows += _text(_rule(statement, digits), 24, _GREY)
-    if statement.reason:
-        rows += [_blank(12), *_text(statement.reason, 24, _WHITE)]
-    for warning in statement.warnings:
+    if summary.probability is not None:
+        digits = _digits(summary.probability, summary.cut_offs)
+        figure = f"Probability of {summary.positive}: {summary.probability:.{digits}f}"
+        rows += [*_text(figure, 36, _WHITE), _scale(summary.probability, summary.cut_offs)]
+        rows += _text(_rule(summary, digits), 24, _GREY)
+    if summary.reason:
+        rows += [_blank(12), *_text(summary.reason, 24, _WHITE)]
+    for warning in summary.warnings:
         rows += [_blank(12), *_text(f"Warning: {warning}", 24, _AMBER)]
-    if picture is not None and statement.probability is not None:
+    if picture is not None and summary.probability is not None:
         rows += [_blank(20), _fitted(picture)]
     rows.append(_blank(24))
-    if statement.source:
-        rows += _text(f"From {statement.source}", 20, _GREY)
+    if summary.source:
+        rows += _text(f"From {summary.source}", 20, _GREY)
     rows += _text(made, 20, _GREY)
     return np.concatenate([np.asarray(row) for row in (*rows, _blank(28))])
 
 
-def _replacement(statement: ResultSummary) -> Iterator[Image.Image]:
-    if earlier := statement.replaces:
-        verb = "withdraws" if statement.status == "withdrawn" else "replaces"
+def _replacement(summary: ResultSummary) -> Iterator[Image.Image]:
+    if earlier := summary.replaces:
+        verb = "withdraws" if summary.status == "withdrawn" else "replaces"
         series = FIRST_SERIES + SERIES_STEP * (earlier.number - 1)
         text = f"This {verb} series {series} and {series + 1}, of {earlier.time:%Y-%m-%d %H:%M}."
         yield from _text(text, 24, "black", bold=True, background=_WHITE)
@@ -65,13 +65,13 @@ def _digits(probability: float, cut_offs: tuple[float, ...]) -> int:
     return next(apart, 4)
 
 
-def _rule(statement: ResultSummary, digits: int) -> str:
-    if not statement.cut_offs:
+def _rule(summary: ResultSummary, digits: int) -> str:
+    if not summary.cut_offs:
         return ""
-    low, high = (f"{statement.cut_offs[end]:.{digits}f}" for end in (0, -1))
-    if len(statement.cut_offs) == 1:
-        return f"Cut-off: {statement.positive} from {high}"
-    return f"{INDETERMINATE.capitalize()} from {low} to {high}; {statement.positive} from {high}"
+    low, high = (f"{summary.cut_offs[end]:.{digits}f}" for end in (0, -1))
+    if len(summary.cut_offs) == 1:
+        return f"Cut-off: {summary.positive} from {high}"
+    return f"{INDETERMINATE.capitalize()} from {low} to {high}; {summary.positive} from {high}"
 
 
 def _scale(probability: float, cut_offs: tuple[float, ...]) -> Image.Image:

@@ -11,8 +11,8 @@ from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.ledger.rows import Delivery
 from mmrnet.pacs.ledger.studies import Ledger
 from mmrnet.pacs.peers import Destination
-from mmrnet.pacs.results.issued import Issued
 from mmrnet.pacs.results.outbox import Outbox
+from mmrnet.pacs.results.sent import SentResult
 from mmrnet.pacs.sender import send
 
 DESTINATION = "destination"
@@ -45,7 +45,7 @@ class DeliveryQueue:
         self._destination, self._eligibility = destination, eligibility
         self._stop, self._closing = stop, threading.Event()
         self._is_closed = False
-        self._thread = threading.Thread(target=self._run, name="courier", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="sender", daemon=True)
         self._thread.start()
 
     def drain(self) -> int:
@@ -109,7 +109,7 @@ class DeliveryQueue:
         if len(files) < _FILES_OF_A_RESULT:
             raise PeerError("Its files have gone from the outbox. Restore them.")
         send(files, self._destination)
-        issued = Issued.model_validate_json(delivery.issued) if delivery.issued else None
+        issued = SentResult.model_validate_json(delivery.issued) if delivery.issued else None
         whose = issued.study if issued else {}
         audit.record(
             self._outbox.folder.parent,

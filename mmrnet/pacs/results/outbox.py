@@ -4,17 +4,16 @@ import shutil
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
 
 from mmrnet.pacs.folders import OUTBOX, sync
 from mmrnet.pacs.ledger.rows import Delivery
 from mmrnet.pacs.ledger.studies import Ledger
-from mmrnet.pacs.results.issued import Issued, read_issued
+from mmrnet.pacs.results.sent import SentResult, read_sent_result
 from mmrnet.storage import atomic_write
 
 
 class Outbox:
-    """Only the run that has claimed the folder may have one. It begins by pruning."""
+    """Only the run that has locked the folder may have one. It begins by pruning."""
 
     def __init__(self, folder: Path, ledger: Ledger) -> None:
         self.folder, self._ledger = folder / OUTBOX, ledger
@@ -28,7 +27,7 @@ class Outbox:
         """Return a delivery's files. A withdrawal's are written the first time."""
         folder = self.folder / delivery.folder
         with self._lock:
-            issued = Issued.model_validate_json(delivery.issued) if delivery.grounds else None
+            issued = SentResult.model_validate_json(delivery.issued) if delivery.grounds else None
             if issued and issued.kind == "result":
                 if not folder.exists():
                     self._write_withdrawal(issued, folder, delivery.grounds)
@@ -48,13 +47,13 @@ class Outbox:
             shutil.rmtree(self.folder / name, ignore_errors=True)
             self._ledger.pruned(name)
 
-    def _write_withdrawal(self, issued: Issued, folder: Path, grounds: str) -> None:
+    def _write_withdrawal(self, issued: SentResult, folder: Path, grounds: str) -> None:
         from mmrnet.pacs.results.writing import write_withdrawal
 
         self.folder.mkdir(mode=0o700, exist_ok=True)
         with atomic_write(folder) as draft:
             draft.mkdir(mode=0o700)
-            numbered(write_withdrawal(issued, draft, reason=cast("Any", grounds)))
+            numbered(write_withdrawal(issued, draft, reason=grounds))
             sync(draft)
         sync(self.folder)
 
@@ -65,5 +64,5 @@ def numbered(files: Sequence[Path]) -> list[Path]:
 
 
 def issued_json(files: Sequence[Path]) -> str:
-    issued = read_issued(files)
+    issued = read_sent_result(files)
     return issued.model_dump_json() if issued else ""

@@ -36,23 +36,23 @@ def coding_scheme() -> CodingSchemeIdentificationItem:
     )
 
 
-def measurement_report(statement: ResultSummary, series_uid: str) -> sr.MeasurementReport:
+def measurement_report(summary: ResultSummary, series_uid: str) -> sr.MeasurementReport:
     """Return the report's content. `series_uid` is that of the source series, or empty."""
-    subject = _code("CTMMR" if statement.is_mmr else "CTSTATUS", statement.title)
+    subject = _code("CTMMR" if summary.target == "MMR" else "CTSTATUS", summary.title)
     group = sr.MeasurementsAndQualitativeEvaluations(
-        tracking_identifier=sr.TrackingIdentifier(uid=UID(), identifier=statement.title),
+        tracking_identifier=sr.TrackingIdentifier(uid=UID(), identifier=summary.title),
         algorithm_id=sr.AlgorithmIdentification(
-            name=PRODUCT, version=version(PRODUCT), parameters=[f"Model {statement.model}"]
+            name=PRODUCT, version=version(PRODUCT), parameters=[f"Model {summary.model}"]
         ),
-        measurements=_measurements(statement),
-        qualitative_evaluations=[sr.QualitativeEvaluation(subject, _call(statement))],
+        measurements=_measurements(summary),
+        qualitative_evaluations=[sr.QualitativeEvaluation(subject, _call(summary))],
     )
     remarks = [
-        ("POSITIVE", "Positive class", statement.positive),
-        ("REASON", "Reason", statement.reason),
-        *(("WARNING", "Warning", warning) for warning in statement.warnings),
+        ("POSITIVE", "Positive class", summary.positive),
+        ("REASON", "Reason", summary.reason),
+        *(("WARNING", "Warning", warning) for warning in summary.warnings),
         ("NOTICE", "Intended use", RESEARCH_NOTICE),
-        ("SOURCE", "Source series", statement.source),
+        ("SOURCE", "Source series", summary.source),
     ]
     items = group[0].ContentSequence
     for value, meaning, text in remarks:
@@ -63,7 +63,7 @@ def measurement_report(statement: ResultSummary, series_uid: str) -> sr.Measurem
             sr.UIDRefContentItem(codes.DCM.SeriesInstanceUID, series_uid, "HAS OBS CONTEXT")
         )
     device = sr.DeviceObserverIdentifyingAttributes(
-        uid=generate_uid(entropy_srcs=[PRODUCT, statement.model]), name=PRODUCT
+        uid=generate_uid(entropy_srcs=[PRODUCT, summary.model]), name=PRODUCT
     )
     observer = sr.ObserverContext(codes.DCM.Device, device)
     return sr.MeasurementReport(
@@ -73,27 +73,27 @@ def measurement_report(statement: ResultSummary, series_uid: str) -> sr.Measurem
     )
 
 
-def _measurements(statement: ResultSummary) -> list[sr.Measurement]:
-    if statement.probability is None:
+def _measurements(summary: ResultSummary) -> list[sr.Measurement]:
+    if summary.probability is None:
         return []
     names = [("PROBABILITY", "CT-predicted probability of the positive class")]
-    names += _CUT_OFFS[len(statement.cut_offs)]
-    values = (statement.probability, *statement.cut_offs)
+    names += _CUT_OFFS[len(summary.cut_offs)]
+    values = (summary.probability, *summary.cut_offs)
     return [
         sr.Measurement(_code(*name), float(value), _NO_UNITS)
         for name, value in zip(names, values, strict=True)
     ]
 
 
-def _call(statement: ResultSummary) -> Code:
-    if statement.status != "ok":
-        value = statement.status.upper()
-    elif statement.call == INDETERMINATE:
+def _call(summary: ResultSummary) -> Code:
+    if summary.status != "ok":
+        value = summary.status.upper()
+    elif summary.call == INDETERMINATE:
         value = INDETERMINATE.upper()
     else:  # A code value holds 16 plain characters.
-        is_plain = re.fullmatch(r"[\w+-]{1,11}", statement.call, re.ASCII)
-        value = f"PRED-{statement.call if is_plain else digest(statement.call)[:11]}"
-    return _code(value, statement.headline)
+        is_plain = re.fullmatch(r"[\w+-]{1,11}", summary.call, re.ASCII)
+        value = f"PRED-{summary.call if is_plain else digest(summary.call)[:11]}"
+    return _code(value, summary.headline)
 
 
 def _code(value: str, meaning: str) -> Code:

@@ -52,11 +52,11 @@ def read_study_attributes(study: Study, series: Series | None) -> Dataset | None
             "StudyInstanceUID": values["StudyInstanceUID"]
             or generate_uid(entropy_srcs=[ascii(study.path.resolve()), study.key]),
         }
-        origin = Dataset()
+        attributes = Dataset()
         for keyword, value in values.items():
             if value or keyword in _REQUIRED.split() or keyword.endswith("UID"):
-                setattr(origin, keyword, value)
-    return origin
+                setattr(attributes, keyword, value)
+    return attributes
 
 
 def _sources(study: Study, series: Series | None) -> Iterator[Source]:

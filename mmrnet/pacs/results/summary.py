@@ -2,11 +2,11 @@
 
 import datetime
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mmrnet.dicom.reading.studies import Study
 from mmrnet.model.result import Result
-from mmrnet.pacs.results.issued import Issued
+from mmrnet.pacs.results.sent import SentResult
 
 RESEARCH_NOTICE = "For research use only. Not for diagnosis. A prediction, not a tissue test."
 INDETERMINATE = "indeterminate"
@@ -28,25 +28,21 @@ class ResultSummary:
     """
 
     status: str
-    target: str
-    positive: str
-    call: str
-    probability: float | None
-    cut_offs: tuple[float, ...]
+    target: str = ""
+    positive: str = ""
+    call: str = INDETERMINATE
+    probability: float | None = None
+    cut_offs: tuple[float, ...] = ()
     reason: str
-    warnings: tuple[str, ...]
-    source: str
+    warnings: tuple[str, ...] = ()
+    source: str = ""
     model: str
-    time: datetime.datetime
-    replaces: Issued | None
+    time: datetime.datetime = field(default_factory=lambda: datetime.datetime.now().astimezone())
+    replaces: SentResult | None
 
     @property
     def number(self) -> int:
         return self.replaces.number + 1 if self.replaces else 1
-
-    @property
-    def is_mmr(self) -> bool:
-        return self.target == "MMR"
 
     @property
     def title(self) -> str:
@@ -60,7 +56,7 @@ class ResultSummary:
 
 
 def summarise(
-    result: Result, study: Study, *, positive: str, replaces: Issued | None
+    result: Result, study: Study, *, positive: str, replaces: SentResult | None
 ) -> ResultSummary:
     scored = result.status == "ok"
     bounds = (result.band_low, result.band_high) if result.rule == "double" else (result.threshold,)
@@ -79,25 +75,7 @@ def summarise(
         warnings=tuple(filter(None, warnings)),
         source=source,
         model=result.model,
-        time=datetime.datetime.now().astimezone(),
         replaces=replaces,
-    )
-
-
-def withdrawal_of(earlier: Issued, reason: str) -> ResultSummary:
-    return ResultSummary(
-        status="withdrawn",
-        target="",
-        positive="",
-        call=INDETERMINATE,
-        probability=None,
-        cut_offs=(),
-        reason=reason,
-        warnings=(),
-        source="",
-        model=earlier.model,
-        time=datetime.datetime.now().astimezone(),
-        replaces=earlier,
     )
 
 

@@ -10,7 +10,7 @@ from pydicom import Dataset, dcmread
 from pydicom.errors import InvalidDicomError
 from pydicom.uid import KeyObjectSelectionDocumentStorage
 
-__all__ = ["FIRST_SERIES", "SERIES_STEP", "Issued", "is_rejection_note", "read_issued"]
+__all__ = ["FIRST_SERIES", "SERIES_STEP", "SentResult", "is_rejection_note", "read_sent_result"]
 
 FIRST_SERIES, SERIES_STEP = 9901, 10
 WITHDRAWN = "WITHDRAWN"
@@ -34,7 +34,7 @@ class Instance(NamedTuple):
     sop_uid: str
 
 
-class Issued(BaseModel, frozen=True):
+class SentResult(BaseModel, frozen=True):
     """A report and its capture. `number` counts the study's results, from 1."""
 
     kind: Literal["result", "withdrawal"]
@@ -44,18 +44,17 @@ class Issued(BaseModel, frozen=True):
     study: dict[str, str]
     instances: tuple[Instance, ...]
 
-    def origin(self) -> Dataset:
+    def study_attributes(self) -> Dataset:
         """Return the patient and study attributes for another object of the same study."""
-        origin = Dataset()
-        for keyword, value in (dict.fromkeys(_LEFT_EMPTY, "") | self.study).items():
-            setattr(origin, keyword, value)
-        return origin
+        attributes = Dataset()
+        attributes.update(dict.fromkeys(_LEFT_EMPTY, "") | self.study)
+        return attributes
 
     def references(self) -> list[Dataset]:
         """Return each object as far as another needs it, in order to refer to it."""
         references = []
         for instance in self.instances:
-            references.append(one := self.origin())
+            references.append(one := self.study_attributes())
             one.SOPClassUID, one.SeriesInstanceUID, one.SOPInstanceUID = instance
         return references
 
@@ -65,7 +64,7 @@ def is_rejection_note(dataset: Dataset) -> bool:
     return dataset.get("SOPClassUID") == KeyObjectSelectionDocumentStorage
 
 
-def read_issued(files: Sequence[Path]) -> Issued | None:
+def read_sent_result(files: Sequence[Path]) -> SentResult | None:
     """Return the record of one delivery's files, or None if none of them can be read."""
     datasets = []
     for file in sorted(files):
@@ -78,7 +77,7 @@ def read_issued(files: Sequence[Path]) -> Issued | None:
     if not datasets:
         return None
     first = datasets[0]
-    return Issued(
+    return SentResult(
         kind="withdrawal" if WITHDRAWN in first.SeriesDescription else "result",
         number=1 + (int(first.SeriesNumber) - FIRST_SERIES) // SERIES_STEP,
         time=datetime.datetime.fromisoformat(f"{first.ContentDate}T{first.ContentTime}"),
