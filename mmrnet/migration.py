@@ -25,4 +25,4 @@ def with_warning_codes(stored: Mapping[str, Any]) -> dict[str, Any]:
     """
     warnings = stored.get("warnings", ())
     codes = [code.value for code, text in _FORMAT_1_WARNINGS.items() if text in warnings]
-    return {"warning_codes": " | ".join(codes) if isinstance(warnings, str) else codes, **stored}
+    return {"warning_codes": codes, **stored}

@@ -110,7 +110,7 @@ def results_for(
     subtype: Callable[[Patient], str] = lambda patient: "",
 ) -> tuple[list[tuple[Patient, Result]], set[str]]:
     """Return each patient's result, and the runtimes that scored them."""
-    results, runtimes = [], set()
+    results, runtimes = [], set[str]()
     scored = score_each(model, usable.images, pool, progress)
     for patient, cases, scores in zip(usable.patients, usable.images, scored, strict=True):
         runtimes.add(scores.runtime)

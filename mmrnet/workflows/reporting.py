@@ -73,8 +73,9 @@ def write_report(
     if is_the_runs and not (label or scores or positive):
         facts = RunFacts.model_validate(record["facts"])
     elif not frame.empty:
-        codes = with_warning_codes(frame.iloc[0].to_dict())["warning_codes"]
-        facts = RunFacts(**model_warnings(codes.split(" | ")))
+        stored = frame.iloc[0].filter(["warnings", "warning_codes"])
+        row = with_warning_codes({name: cell.split(" | ") for name, cell in stored.items()})
+        facts = RunFacts(**model_warnings(row["warning_codes"]))
     if targets:
         frame = frame.drop(columns=["band_low", "band_high"], errors="ignore")
     analysis = Analysis(

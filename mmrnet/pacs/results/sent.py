@@ -47,7 +47,8 @@ class SentResult(BaseModel, frozen=True):
     def study_attributes(self) -> Dataset:
         """Return the patient and study attributes for another object of the same study."""
         attributes = Dataset()
-        attributes.update(dict.fromkeys(_LEFT_EMPTY, "") | self.study)
+        for keyword, value in (dict.fromkeys(_LEFT_EMPTY, "") | self.study).items():
+            setattr(attributes, keyword, value)
         return attributes
 
     def references(self) -> list[Dataset]:
