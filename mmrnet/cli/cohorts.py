@@ -31,14 +31,18 @@ def cohort(
     positive: Positive = None,
     keep: Annotated[
         list[str] | None,
-        Option(metavar="COL", help="Copy this column, though it may identify a patient."),
+        Option(metavar="COL", help="Copy this identifying column too. May be repeated."),
     ] = None,
     where: Annotated[
         list[str] | None,
-        Option(metavar="COL=VALUE", help="Keep only such patients. != < <= > >= also work."),
+        Option(
+            metavar="COL=VALUE",
+            help="Keep only the patients who meet this condition, which may also use !=, <, <=, > "
+            "or >=. May be repeated.",
+        ),
     ] = None,
     before: Annotated[
-        str | None, Option(metavar="COL", help="Keep images taken by this column's date.")
+        str | None, Option(metavar="COL", help="Keep images taken on or before this column's date.")
     ] = None,
     within: Annotated[
         int | None, Option(min=0, metavar="DAYS", help="Limit --before to this many days.")

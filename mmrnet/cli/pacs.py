@@ -116,7 +116,7 @@ def serve(
     model: ModelFolder = None,
     port: Annotated[int, Option(min=0, max=65535, help="The port to listen on.")] = defaults.PORT,
     host: Annotated[
-        str, Option(help="The address to listen on. Any but 127.0.0.1 needs --allow.")
+        str, Option(help="The address to listen on. All but loopback need --allow.")
     ] = defaults.HOST,
     ae_title: AeTitle = defaults.AE_TITLE,
     allow: Annotated[
