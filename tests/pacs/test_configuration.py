@@ -93,7 +93,7 @@ def test_every_option_of_the_pull_may_stand_in_the_nodes_file(tmp_path):
         ("send-to:", "needs a value"),
         ("model: {a: b}", "needs a value"),
         ("model: [a, b]", "takes one value"),
-        ("retry: perhaps", "not a valid boolean"),
+        ("retry: perhaps", "valid boolean"),
         ("config: other.yaml", "is not an option"),
         ("port = 104", "gives no options"),
         ("out: a\n\tmodel: b", "line 2, is not YAML"),
