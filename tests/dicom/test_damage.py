@@ -13,7 +13,7 @@ from pydicom import uid
 from pydicom.encaps import encapsulate, generate_frames
 from pydicom.filereader import dcmread
 
-from mmrnet.dicom import read_ct
+from mmrnet.dicom import find_studies, read_ct
 from mmrnet.errors import ImageError
 
 HU, AFFINE = abdomen(slices=6)
@@ -62,6 +62,9 @@ def test_a_truncated_multiframe_file_is_refused(tmp_path, syntax):
         {"Rows": 32},
         {"Rows": 60_000, "Columns": 60_000},
         {"BitsStored": 8, "HighBit": 7},
+        {"PixelSpacing": [4, 9]},
+        {"SeriesInstanceUID": "1.2.3"},
+        {"Modality": "CX"},
     ],
     ids=str,
 )
@@ -73,14 +76,15 @@ def test_one_damaged_tag_is_refused_by_name(tmp_path, tags, index):
         read_ct(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "tags", [{"PixelSpacing": [4, 9]}, {"SeriesInstanceUID": "1.2.3"}, {"Modality": "CX"}], ids=str
-)
-def test_a_slice_whose_tags_put_it_outside_the_series_counts_as_missing(tmp_path, tags):
+@pytest.mark.parametrize("tag", ["PatientID", "StudyInstanceUID"])
+@pytest.mark.parametrize("index", [0, 3])
+def test_a_slice_that_names_another_study_is_refused_by_name(tmp_path, tag, index):
     slices = make_slices(*abdomen(slices=12))
-    slices[3].update(tags)
-    save(slices, tmp_path)
-    assert any("a slice may be missing" in said for said in read_ct(tmp_path).warnings)
+    setattr(slices[index], tag, "1.2.3")
+    files = save(slices, tmp_path)
+    study = max(find_studies(tmp_path), key=lambda one: len(one.files))
+    with pytest.raises(ImageError, match=files[index].name):
+        read_ct(study)
 
 
 def test_a_damaged_copy_of_an_intact_slice_does_no_harm(tmp_path):

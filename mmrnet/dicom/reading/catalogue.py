@@ -19,6 +19,7 @@ from mmrnet.dicom.reading.header import Header
 from mmrnet.dicom.reading.index import Index, read_records
 from mmrnet.dicom.reading.passes import grouped
 from mmrnet.dicom.reading.series import Series
+from mmrnet.dicom.reading.split_off import LoneFiles
 from mmrnet.dicom.reading.studies import Study, build_study
 from mmrnet.dicom.reading.unreadable import UnreadableFiles
 from mmrnet.errors import ImageError
@@ -79,6 +80,10 @@ class Catalogue:
                 self._named[name].append(entry)
 
         self._unreadable = UnreadableFiles(skipped, {part.first.series.uid for part in parts})
+        series = grouped(parts, lambda part: _series_identity(part.first))
+        self._lone_files = LoneFiles(
+            part.first for part, *more in series if not more and len(part.rows) == 1 >= part.frames
+        )
 
     def _summarise(self, progress: Progress) -> tuple[list[_Part], list[Skipped], list[Source]]:
         parts: dict[tuple, _Part] = {}
@@ -86,9 +91,8 @@ class Catalogue:
         for row in range(len(self._records)):
             record = self._records[row]
             if isinstance(record, Header):
-                frames, series = record.frames, record.series
-                folder = record.source.folder
-                key = (_identity(record), series.uid, series.number, series.modality, folder)
+                frames = record.frames
+                key = (_identity(record), _series_identity(record), record.source.folder)
                 if (part := parts.get(key)) is None:
                     part = parts[key] = _Part(record._replace(frames=frames[:1]))
                 part.rows.append(row)
@@ -124,7 +128,8 @@ class Catalogue:
             for file in skipped
             if file.damage
         )
-        checked = self._unreadable.mark_damaged(study.series)
+        marked = self._unreadable.mark_damaged(study.series)
+        checked = (self._lone_files.checked(one, entry.uid) for one in marked)
         return replace(
             study,
             series=tuple(self._with_dicomdir_count(one) for one in checked),
@@ -168,6 +173,11 @@ def _identity(header: Header) -> tuple:
     if tags.uid:
         return tags.patient_id, tags.uid
     return tags.patient_id, tags.name_checksum, tags.accession, tags.date, tags.time, tags.study_id
+
+
+def _series_identity(header: Header) -> tuple:
+    study, series = header.study, header.series
+    return study.patient_id, study.uid, series.uid, series.number, series.modality
 
 
 def _by_folder(parts: list[_Part], depth: int = 1) -> Iterator[list[_Part]]:

@@ -103,6 +103,14 @@ class Series:
         """Whether its problem is that images are missing."""
         return self.problem is not None and self.problem.code == Reason.INCOMPLETE
 
+    def lacks(self, frame: Frame) -> bool:
+        """Tell whether a frame lies one step from a slice, at a place where the stack has none."""
+        first = self.frames[0]
+        if not geometry.has_geometry(frame) or not geometry.are_parallel(frame, first):
+            return False
+        depths = geometry.slice_locations([frame, *self.frames], geometry.axes_of([first])[2])
+        return bool(0.8 < np.abs(depths[1:] - depths[0]).min() / (self.step_mm or 1) < 1.2)
+
     def with_damage(self, problem: Message) -> "Series":
         return self if self.problem else replace(self, problem=problem, damaged=True)
 
@@ -120,7 +128,6 @@ def build_series(headers: Sequence[Header]) -> tuple[Series, ...]:
         if number is None or uses[name] > 1:
             name += f"{'' if number is None else '-'}{uses[name]}"
         found += _series_of(group, name)
-    found = [_with_split_off_noted(one, found) for one in found]
     descriptions = {one.description for one in found}
     return tuple(
         replace(one, phase="arterial", phase_evidence=f"described as {one.description!r}")
@@ -128,17 +135,6 @@ def build_series(headers: Sequence[Header]) -> tuple[Series, ...]:
         else one
         for one in found
     )
-
-
-def _with_split_off_noted(series: Series, study: Sequence[Series]) -> Series:
-    """Warn of single images that a damaged identifier may have split off from a series."""
-    for other in study if series.frames and series.slices >= _MIN_STACK else ():
-        same_uid = bool(other.uid) and other.uid == series.uid
-        same_number = other.number is not None and other.number == series.number
-        if other.slices == 1 and (same_uid or same_number) and not other.scout_z_range_mm:
-            text = f"Dropped series {other.id}, which may be a slice with a damaged header."
-            series = replace(series, notes=(*series.notes, Message(Caution.IMAGES_SKIPPED, text)))
-    return series
 
 
 def _series_key(header: Header) -> tuple:
@@ -168,7 +164,6 @@ def _series_of(headers: list[Header], name: str) -> Iterator[Series]:
         return
 
     strays = [f for stack in stacks if all(stack is not other for other in kept) for f in stack]
-    damaged = next((frame for frame in strays if frame.damage), None)
     others = len(frames) - len(slices) + len(strays) + sum(not h.frames for h in headers)
     notes = []
     if others:
@@ -196,7 +191,13 @@ def _series_of(headers: list[Header], name: str) -> Iterator[Series]:
             shares_description=descriptions[own.description] > 1,
         )
         series = replace(series, phase=phase, phase_evidence=evidence, phase_is_named=is_named)
-        yield series.with_damage(damaged.damage_reason) if damaged else series
+        for frame in strays:
+            if frame.damage:
+                series = series.with_damage(frame.damage_reason)
+            elif series.lacks(frame) and not geometry.can_stack(frame, stack[0]):
+                text = f"{frame.source} differs in size or pixel spacing"
+                series = series.with_damage(Message(Reason.GEOMETRY, text))
+        yield series
 
 
 def _is_scout_or_screenshot(frame: Frame) -> bool:
