@@ -44,7 +44,8 @@ class TiffImage:
 
 def scanned_images(file: tifffile.TiffFile) -> list[TiffImage]:
     """Return the scenes in the file's order. A file that is not OME has one: its largest image."""
-    described = _ome_pixels(file) if file.is_ome else []
+    ome = file.ome_metadata
+    described = ElementTree.fromstring(ome).findall(".//{*}Pixels") if ome else []
     images = []
     for series in file.series:
         frame = series.keyframe
@@ -84,10 +85,6 @@ def _is_reduced(image: TiffImage, other: TiffImage) -> bool:
     if image.mpp_xy and other.mpp_xy:
         return math.isclose(image.mpp_xy[0], factor * other.mpp_xy[0], rel_tol=0.02)
     return True
-
-
-def _ome_pixels(file: tifffile.TiffFile) -> list[ElementTree.Element]:
-    return ElementTree.fromstring(file.ome_metadata or "").findall(".//{*}Pixels")
 
 
 def _mpp(frame: Any, pixels: ElementTree.Element | None) -> tuple[float, float] | None:

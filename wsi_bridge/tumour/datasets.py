@@ -137,8 +137,8 @@ def extract_tiles(
             yield _tiles_of_image(dataset, item, px, stains)
 
 
-def training_hashes(dataset: Dataset) -> tuple[set[str], bool]:
-    """Return hashes of a dataset's slides and patients, and whether every item has one.
+def training_hashes(dataset: Dataset) -> set[str]:
+    """Return hashes of a dataset's slides and patients.
 
     A slide is known by its pixels and its TCGA patient. Tiles are known by their slide's name.
     """
@@ -152,7 +152,7 @@ def training_hashes(dataset: Dataset) -> tuple[set[str], bool]:
                 open_slide(item.image, dataset.mpp, scene=item.scene) as slide,
             ):
                 hashes.add(pixel_hash(slide))
-    return hashes | name_hashes(names), all(item.slide for item in dataset.items)
+    return hashes | name_hashes(names)
 
 
 def _tiles_of_image(

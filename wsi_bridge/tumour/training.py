@@ -137,7 +137,6 @@ def train_tumour(
             "The images do not say which slide they come from, so the held-out measures may be "
             "too high. Put each slide's images in a subfolder of their own."
         )
-    seen, all_slides_known = training_hashes(dataset)
     card = Card(
         kind=kind,
         blueprint=encoder.blueprint,
@@ -147,8 +146,8 @@ def train_tumour(
         tile_px=tile_px,
         stain="macenko" if normalised else stain,
         phantom=examples.phantom,
-        seen=tuple(sorted(seen)),
-        all_slides_known=all_slides_known,
+        seen=tuple(sorted(training_hashes(dataset))),
+        all_slides_known=examples.slides_known,
     )
     with seeded(seed):
         module = TumourNetwork(card)

@@ -134,13 +134,10 @@ def private_creator(tag: int) -> int:
 
 
 def looks_like_dicom(start: bytes) -> bool:
-    """Tell a DICOM file, with or without a preamble, by its first 136 bytes."""
-    return start[128:132] == b"DICM" or _starts_with_element(start) or start[:4] == b"DICM"
-
-
-def _starts_with_element(start: bytes) -> bool:
+    """Tell a DICOM file, with or without a preamble, by its magic word or its first element."""
     little = start[:2] in (b"\x02\x00", b"\x08\x00") and start[3:4] == b"\x00"
-    return little or (start[:3] == b"\x00\x08\x00" and start[4:6].isalpha())
+    big = start[:3] == b"\x00\x08\x00" and start[4:6].isalpha()
+    return b"DICM" in (start[:4], start[128:132]) or little or big
 
 
 def parse_fast(start: bytes, tags: frozenset[int], into: Parsed) -> bool:

@@ -203,7 +203,7 @@ def _read(source: Source, parsed: Parsed) -> Header | Skipped:
     if not parsed.pixel_offset and (is_image or not modality):
         return _unreadable(source, parsed, "is cut short or damaged before its pixel data")
     frames = _frames(source, parsed, tags) if modality == "CT" and is_image else ()
-    return Header(source, _shared(_study(tags)), _shared(_series(tags, modality)), frames)
+    return Header(source, interned(_study(tags)), interned(_series(tags, modality)), frames)
 
 
 def _unreadable(source: Source, parsed: Parsed, damage: str) -> Skipped:
@@ -216,7 +216,7 @@ def _unreadable(source: Source, parsed: Parsed, damage: str) -> Skipped:
 
 
 @lru_cache(maxsize=4096, typed=True)
-def _shared(value: _T) -> _T:
+def interned(value: _T) -> _T:
     """Return a recent equal value, so that the files of a series share one copy."""
     return value
 
@@ -312,7 +312,7 @@ def _frames(source: Source, parsed: Parsed, tags: Elements) -> tuple[Frame, ...]
     grey = (tags.unsigned("SamplesPerPixel") or 1) == 1
     if not grey or tags.text("PhotometricInterpretation") == "PALETTE COLOR":
         return ()
-    layout = _shared(_layout(parsed, tags))
+    layout = interned(_layout(parsed, tags))
     damage = _pixel_damage(layout, parsed, tags)
     per_frame = tags.items("PerFrameFunctionalGroupsSequence")
     views = [tags]
@@ -371,14 +371,14 @@ def _frame(
         deflated_from=parsed.deflated_from,
         layout=layout,
         position=tags.numbers("ImagePositionPatient", 3),
-        orientation=_shared(tags.numbers("ImageOrientationPatient", 6)),
-        spacing=_shared(tags.numbers("PixelSpacing", 2)),
+        orientation=interned(tags.numbers("ImageOrientationPatient", 6)),
+        spacing=interned(tags.numbers("PixelSpacing", 2)),
         thickness=thickness if thickness and thickness >= limits.MIN_SPACING_MM else None,
-        rescale=_shared(rescale),
-        image_type=_shared(image_type),
+        rescale=interned(rescale),
+        image_type=interned(image_type),
         kernel=tags.text("ConvolutionKernel"),
         acquisition=tags.unsigned("FrameAcquisitionNumber") or tags.integer("AcquisitionNumber"),
-        pass_index=_shared((tags.unsigned("TemporalPositionIndex"), tags.text("StackID"))),
+        pass_index=interned((tags.unsigned("TemporalPositionIndex"), tags.text("StackID"))),
         instance=tags.integer("InstanceNumber"),
         time=_seconds(moment or tags.text("AcquisitionDateTime")[8:]),
         sop_uid=tags.text("SOPInstanceUID"),

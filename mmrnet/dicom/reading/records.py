@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from mmrnet.dicom.reading.header import (
     PixelFormat,
     SeriesTags,
     StudyTags,
+    interned,
     read_header,
 )
 
@@ -55,19 +55,13 @@ def decode(source: Source, text: bytes) -> Record:
     study, series, frames = plain
     return Header(
         source,
-        _shared_tuple(StudyTags, *study),
-        _shared_tuple(SeriesTags, *series),
+        interned(StudyTags(*study)),
+        interned(SeriesTags(*series)),
         tuple(_frame(source, *frame) for frame in frames),
     )
 
 
-@lru_cache(maxsize=256)
-def _shared_tuple(kind: type, *values: object) -> Any:
-    """Let the files of a series share one copy."""
-    return kind(*values)
-
-
 def _frame(source: Source, number: int, offset: int, start: int, layout: list, *rest: Any) -> Frame:
     values: list[Any] = [tuple(value) if type(value) is list else value for value in rest]
-    shared = _shared_tuple(PixelFormat, *layout[:-1], tuple(layout[-1]))
+    shared = interned(PixelFormat._make([*layout[:-1], tuple(layout[-1])]))
     return Frame(source, number, offset, start, shared, *values)

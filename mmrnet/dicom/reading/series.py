@@ -103,6 +103,20 @@ class Series:
         """Whether its problem is that images are missing."""
         return self.problem is not None and self.problem.code == Reason.INCOMPLETE
 
+    @property
+    def z_positions(self) -> np.ndarray:
+        """Each slice's z position, which rises from foot to head, in mm."""
+        return np.array([frame.position for frame in self.frames])[:, 2]
+
+    @property
+    def instance_numbers(self) -> np.ndarray | None:
+        """The slices' numbers, or None unless they rise or fall along the stack."""
+        if not self.frames or any(frame.instance is None for frame in self.frames):
+            return None
+        numbers = np.array([frame.instance for frame in self.frames])
+        jumps = np.diff(numbers)
+        return numbers if (jumps > 0).all() or (jumps < 0).all() else None
+
     def lacks(self, frame: Frame) -> bool:
         """Tell whether a frame lies one step from a slice, at a place where the stack has none."""
         first = self.frames[0]

@@ -11,9 +11,13 @@ import numpy as np
 
 from mmrnet.dicom.reading import geometry
 from mmrnet.dicom.reading.series import Series, with_stack
-from mmrnet.dicom.selection.extent import ABDOMEN_AND_PELVIS_MM, missing_end, scout_length_mm
+from mmrnet.dicom.selection.extent import (
+    ABDOMEN_AND_PELVIS_MM,
+    TOLERATED_IMAGES,
+    missing_end,
+    scout_length_mm,
+)
 from mmrnet.dicom.selection.joining import match_at_seam
-from mmrnet.dicom.selection.numbering import TOLERATED_IMAGES, instance_numbers
 
 _TOLERATED_FRACTION = 0.02
 _LONGEST_SCAN_MM = 2000
@@ -52,7 +56,7 @@ def _holes(series: Series) -> str | None:
     if series.slices < 2:
         return None
     steps = np.diff(geometry.slice_locations(series.frames, geometry.axes_of(series.frames)[2]))
-    numbers = instance_numbers(series)
+    numbers = series.instance_numbers
     if numbers is None:
         beside = np.pad(steps, 1, mode="edge")
         holes = int(np.sum(steps > 1.5 * np.minimum(beside[:-2], beside[2:])))
@@ -73,7 +77,7 @@ def _holes(series: Series) -> str | None:
 
 def _mixed_passes(series: Series) -> str | None:
     """Describe a stack that is made of the start of one pass and the end of another."""
-    numbers, frames = instance_numbers(series), list(series.frames)
+    numbers, frames = series.instance_numbers, list(series.frames)
     if numbers is None or series.slices < 2:
         return None
     jumps = np.abs(np.diff(numbers))
@@ -122,7 +126,7 @@ def _matches_recorded_size(series: Series) -> bool:
 
 def _unmet_length(series: Series, others: Sequence[Series]) -> str | None:
     """Compare with the recorded scan length, unless the series may be a planned part of it."""
-    stated_mm, numbers = _common_value(series, "scan_length_mm"), instance_numbers(series)
+    stated_mm, numbers = _common_value(series, "scan_length_mm"), series.instance_numbers
     is_shared = any(_common_value(one, "scan_length_mm") == stated_mm for one in others)
     if is_shared or not series.original or numbers is None or numbers.min() > 1:
         return None

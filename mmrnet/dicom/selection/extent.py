@@ -7,17 +7,16 @@ import numpy as np
 
 from mmrnet.dicom.reading.phase_tags import UNDECIDED_PHASES, Phase
 from mmrnet.dicom.reading.series import Series
-from mmrnet.dicom.selection.numbering import absent_before, instance_numbers, numbering_continues
 from mmrnet.dicom.selection.phase_choice import (
     measure_series,
     pause_between,
     phases_differ,
     sampled_slices,
     with_image_evidence,
-    z_positions,
 )
 from mmrnet.dicom.selection.region import SMALL_FIELD_MM, named_regions, regions_of, shows_lung
 
+TOLERATED_IMAGES = 2  # A localiser or two may take numbers, and a lost slice is interpolated.
 ABDOMEN_AND_PELVIS_MM = 350
 _UPPER_ABDOMEN_MM = 160  # No routine scan of the abdomen is shorter.
 _SAME_END_MM = 10  # Reconstructions of one scan end within a thick slice of each other.
@@ -40,7 +39,7 @@ class _End:
 
     def overhang_mm(self, heights: Sequence[float] | np.ndarray) -> float:
         """Return how far the heights go on past this end."""
-        own = z_positions(self.series)
+        own = self.series.z_positions
         return float(np.max(self.side * np.asarray(heights)) - np.max(self.side * own))
 
     def describe(self, distance_mm: float, other: str) -> str:
@@ -78,11 +77,11 @@ def missing_end(
 def scout_length_mm(series: Series, study: Sequence[Series]) -> float:
     """Return the length of the scouts that a series lies on, or 0."""
     ends = [mm for one in study if _shares_positions(series, one) for mm in one.scout_z_range_mm]
-    return float(np.ptp([*ends, *z_positions(series)])) if ends else 0
+    return float(np.ptp([*ends, *series.z_positions])) if ends else 0
 
 
 def _heights(series: Series) -> np.ndarray:
-    return z_positions(series) if series.plane == "axial" else np.array(series.scout_z_range_mm)
+    return series.z_positions if series.plane == "axial" else np.array(series.scout_z_range_mm)
 
 
 def _shares_positions(series: Series, other: Series) -> bool:
@@ -92,22 +91,33 @@ def _shares_positions(series: Series, other: Series) -> bool:
     """
     if series.frame_of_reference == other.frame_of_reference:
         return True
-    own, heights = z_positions(series), _heights(other)
+    own, heights = series.z_positions, _heights(other)
     return bool(len(heights)) and any(abs(end(own) - end(heights)) < 1 for end in (min, max))
 
 
 def _end(series: Series, parts: Sequence[Series], others: Sequence[Series], side: int) -> _End:
-    part = max(parts, key=lambda one: np.max(side * z_positions(one)))
+    part = max(parts, key=lambda one: np.max(side * one.z_positions))
     rest = [*others, *(one for one in parts if one is not part)]
-    numbers = instance_numbers(part)
-    is_start = numbers is not None and numbers.argmin() == np.argmax(side * z_positions(part))
+    numbers = part.instance_numbers
+    is_start = numbers is not None and numbers.argmin() == np.argmax(side * part.z_positions)
+    passes = (one.instance_numbers for one in rest if one.uid == part.uid)
+    firsts = [found.min() for found in passes if found is not None]
     return _End(
         series=series,
         side=side,
         is_start=bool(is_start),
-        absent=absent_before(part, rest) if is_start else 0,
-        is_followed=not is_start and numbering_continues(part, rest),
+        absent=_absent_before(part, rest) if is_start else 0,
+        is_followed=not is_start and numbers is not None and numbers.max() + 1 in firsts,
     )
+
+
+def _absent_before(series: Series, others: Sequence[Series]) -> int:
+    """Count the numbers before the first, back to 1 or to the last of another stack."""
+    if (numbers := series.instance_numbers) is None:
+        return 0
+    lasts = [found.max() for one in others if (found := one.instance_numbers) is not None]
+    absent = numbers.min() - 1 - max((last for last in lasts if last < numbers.min()), default=0)
+    return int(absent) if absent > TOLERATED_IMAGES else 0
 
 
 def _ends_together(end: _End, other: Series) -> bool:
@@ -128,7 +138,7 @@ def _late_start(end: _End, others: Sequence[Series]) -> str | None:
     if not end.absent:
         return None
     if any(
-        one.plane == "axial" and _ends_together(end, one) and not absent_before(one, ())
+        one.plane == "axial" and _ends_together(end, one) and not _absent_before(one, ())
         for one in others
     ):
         return None  # The scans were planned to begin here, and a pass was not exported.
@@ -149,7 +159,7 @@ def _short_of_other_part(end: _End, opposite: _End, others: Sequence[Series]) ->
     made = series.description, series.kernel, series.thickness_mm, series.plane
     for other in others if series.description and series.phase_is_named else ():
         if (other.description, other.kernel, other.thickness_mm, other.plane) == made:
-            gap_mm = end.overhang_mm(z_positions(other)) - np.ptp(z_positions(other))
+            gap_mm = end.overhang_mm(other.z_positions) - np.ptp(other.z_positions)
             if max(_SAME_END_MM, 3 * (series.step_mm or 0)) < gap_mm < _UPPER_ABDOMEN_MM:
                 return (
                     f"{gap_mm:.0f} mm are missing between it and series {other.id}, its other part"
@@ -190,7 +200,7 @@ def _overhang_of_stack(end: _End, other: Series, others: Sequence[Series]) -> fl
     series = end.series
     least_mm = max(_SAME_END_MM, 2 * (series.step_mm or 0), other.thickness_mm or 0)
     if other.plane == "axial":
-        distance_mm = end.overhang_mm(z_positions(other))
+        distance_mm = end.overhang_mm(other.z_positions)
         if distance_mm <= least_mm:
             return 0
         if _are_one_scan(series, other):
@@ -208,7 +218,7 @@ def _overhang_of_stack(end: _End, other: Series, others: Sequence[Series]) -> fl
         return 0
     # A reformat that names no phase may have been made from any longer series.
     has_other_source = any(
-        one.plane == "axial" and end.overhang_mm(z_positions(one)) > least_mm for one in others
+        one.plane == "axial" and end.overhang_mm(one.z_positions) > least_mm for one in others
     )
     if not _are_one_scan(series, other) and (
         has_other_source or other.phase not in UNDECIDED_PHASES
@@ -245,12 +255,12 @@ def _goes_on_elsewhere(end: _End, opposite: _End, other: Series) -> bool:
     series = end.series
     if other.plane == "axial":
         regions = regions_of(other)
-        is_apart = opposite.overhang_mm(z_positions(other)) < -series.coverage_mm
+        is_apart = opposite.overhang_mm(other.z_positions) < -series.coverage_mm
         if "abdomen" not in regions and (regions or is_apart):
             return True
     if end.side < 0 or end.absent:
         return False
-    top = sampled_slices(series, z_positions(series) == z_positions(series).max())
+    top = sampled_slices(series, series.z_positions == series.z_positions.max())
     return "chest" in named_regions(other) or any(shows_lung(hu, series) for hu in top)
 
 
@@ -260,7 +270,7 @@ def _ends_in_liver(series: Series) -> bool:
 
     if series.coverage_mm >= _UPPER_ABDOMEN_MM or series.field_mm < SMALL_FIELD_MM:
         return False
-    heights = z_positions(series)
+    heights = series.z_positions
     tops, bottoms = (sampled_slices(series, heights == end(heights)) for end in (max, min))
     if not bottoms or not any(shows_lung(hu, series) for hu in tops):
         return False

@@ -185,7 +185,7 @@ def _with_phase_of_same_scan(series: Series, others: Sequence[Series]) -> Series
 
 def _measure_all(candidates: Sequence[Series]) -> tuple[dict[str, Enhancement], set[str]]:
     """Measure each series, and return the ids of those measured over one stretch of the body."""
-    heights = {one.id: z_positions(one) for one in candidates}
+    heights = {one.id: one.z_positions for one in candidates}
     low, high = -np.inf, np.inf
     comparable = set()
     for one in sorted(candidates, key=lambda one: -one.coverage_mm):
@@ -206,11 +206,6 @@ def measure_series(series: Series, inside: np.ndarray | None) -> Enhancement:
     """Measure the enhancement of a series, or of its slices that are marked `inside`."""
     steps = axes_of(series.frames)[1::-1] * np.array(series.frames[0].spacing)[:, None]
     return measure(sampled_slices(series, inside), steps @ LPS_TO_RAS[:3, :3])
-
-
-def z_positions(series: Series) -> np.ndarray:
-    """Return each slice's z position, which rises from foot to head, in mm."""
-    return np.array([frame.position for frame in series.frames])[:, 2]
 
 
 def sampled_slices(series: Series, inside: np.ndarray | None = None) -> list[np.ndarray]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mmrnet.dicom.reading.phase_tags import plain_words
 from mmrnet.dicom.reading.series import Series
-from mmrnet.dicom.selection.phase_choice import sampled_slices, z_positions
+from mmrnet.dicom.selection.phase_choice import sampled_slices
 
 Region = Literal["abdomen", "chest"]
 
@@ -35,7 +35,7 @@ def outside_region(candidates: Sequence[Series], wanted: Region) -> set[str]:
 
     Descriptions often name a protocol, so a series that spans the wanted one is never among them.
     """
-    spans = {one.id: np.quantile(z_positions(one), [0, 1]) for one in candidates if one.frames}
+    spans = {one.id: np.quantile(one.z_positions, [0, 1]) for one in candidates if one.frames}
 
     def covers(one: str, other: str) -> bool:
         shared = min(spans[one][1], spans[other][1]) - max(spans[one][0], spans[other][0])

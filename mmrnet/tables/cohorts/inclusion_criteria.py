@@ -53,24 +53,23 @@ class Condition:
 
     def holds(self, cells: pd.Series) -> list[bool]:
         """Test each cell. A blank one is neither less nor greater, and differs from any value."""
-        if self.relation not in _ORDERS:
-            wanted = set(map(value_key, self.value.split("|")))
-            return [(value_key(cell) in wanted) == (self.relation == "=") for cell in cells]
         return list(map(all, self._at_each_end(cells)))
 
     def objections(self, cells: pd.Series) -> dict[int, Objection]:
         """Return an objection under the index of each cell that fails."""
-        holds = self.holds(cells)
-        may_hold = map(any, self._at_each_end(cells)) if self.relation in _ORDERS else holds
-        return {
-            row: Objection(Kind.FILTERED, f"{cell or 'a blank'!r} {verb} not meet {self}")
-            for (row, cell), does, may in zip(cells.items(), holds, may_hold, strict=True)
-            for verb in ["may or may" if may else "does"]
-            if not does
-        }
+        found = {}
+        for (row, cell), ends in zip(cells.items(), self._at_each_end(cells), strict=True):
+            if not all(ends):
+                verb = "may or may" if any(ends) else "does"
+                reason = f"{cell or 'a blank'!r} {verb} not meet {self}"
+                found[row] = Objection(Kind.FILTERED, reason)
+        return found
 
     def _at_each_end(self, cells: pd.Series) -> list[list[bool]]:
         """Compare the least and the most that each cell, such as `>100`, can mean."""
+        if self.relation not in _ORDERS:
+            wanted = set(map(value_key, self.value.split("|")))
+            return [[(value_key(cell) in wanted) == (self.relation == "=")] for cell in cells]
         bound, compare = self._bound(), _ORDERS[self.relation]
         ends = parse_ranges(cells) if isinstance(bound, float) else [parse_dates(cells)]
         return [

@@ -163,8 +163,11 @@ def map_labels(
         own = target_of(header, named.split("|"))
         target = target or (positive if "|" in named and own in ("", MMR, MSI) else own)
     groups = _group(column, explained=positive is not None or classes is not None)
-    if not positive:
-        _refuse_two_way(column, groups)
+    if not positive and _is_plain(groups) and _header_vocabulary(header) is None:
+        raise TableError(
+            f"{_where(column)}: under this header, {_spellings(groups)} could mean either class. "
+            "Name the value of the positive class (such as dMMR) with --positive VALUE."
+        )
     target = target or _target(header, column.unique().tolist())
     if classes is None:
         usual = _Meaning(next(iter(groups)).subject, True)
@@ -330,14 +333,6 @@ def _header_vocabulary(header: str) -> _Vocabulary | None:
 
 def _is_plain(groups: _Groups) -> bool:
     return all(meaning in (_YES, _YES.opposite()) for meaning in groups)
-
-
-def _refuse_two_way(column: pd.Series, groups: _Groups) -> None:
-    if _is_plain(groups) and _header_vocabulary(str(column.name)) is None:
-        raise TableError(
-            f"{_where(column)}: under this header, {_spellings(groups)} could mean either class. "
-            "Name the value of the positive class (such as dMMR) with --positive VALUE."
-        )
 
 
 def _named(column: pd.Series, groups: _Groups, positive: str) -> _Meaning:

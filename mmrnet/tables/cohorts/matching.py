@@ -92,8 +92,8 @@ class Matcher:
             checked = personal and not shared and (study_ids.export, PATIENT_ID) in found.reliable
             if not hits:
                 matches.append(self._unmatched(study_ids, shared=shared))
-            elif objection := self._contradiction(study_ids, hits, check_patient_id=checked):
-                matches.append(Match(patient_id=study_ids.patient_id, objection=objection))
+            elif reason := self._contradiction(study_ids, hits, check_patient_id=checked):
+                matches.append(_ambiguous(study_ids.patient_id, reason))
             else:
                 matches.append(self._at_site(study_ids, hits, personal))
         matches = self._named_studies(self._one_export_each(matches, studies), studies)
@@ -131,18 +131,16 @@ class Matcher:
         claims = defaultdict(set)
         for match, study_ids in zip(matches, studies, strict=True):
             claims[claimed(match)].add(study_ids.site or study_ids.export)
-        checked = []
-        for match in matches:
-            if match.rows and len(sites := claims[claimed(match)]) > 1:
-                reason = (
-                    f"this id has images from {listed(sorted(sites))}, and the table does not say "
-                    "which it means; add a 'site' column, or give one hospital's folders the same "
-                    "SITE="
-                )
-                objection = Objection(Kind.AMBIGUOUS, reason)
-                match = Match(patient_id=match.patient_id, objection=objection)
-            checked.append(match)
-        return checked
+        reason = (
+            "this id has images from {}, and the table does not say which it means; add a 'site' "
+            "column, or give one hospital's folders the same SITE="
+        )
+        return [
+            _ambiguous(match.patient_id, reason.format(listed(sorted(sites))))
+            if match.rows and len(sites := claims[claimed(match)]) > 1
+            else match
+            for match in matches
+        ]
 
     def _named_studies(self, matches: list[Match], studies: Sequence[StudyIds]) -> list[Match]:
         """Where the table's accession numbers are those of the images, refuse any other study."""
@@ -173,9 +171,7 @@ class Matcher:
         objection = Objection(Kind.AMBIGUOUS if shared else Kind.NO_ROW, reason)
         return Match(patient_id=study_ids.patient_id, lacks_zeros=bool(near), objection=objection)
 
-    def _contradiction(
-        self, study_ids: StudyIds, hits: IdHits, check_patient_id: bool
-    ) -> Objection | None:
+    def _contradiction(self, study_ids: StudyIds, hits: IdHits, check_patient_id: bool) -> str:
         is_stranger = (
             check_patient_id
             and PATIENT_ID not in hits
@@ -183,10 +179,8 @@ class Matcher:
             and self._any_zeros.whole(study_ids.patient_id) not in hits.values()
         )
         claims = {PATIENT_ID: study_ids.patient_id, **hits} if is_stranger else hits
-        if len(set(claims.values())) > 1:
-            said = (f"the {_source_name(source)} says {id_!r}" for source, id_ in claims.items())
-            return Objection(Kind.AMBIGUOUS, " but ".join(dict.fromkeys(said)))
-        return None
+        said = (f"the {_source_name(source)} says {id_!r}" for source, id_ in claims.items())
+        return " but ".join(dict.fromkeys(said)) if len(set(claims.values())) > 1 else ""
 
     def _at_site(self, study_ids: StudyIds, hits: IdHits, personal: bool) -> Match:
         source, id_ = next(iter(hits.items()))
@@ -204,7 +198,7 @@ class Matcher:
         owners = sorted({self.patients[row] for row in rows} - {""})
         if len(owners) > 1:
             reason = f"the table gives {id_!r} to several patients: {listed(owners)}"
-            return Match(patient_id=owners[0], objection=Objection(Kind.AMBIGUOUS, reason))
+            return _ambiguous(owners[0], reason)
         if not owners:
             objection = Objection(Kind.NO_ID, f"row {rows[0]} names no patient")
             return Match(patient_id=id_, rows=tuple(rows), objection=objection)
@@ -217,6 +211,10 @@ class Matcher:
             by=_source_name(source),
             is_named=ACCESSION in hits,
         )
+
+
+def _ambiguous(patient_id: str, reason: str) -> Match:
+    return Match(patient_id=patient_id, objection=Objection(Kind.AMBIGUOUS, reason))
 
 
 def _source_name(source: str) -> str:
@@ -244,8 +242,6 @@ def _one_person_each(
             people[match.rows].add(id_key(study_ids.patient_id))
     reason = "the images under this name bear several PatientIDs; put each patient in one folder"
     return [
-        Match(patient_id=match.patient_id, objection=Objection(Kind.AMBIGUOUS, reason))
-        if len(people[match.rows]) > 1
-        else match
+        _ambiguous(match.patient_id, reason) if len(people[match.rows]) > 1 else match
         for match in matches
     ]
