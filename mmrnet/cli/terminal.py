@@ -64,9 +64,8 @@ def progress_display() -> Iterator[Callable[[str, int, int], None]]:
         if first:
             tasks[stage] = display.add_task(stage, total=total, completed=done)
         display.update(tasks[stage], completed=done, total=total)
-        if not console.is_terminal and (
-            first or time.monotonic() > logged_at + LOG_PROGRESS_EVERY_S
-        ):
+        is_due = first or time.monotonic() > logged_at + LOG_PROGRESS_EVERY_S
+        if is_due and not console.is_terminal:
             left_s = display.tasks[tasks[stage]].time_remaining
             left = f", {timedelta(seconds=left_s)} left" if left_s else ""
             typer.echo(f"{stage}: {done} of {total}{left}", err=True)

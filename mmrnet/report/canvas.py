@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -17,6 +18,7 @@ WIDTH_IN = 7.0
 GREY = "#777777"
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
+GUIDE: dict[str, Any] = {"color": GREY, "linestyle": ":", "linewidth": 0.8}  # A reference line.
 
 _PANEL_IN = 2.7
 _LINE_IN = 0.17

@@ -56,6 +56,9 @@ class Table:
     rows: Sequence[Sequence[Cell]]
     note: str = ""
 
+    def __bool__(self) -> bool:
+        return bool(self.rows)
+
 
 def estimate(figure: Mapping[str, Any] | None, style: Any = "fixed") -> Number:
     """Return a `{value, low, high}` of the metrics as a cell."""

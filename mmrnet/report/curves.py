@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mmrnet.report.canvas import GREY, legend_below, panels, shortened
+from mmrnet.report.canvas import GREY, GUIDE, legend_below, panels, shortened
 from mmrnet.report.cells import Number, leading_auc
-from mmrnet.report.tables import Metrics, cohort_name
+from mmrnet.report.tables import Metrics, class_names, cohort_name, cohorts_with
 from mmrnet.stats import roc_counts
 from mmrnet.tables import Predictions
 
@@ -39,7 +39,7 @@ def _draw_roc(axes: Axes, labels: np.ndarray, scores: np.ndarray, name: str) -> 
 
 
 def _frame_roc(axes: Axes) -> None:
-    axes.plot([0, 1], [0, 1], color=GREY, linestyle=":", linewidth=0.8)
+    axes.plot([0, 1], [0, 1], **GUIDE)
     axes.set(xlim=_UNIT, ylim=_UNIT, xlabel="1 − specificity", ylabel="Sensitivity")
 
 
@@ -52,10 +52,8 @@ def discrimination(predictions: Predictions, metrics: Metrics) -> Figure | None:
         name = shortened(name)
         colour = _draw_roc(roc, labels, scores, f"{name}: AUC {leading_auc(cohort['auc'])}")
         if cohort["thresholds"]:
-            specificity, sensitivity = (
-                cohort[one]["value"] for one in ("specificity", "sensitivity")
-            )
-            roc.plot(1 - specificity, sensitivity, "o", color=colour)
+            point = 1 - cohort["specificity"]["value"], cohort["sensitivity"]["value"]
+            roc.plot(*point, "o", color=colour)
         _, tp, fp = roc_counts(labels, scores)
         x, y = (_thinned(one, MAX_CURVE_POINTS) for one in (tp / tp[-1], tp / (tp + fp)))
         average = Number(cohort["average_precision"]["value"])
@@ -97,7 +95,7 @@ def dots(predictions: Predictions, metrics: Metrics) -> Figure | None:
     if not cohorts:
         return None
     figure, all_axes = panels(len(cohorts))
-    classes = [shortened(metrics["classes"][side]) for side in ("negative", "positive")]
+    classes = [shortened(name) for name in class_names(metrics)]
     rng = np.random.default_rng(0)
     for axes, (name, cohort, labels, scores) in zip(all_axes, cohorts, strict=True):
         for label in (0, 1):
@@ -114,14 +112,13 @@ def dots(predictions: Predictions, metrics: Metrics) -> Figure | None:
 
 
 def reliability(metrics: Metrics) -> Figure | None:
-    cohorts = {
-        name: one["calibration"] for name, one in metrics["cohorts"].items() if one["calibration"]
-    }
+    cohorts = cohorts_with("calibration", metrics)
     if not cohorts:
         return None
     figure, (curve, benefit) = panels(2, legend_rows=len(cohorts) + 1)
+    top = 0.02
     for name, one in cohorts.items():
-        label = shortened(cohort_name(name, metrics))
+        label = shortened(name)
         predicted = [part["predicted"] for part in one["curve"]]
         observed, low, high = np.array([[*part["observed"].values()] for part in one["curve"]]).T
         colour = curve.plot(predicted, observed, "o-", markersize=4, label=label)[0].get_color()
@@ -129,23 +126,12 @@ def reliability(metrics: Metrics) -> Figure | None:
         net = one["net_benefit"]
         benefit.plot(net["threshold"], net["model"], color=colour, label=label)
         benefit.plot(net["threshold"], net["all"], color=colour, linestyle="--", linewidth=0.8)
-    curve.plot(
-        [0, 1], [0, 1], color=GREY, linestyle=":", linewidth=0.8, label="perfect calibration"
-    )
+        top = max(top, *net["all"], *net["model"])
+    curve.plot([0, 1], [0, 1], **GUIDE, label="perfect calibration")
     curve.set(xlim=_UNIT, ylim=_UNIT, xlabel="Predicted probability", ylabel="Observed share")
-    benefit.plot(
-        [], [], color=GREY, linestyle="--", linewidth=0.8, label="calling everyone positive"
-    )
+    benefit.plot([], [], "--", color=GREY, linewidth=0.8, label="calling everyone positive")
     benefit.axhline(0, color="black", linewidth=0.8)
-    top = max(
-        0.02,
-        *(max(one["net_benefit"]["all"] + one["net_benefit"]["model"]) for one in cohorts.values()),
-    )
-    benefit.set(
-        xlim=(0, 1),
-        ylim=(-top / 4, top * 1.1),
-        xlabel="Threshold probability",
-        ylabel="Net benefit",
-    )
+    benefit.set(xlim=(0, 1), ylim=(-top / 4, top * 1.1))
+    benefit.set(xlabel="Threshold probability", ylabel="Net benefit")
     legend_below(curve, benefit)
     return figure

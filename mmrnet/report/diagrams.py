@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from mmrnet.report.canvas import COLOURS, GREY, WIDTH_IN, legend_below, panels, shortened
+from mmrnet.report.canvas import COLOURS, GREY, GUIDE, WIDTH_IN, legend_below, panels, shortened
 from mmrnet.report.cells import UNDEFINED, leading_auc, p_value
 from mmrnet.report.facts import RunFacts
-from mmrnet.report.tables import Metrics, cohort_name, why_no_auc
+from mmrnet.report.tables import Metrics, class_names, cohort_name, why_no_auc
 
 ROW_IN = 0.19
 FOREST_ROWS = 42  # What fits on a printed page.
@@ -51,9 +51,7 @@ def flow(metrics: Metrics) -> Figure:
     for index, (name, one) in enumerate(cohorts.items()):
         row, column = divmod(index, across)
         x, y = (column + 0.5) * WIDTH_IN / across, fork_in + 1.2 * row
-        sides = zip(
-            one["n"], (metrics["classes"][s] for s in ("negative", "positive")), strict=True
-        )
+        sides = zip(one["n"], class_names(metrics), strict=True)
         lines = [f"{shortened(name, 16)}: {sum(one['n']):,}"]
         lines += [f"{count:,} {shortened(side, 14)}" for count, side in sides]
         if failed := metrics["cohorts"].get(name, {}).get("refused"):
@@ -92,7 +90,7 @@ def _forest(rows: list[_ForestRow]) -> Figure:
     axes = figure.add_axes((0.41, 0.45 / height_in, 0.33, ROW_IN * len(rows) / height_in))
     axes.set(xlim=(0, 1.02), ylim=(len(rows) - 0.5, -0.5), yticks=[], xlabel="AUC")
     axes.spines["left"].set_visible(False)
-    axes.axvline(0.5, color=GREY, linestyle=":", linewidth=0.8)
+    axes.axvline(0.5, **GUIDE)
     sheet.text(2.7, 0.2, "Positive / all", ha="right", va="center", weight="bold")
     sheet.text(5.35, 0.2, "AUC (95% interval)", va="center", weight="bold")
     for index, (name, one, remark, is_level) in enumerate(rows):
@@ -123,9 +121,8 @@ def matrix(metrics: Metrics) -> Figure | None:
     axes.imshow(areas, cmap="Blues", vmin=0.5, vmax=1, aspect="auto", interpolation="nearest")
     for (row, column), area in np.ndenumerate(areas):
         text = UNDEFINED if np.isnan(area) else f"{area:.2f}"
-        axes.text(
-            column, row, text, ha="center", va="center", color="white" if area > 0.8 else "black"
-        )
+        colour = "white" if area > 0.8 else "black"
+        axes.text(column, row, text, ha="center", va="center", color=colour)
     names = [shortened(cohort_name(name, metrics), 18) for name in columns]
     axes.set_xticks(range(len(columns)), names, rotation=30, ha="right")
     axes.set_yticks(range(len(scores)), [shortened(score) for score in scores])
@@ -143,9 +140,8 @@ def training(facts: RunFacts) -> Figure | None:
             for number, epochs in enumerate(folds):
                 losses, label = [epoch[part] for epoch in epochs], None if number else view
                 marks = "o-" if len(losses) < 4 else "-"
-                axes.plot(
-                    range(1, len(losses) + 1), losses, marks, color=colour, linewidth=1, label=label
-                )
+                numbers = range(1, len(losses) + 1)
+                axes.plot(numbers, losses, marks, color=colour, linewidth=1, label=label)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         title = "Training patients" if part == "training" else "Held-out patients"
         axes.set(title=title, xlabel="Epoch", ylabel="Class-balanced cross-entropy")

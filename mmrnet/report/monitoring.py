@@ -9,7 +9,7 @@ from mmrnet.codes import Caution
 from mmrnet.report import prose, tables, trends
 from mmrnet.report.canvas import house_style
 from mmrnet.report.cells import Cell, Number, Table, p_value, percent
-from mmrnet.report.sections import Part, Picture, roc_picture, with_content
+from mmrnet.report.sections import Part, Picture, roc_picture
 from mmrnet.report.tables import Metrics
 from mmrnet.report.writing import publish
 from mmrnet.stats.audit import finding
@@ -37,6 +37,7 @@ _ACCURACY_METHODS = (
 )
 
 
+@house_style()
 def render_monitoring(
     models: Mapping[str, Metrics],
     predictions: Mapping[str, Predictions],
@@ -54,24 +55,16 @@ def render_monitoring(
         "exclusions": {},
         "notes": [],
     }
-    with house_style():
-        content: dict[str, list[Part]] = {}
-        for number, (id_, model) in enumerate(models.items(), 1):
-            own = {"volume": _volume(model), "drift": _drift(model)}
-            if id_ in predictions:
-                own["prospective accuracy"] = _accuracy(predictions[id_], model)
-            for subject, parts in own.items():
-                content[f"Model {id_}: {subject}"] = [_numbered(one, number) for one in parts]
-        content["Methods"] = [_METHODS * bool(models), _ACCURACY_METHODS * bool(predictions)]
-        publish(
-            metrics,
-            with_content(content),
-            folder,
-            title=_TITLE,
-            kind="models",
-            extra_sheets=[_models(models)],
-            overwrite=overwrite,
-        )
+    content: dict[str, list[Part]] = {}
+    for number, (id_, model) in enumerate(models.items(), 1):
+        own = {"volume": _volume(model), "drift": _drift(model)}
+        if id_ in predictions:
+            own["prospective accuracy"] = _accuracy(predictions[id_], model)
+        for subject, parts in own.items():
+            content[f"Model {id_}: {subject}"] = [_numbered(one, number) for one in parts]
+    content["Methods"] = [_METHODS * bool(models), _ACCURACY_METHODS * bool(predictions)]
+    sheet = _models(models)
+    publish(metrics, content, folder, title=_TITLE, kind="models", sheet=sheet, overwrite=overwrite)
 
 
 def _numbered(part: Part, number: int) -> Part:
@@ -199,14 +192,11 @@ def _scores(model: Metrics) -> Table:
 
 
 def _scanners(model: Metrics) -> Table:
-    rows: list[list[Cell]] = [
-        [
-            *(name, sum(mix["counts"].values()), percent(mix["new"])),
-            Number(mix["shift"], style="percent"),
-        ]
-        for name, one in _periods(model).items()
-        if (mix := one["acquisition"]["scanner"])["new"]
-    ]
+    rows: list[list[Cell]] = []
+    for name, one in _periods(model).items():
+        if (mix := one["acquisition"]["scanner"])["new"]:
+            shift = Number(mix["shift"], style="percent")
+            rows.append([name, sum(mix["counts"].values()), percent(mix["new"]), shift])
     headers = ["Month", "Studies with a known scanner", "From new scanners", "Shift in the mix"]
     note = (
         "The shift is the share of the studies that would have had to come from other scanners to "

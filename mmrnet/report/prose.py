@@ -102,10 +102,8 @@ def _cohort(name: str, cohort: Metrics, metrics: Metrics) -> Iterator[str]:
     if undecided := sum(counts["indeterminate"] for counts in cohort["calls"].values()):
         yield f"The model makes no call for {undecided:,}." if figures else "There is no cut-off."
     if inside := cohort["in_domain"]:
-        without = (
-            "" if inside["note"] else f"; without them the AUC is {leading_auc(inside['auc'])}"
-        )
-        yield f"These figures include {cohort['out_of_domain']:,} outside its domain{without}."
+        others = "" if inside["note"] else f"; without them the AUC is {leading_auc(inside['auc'])}"
+        yield f"These figures include {cohort['out_of_domain']:,} outside its domain{others}."
     for column, test in cohort["heterogeneity"].items():
         if test["p"] is not None and test["p_holm"] < SIGNIFICANT:
             yield f"The AUC differs by {column} (Holm's p: {p_value(test['p_holm'])})."

@@ -1,6 +1,6 @@
 """The order of the report's tables, figures and paragraphs. A new one is listed here."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from matplotlib.figure import Figure
@@ -20,19 +20,22 @@ class Picture:
     caption: str
     figure: Figure | None
 
+    def __bool__(self) -> bool:
+        return self.figure is not None
+
 
 Part = str | Table | Picture
 
 
 def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dict[str, list[Part]]:
-    """Return the parts under each heading."""
+    """Return the parts under each heading. Empty ones are left out of the report."""
     double = tables.double_threshold(metrics)
     card = [list(row) for row in facts.card.items()]
-    everything: dict[str, Iterable[Part]] = {
+    return {
         "Accuracy": [
             roc_picture(predictions, metrics),
             tables.accuracy(metrics),
-            prose.cut_off_source(metrics, facts) if double.rows else "",
+            prose.cut_off_source(metrics, facts) if double else "",
             tables.in_domain(metrics),
             tables.calls(metrics),
             Picture(
@@ -44,7 +47,7 @@ def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dic
             tables.prevalence(metrics),
         ],
         "Double threshold": [prose.band_source(metrics, facts), double, *prose.guarantees(metrics)]
-        if double.rows
+        if double
         else [],
         "Calibration and clinical use": [
             ""
@@ -66,7 +69,7 @@ def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dic
             tables.subgroups(metrics),
             tables.heterogeneity(metrics),
         ],
-        "Comparisons": _comparisons(predictions, metrics),
+        "Comparisons": list(_comparisons(predictions, metrics)),
         "Patients": [
             Picture("flow", "The flow of patients.", diagrams.flow(metrics)),
             *tables.characteristics(metrics),
@@ -87,18 +90,11 @@ def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dic
             prose.CHECKLIST,
         ],
     }
-    return with_content(everything)
 
 
 def roc_picture(predictions: Predictions, metrics: Metrics) -> Picture:
     caption = "ROC and precision-recall curves. A dot marks any cut-off, a dotted line chance."
     return Picture("roc", caption, curves.discrimination(predictions, metrics))
-
-
-def with_content(everything: Mapping[str, Iterable[Part]]) -> dict[str, list[Part]]:
-    """Leave out empty parts, and sections without any other."""
-    kept = {title: list(filter(_has_content, parts)) for title, parts in everything.items()}
-    return {title: parts for title, parts in kept.items() if parts}
 
 
 def _comparisons(predictions: Predictions, metrics: Metrics) -> Iterator[Part]:
@@ -111,9 +107,3 @@ def _comparisons(predictions: Predictions, metrics: Metrics) -> Iterator[Part]:
         yield Picture(kind, f"ROC curves of {what}.", figure)
         yield from tables.side_by_side(metrics, kind)
     yield Picture("matrix", "The AUC of each model in each test cohort.", diagrams.matrix(metrics))
-
-
-def _has_content(part: Part) -> bool:
-    if isinstance(part, Picture):
-        return part.figure is not None
-    return bool(part.rows if isinstance(part, Table) else part)

@@ -44,6 +44,16 @@ def _cohorts(metrics: Metrics) -> Iterator[tuple[str, Metrics]]:
     return ((cohort_name(name, metrics), cohort) for name, cohort in metrics["cohorts"].items())
 
 
+def cohorts_with(key: str, metrics: Metrics) -> dict[str, Metrics]:
+    """Return one part of each cohort's figures, for the cohorts that have it."""
+    return {name: cohort[key] for name, cohort in _cohorts(metrics) if cohort[key]}
+
+
+def class_names(metrics: Metrics) -> tuple[str, str]:
+    """Return the names of the labels 0 and 1."""
+    return metrics["classes"]["negative"], metrics["classes"]["positive"]
+
+
 def _source(rule: Metrics) -> str:
     return _SOURCES[rule["source"]] + ": optimistic" * rule["optimistic"]
 
@@ -79,7 +89,7 @@ def accuracy(metrics: Metrics) -> Table:
     )
     note = (safe if any_safe else "The AUC has DeLong's interval. ") + (
         "A score at or above the cut-off is positive; every scored patient is counted here."
-        if any(one["thresholds"] for _, one in _cohorts(metrics))
+        if cohorts_with("thresholds", metrics)
         else "There is no cut-off, so there are no figures that depend on one."
     )
     return _by_column("Accuracy", "Accuracy, with 95% intervals", columns, note)
@@ -104,9 +114,8 @@ def audit(metrics: Metrics) -> Table:
         for one in metrics["audit"]
     ]
     note = "Facts are cross-validated over all patients, and numbers are cut into six bins."
-    return Table(
-        "Audit", "Checks for shortcuts and leaks", ["Check", "Flagged", "Finding"], rows, note
-    )
+    headers = ["Check", "Flagged", "Finding"]
+    return Table("Audit", "Checks for shortcuts and leaks", headers, rows, note)
 
 
 def calls(metrics: Metrics) -> Table:
@@ -143,15 +152,10 @@ def double_threshold(metrics: Metrics) -> Table:
         sources.append(f"{name}: {_source(whole).lower()}")
         for level, one in {"": whole, **whole["levels"]}.items():
             figures = ("decided", "sensitivity", "specificity", "positives_ruled_out")
-            rows.append(
-                [
-                    f"{name}, {level}" if level else name,
-                    one["n"],
-                    *(cut_off([band[end] for band in one["bands"]]) for end in (0, 1)),
-                    one["uncertain"],
-                    *(percent(one[figure]) for figure in figures),
-                ]
-            )
+            shares = [percent(one[figure]) for figure in figures]
+            ends = [cut_off([band[end] for band in one["bands"]]) for end in (0, 1)]
+            group = f"{name}, {level}" if level else name
+            rows.append([group, one["n"], *ends, one["uncertain"], *shares])
     headers = [
         *("Patients", "n", "Lower cut-off", "Upper cut-off", "Uncertain", "Screening rate"),
         *("Sensitivity, decided", "Specificity, decided", "All positives ruled out"),
@@ -165,17 +169,10 @@ def double_threshold(metrics: Metrics) -> Table:
 
 
 def calibration(metrics: Metrics) -> Table:
-    rows: list[list[Cell]] = [
-        [
-            name,
-            estimate(one["slope"]),
-            estimate(one["intercept"]),
-            Number(one["brier"]),
-            Number(one["brier_of_prevalence"]),
-        ]
-        for name, cohort in _cohorts(metrics)
-        if (one := cohort["calibration"])
-    ]
+    rows: list[list[Cell]] = []
+    for name, one in cohorts_with("calibration", metrics).items():
+        scores = Number(one["brier"]), Number(one["brier_of_prevalence"])
+        rows.append([name, estimate(one["slope"]), estimate(one["intercept"]), *scores])
     headers = ["Cohort", "Slope", "Intercept", "Brier score", "Brier score of the prevalence"]
     note = (
         "Ideal values are a slope of 1, an intercept of 0 and a low Brier score. The slope is "
@@ -223,16 +220,14 @@ def heterogeneity(metrics: Metrics) -> Table:
 def side_by_side(metrics: Metrics, kind: str) -> Iterator[Table]:
     """Yield the tables that compare the `views` with their fusion, or the table's scores."""
     title = "Views" if kind == "views" else "Scores"
-    compared = {n: one[kind] for n, one in _cohorts(metrics) if one[kind]}
+    compared = cohorts_with(kind, metrics)
     if any(len(one["scores"]) > 1 for one in compared.values()):
         columns = {
             name: {score: leading_auc(own["auc"]) for score, own in one["scores"].items()}
             for name, one in compared.items()
         }
-        caption = (
-            "each view and of their fusion" if kind == "views" else "each score in each cohort"
-        )
-        yield _by_column(title, f"AUC of {caption}", columns, "")
+        what = "each view and of their fusion" if kind == "views" else "each score in each cohort"
+        yield _by_column(title, f"AUC of {what}", columns, "")
 
     def pair(name: str, test: Metrics) -> list[Cell]:
         return [name, f"{test['first']} − {test['second']}", estimate(test), p_value(test["p"])]
@@ -251,7 +246,7 @@ def side_by_side(metrics: Metrics, kind: str) -> Iterator[Table]:
         "two rank the patients alike.",
     )
     folded = {name: one["folds"] for name, one in compared.items() if one["folds"]}
-    if kind == "views" or not any(one["views"] for _, one in _cohorts(metrics)):
+    if kind == "views" or not cohorts_with("views", metrics):
         yield Table(
             f"{title}, folds",
             "AUC in each fold",
@@ -275,14 +270,13 @@ def side_by_side(metrics: Metrics, kind: str) -> Iterator[Table]:
 
 
 def characteristics(metrics: Metrics) -> Iterator[Table]:
-    classes = metrics["classes"]
     for number, (name, cohort) in enumerate(metrics["characteristics"].items(), 1):
         rows: list[list[Cell]] = []
         for column, one in cohort["columns"].items():
             for place, (level, cells) in enumerate(_described(one, cohort["n"]).items()):
                 test: list[Cell] = ["", ""] if place else [one["test"], p_value(one["p"])]
                 rows.append([column, level, *cells, *test])
-        sides = zip((classes["negative"], classes["positive"]), cohort["n"], strict=True)
+        sides = zip(class_names(metrics), cohort["n"], strict=True)
         headers = ["Column", "Level", *(f"{side} (n = {n})" for side, n in sides), "Test", "p"]
         yield Table(f"Patients {number}", f"Characteristics of the {name} cohort", headers, rows)
 
@@ -303,18 +297,11 @@ def _described(column: Metrics, sizes: list[int]) -> dict[str, list[Cell]]:
 
 
 def worst_errors(metrics: Metrics) -> Table:
-    names = (metrics["classes"]["negative"], metrics["classes"]["positive"])
-    rows: list[list[Cell]] = [
-        [
-            name,
-            one["row"],
-            names[one["label"]],
-            cut_off([one["score"]]),
-            cut_off([one["threshold"]]),
-        ]
-        for name, cohort in _cohorts(metrics)
-        for one in cohort["worst_errors"]
-    ]
+    rows: list[list[Cell]] = []
+    for name, cohort in _cohorts(metrics):
+        for one in cohort["worst_errors"]:
+            figures = cut_off([one["score"]]), cut_off([one["threshold"]])
+            rows.append([name, one["row"], class_names(metrics)[one["label"]], *figures])
     headers = ["Cohort", "Row", "Reference", "Score", "Cut-off"]
     note = "A row number is that of the table of predictions, as a spreadsheet shows it."
     return Table("Worst errors", "The errors furthest from the cut-off", headers, rows, note)

@@ -27,6 +27,7 @@ from mmrnet.tables import Predictions
 REPORT_FILES = ("metrics.json", "report.html", "tables.xlsx")
 
 
+@house_style()
 def render(
     predictions: Predictions, folder: Path, *, analysis: Analysis, facts: RunFacts, overwrite: bool
 ) -> None:
@@ -45,23 +46,13 @@ def render(
     }
     metrics["summary"] = prose.summary(metrics)
     shown = metrics
-    if (
-        Caution.NO_SIGNAL in facts.warning_codes
-        and analysis.threshold is None
-        and not analysis.band
-    ):
+    has_own_cut_off = analysis.threshold is not None or analysis.band
+    if Caution.NO_SIGNAL in facts.warning_codes and not has_own_cut_off:
         # A sensitivity on the page would be read as that of calls which the model never makes.
         shown = metrics | summarise(predictions, replace(analysis, cut_offs=False))
-    with house_style():
-        publish(
-            metrics,
-            sections(predictions, shown, facts),
-            folder,
-            title=prose.title(metrics),
-            kind="cohorts",
-            extra_sheets=[tables.flow(metrics)],
-            overwrite=overwrite,
-        )
+    content = sections(predictions, shown, facts)
+    title, sheet = prose.title(metrics), tables.flow(metrics)
+    publish(metrics, content, folder, title=title, kind="cohorts", sheet=sheet, overwrite=overwrite)
 
 
 def publish(
@@ -71,13 +62,15 @@ def publish(
     *,
     title: str,
     kind: str,
-    extra_sheets: Sequence[Table],
+    sheet: Table,
     overwrite: bool,
 ) -> None:
     """Write any report's files, within `house_style`, and list its figures in `metrics`.
 
-    `kind` is a key of `metrics` by which an earlier report of the same kind is known.
+    `kind` is a key of `metrics` by which an earlier report of the same kind is known. `sheet` is
+    for the workbook alone. Empty parts are left out, and so are sections without any other.
     """
+    content = {name: [*filter(None, own)] for name, own in content.items() if any(own)}
     earlier = _earlier_files(folder, kind)
     parts = [part for section in content.values() for part in section]
     figures = {one.name: one.figure for one in parts if isinstance(one, Picture) and one.figure}
@@ -96,7 +89,7 @@ def publish(
     for file in earlier - written:  # It would pass for one of this report's.
         file.unlink(missing_ok=True)
     sheets = [part for part in parts if isinstance(part, Table)]
-    write_workbook([*sheets, *extra_sheets], [title, *metrics["warnings"]], folder / "tables.xlsx")
+    write_workbook([*sheets, sheet], [title, *metrics["warnings"]], folder / "tables.xlsx")
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True

@@ -9,7 +9,7 @@ import pandas as pd
 from mmrnet.stats.proportions import Confusion, Estimate, confusion, wilson
 from mmrnet.stats.roc import auc
 
-FIGURES = ("sensitivity", "specificity", "ppv", "npv", "accuracy", "f1")
+_NOBODY = Confusion(tp=0, fp=0, tn=0, fn=0)
 
 
 def accuracy(patients: pd.DataFrame, *, min_class: int = 1) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def accuracy(patients: pd.DataFrame, *, min_class: int = 1) -> dict[str, Any]:
         "auc": asdict(Estimate() if note else auc(labels, scores)),
         "threshold": thresholds[0] if len(thresholds) == 1 else None,
         "thresholds": thresholds,
-        **{name: asdict(getattr(counts, name) if counts else Estimate()) for name in FIGURES},
+        **{name: asdict(one) for name, one in (counts or _NOBODY).figures().items()},
         "confusion": asdict(counts) if counts else None,
     }
 
@@ -74,14 +74,14 @@ def screening(patients: pd.DataFrame) -> dict[str, Any]:
     below, above = scored["score"] < scored["band_low"], scored["score"] >= scored["band_high"]
     cells = {"tp": truth & above, "fp": ~truth & above, "fn": truth & below, "tn": ~truth & below}
     counts = Confusion(**{name: int(cell.sum()) for name, cell in cells.items()})
-    decided = int((below | above).sum())
+    figures, decided = counts.figures(), int((below | above).sum())
     bands = scored[["band_low", "band_high"]].dropna().drop_duplicates().to_numpy().tolist()
     return {
         "n": len(scored),
         "bands": bands,
         "uncertain": len(scored) - decided,
         "decided": asdict(wilson(decided, len(scored))),
-        **{name: asdict(getattr(counts, name)) for name in FIGURES[:4]},
+        **{name: asdict(figures[name]) for name in ("sensitivity", "specificity", "ppv", "npv")},
         "positives_ruled_out": asdict(wilson(counts.fn, int(truth.sum()))),
         "negatives_ruled_out": asdict(wilson(counts.tn, int((~truth).sum()))),
         "confusion": asdict(counts),

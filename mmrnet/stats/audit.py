@@ -77,10 +77,8 @@ def clinical_audit(labels: pd.Series, facts: pd.DataFrame, scores: pd.Series) ->
     tested = scores.notna()
     if labels[tested].value_counts().reindex([0, 1], fill_value=0).min() < FOLDS:
         return finding("clinical baseline", False, "Too few test patients for a clinical baseline.")
-    baseline = _cross_validated(
-        labels, {name: _typed(facts[name]) for name in facts}, any_shape=False
-    )[tested]
-    truth = labels[tested]
+    columns = {name: _typed(facts[name]) for name in facts}
+    truth, baseline = labels[tested], _cross_validated(labels, columns, any_shape=False)[tested]
     logits = pd.DataFrame({"clinical": baseline, "images": scores[tested]}).clip(1e-6, 1 - 1e-6)
     logits = logits.apply(special.logit)
     with warnings.catch_warnings(action="ignore"):  # Of separation, which leaves the ratio valid.

@@ -65,9 +65,7 @@ def _levels(labels: pd.Series, levels: pd.Series) -> dict[str, Any]:
             test, p = "Fisher", float(stats.fisher_exact(table).pvalue)
         else:
             sampling = stats.MonteCarloMethod(rng=np.random.default_rng(0))
-            test, p = (
-                "Fisher, Monte Carlo",
-                np.asarray(stats.fisher_exact(table, method=sampling).pvalue).item(),
-            )
+            fisher = stats.fisher_exact(table, method=sampling)
+            test, p = "Fisher, Monte Carlo", np.asarray(fisher.pvalue).item()
     rows = {str(level): row.tolist() for level, row in counts.iterrows()}
     return {"levels": rows, "test": test, "p": p}

@@ -33,9 +33,8 @@ def compare(labels: pd.Series, scores: pd.DataFrame, folds: pd.Series) -> dict[s
         both = scores[first].notna() & scores[second].notna()
         if labels[both].nunique() == 2:
             difference = paired_delong(labels[both], scores[first][both], scores[second][both])
-            tests.append(
-                {"first": first, "second": second, "n": int(both.sum()), **asdict(difference)}
-            )
+            pair = {"first": first, "second": second, "n": int(both.sum())}
+            tests.append(pair | asdict(difference))
     add_holm(tests)
     return {"scores": areas, "delong": tests, "folds": _over_folds(labels, scores, folds, pairs)}
 
@@ -51,23 +50,14 @@ def least_significant_difference(table: pd.DataFrame, pairs: list[tuple]) -> dic
     if not within > 1e-24:
         return None
     anova, error = stats.f_oneway(*table.to_numpy().T), np.sqrt(2 * within / len(table))
-    reach = stats.t.ppf(0.975, df) * error
-    differences = {pair: table[pair[0]].mean() - table[pair[1]].mean() for pair in pairs}
-    return {
-        "f": float(anova.statistic),
-        "p": float(anova.pvalue),
-        "pairs": [
-            {
-                "first": first,
-                "second": second,
-                "value": float(value),
-                "low": float(value - reach),
-                "high": float(value + reach),
-                "p": float(2 * stats.t.sf(abs(value) / error, df)),
-            }
-            for (first, second), value in differences.items()
-        ],
-    }
+    reach = float(stats.t.ppf(0.975, df) * error)
+    tests = []
+    for first, second in pairs:
+        value = float(table[first].mean() - table[second].mean())
+        difference = asdict(Estimate(value=value, low=value - reach, high=value + reach))
+        p = float(2 * stats.t.sf(abs(value) / error, df))
+        tests.append({"first": first, "second": second, **difference, "p": p})
+    return {"f": float(anova.statistic), "p": float(anova.pvalue), "pairs": tests}
 
 
 def _over_folds(

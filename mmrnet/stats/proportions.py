@@ -52,31 +52,18 @@ class Confusion:
     tn: int
     fn: int
 
-    @property
-    def sensitivity(self) -> Estimate:
-        return wilson(self.tp, self.tp + self.fn)
-
-    @property
-    def specificity(self) -> Estimate:
-        return wilson(self.tn, self.tn + self.fp)
-
-    @property
-    def ppv(self) -> Estimate:
-        return wilson(self.tp, self.tp + self.fp)
-
-    @property
-    def npv(self) -> Estimate:
-        return wilson(self.tn, self.tn + self.fn)
-
-    @property
-    def accuracy(self) -> Estimate:
-        return wilson(self.tp + self.tn, self.tp + self.fp + self.tn + self.fn)
-
-    @property
-    def f1(self) -> Estimate:
+    def figures(self) -> dict[str, Estimate]:
         """F1 is 2J / (1 + J) for the proportion J = tp / (tp + fp + fn), and so are its limits."""
-        jaccard = asdict(wilson(self.tp, self.tp + self.fp + self.fn))
-        return Estimate(**{end: j and 2 * j / (1 + j) for end, j in jaccard.items()})
+        tp, fp, tn, fn = astuple(self)
+        jaccard = asdict(wilson(tp, tp + fp + fn))
+        return {
+            "sensitivity": wilson(tp, tp + fn),
+            "specificity": wilson(tn, tn + fp),
+            "ppv": wilson(tp, tp + fp),
+            "npv": wilson(tn, tn + fn),
+            "accuracy": wilson(tp + tn, tp + fp + tn + fn),
+            "f1": Estimate(**{end: j and 2 * j / (1 + j) for end, j in jaccard.items()}),
+        }
 
 
 def predictive_values(counts: Confusion, prevalence: float) -> tuple[Estimate, Estimate]:

@@ -108,19 +108,11 @@ def heterogeneity(levels: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         p = 2 * stats.t.sf(abs(statistic), df)
     else:
         pooled = np.average(areas, weights=1 / variances)
-        test, statistic, df = (
-            "Cochran's Q",
-            ((areas - pooled) ** 2 / variances).sum(),
-            len(areas) - 1,
-        )
+        test, statistic = "Cochran's Q", ((areas - pooled) ** 2 / variances).sum()
+        df = len(areas) - 1
         p = stats.chi2.sf(statistic, df)
-    return {
-        "test": test,
-        "statistic": float(statistic),
-        "df": float(df),
-        "p": float(p),
-        "note": None,
-    }
+    figures = {"statistic": float(statistic), "df": float(df), "p": float(p)}
+    return {"test": test, **figures, "note": None}
 
 
 def add_holm(tests: Sequence[dict[str, Any]]) -> None:

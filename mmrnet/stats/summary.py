@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -81,7 +82,8 @@ def summarise(predictions: Predictions, analysis: Analysis | None = None) -> dic
         cohort = cohorts[name] = accuracy(own)
         scored = own[own["score"].notna()]
         labels, values = scored["label"].to_numpy(), scored["score"].to_numpy()
-        has_auc = not cohort["note"]
+        has_auc, outside = not cohort["note"], own["out_of_domain"]
+        compared = partial(compare, own["label"], folds=own["fold"])
         subgroups = {column: by_level(own, level) for column, level in levels.items()}
         tests = {column: heterogeneity(figures) for column, figures in subgroups.items()}
         add_holm([*tests.values()])
@@ -91,10 +93,8 @@ def summarise(predictions: Predictions, analysis: Analysis | None = None) -> dic
             "apparent": name == TRAIN,
             "cut_off": _source(sources["threshold"], str(name)),
             "calls": calls(own),
-            "out_of_domain": int(own["out_of_domain"].sum()),
-            "in_domain": accuracy(own[~own["out_of_domain"]])
-            if own["out_of_domain"].any()
-            else None,
+            "out_of_domain": int(outside.sum()),
+            "in_domain": accuracy(own[~outside]) if outside.any() else None,
             "rule_out": _rule_out(scored, analysis.targets) if name != TRAIN else None,
             "average_precision": asdict(average_precision(labels, values)) if has_auc else None,
             "at_prevalence": [
@@ -111,10 +111,8 @@ def summarise(predictions: Predictions, analysis: Analysis | None = None) -> dic
             "calibration": reliability(labels, values) if has_auc and are_probabilities else None,
             "subgroups": subgroups,
             "heterogeneity": tests,
-            "comparison": compare(own["label"], scores.loc[own.index], own["fold"]),
-            "views": compare(own["label"], views.loc[own.index], own["fold"])
-            if views.shape[1]
-            else None,
+            "comparison": compared(scores.loc[own.index]),
+            "views": compared(views.loc[own.index]) if views.shape[1] else None,
             "worst_errors": _worst_errors(scored),
         }
     return {

@@ -38,8 +38,8 @@ def doctor(model: str | os.PathLike[str] | None = None) -> InstallationCheck:
     needed = [re.split(r"[^\w.-]", one)[0] for one in requires("mmrnet") or () if ";" not in one]
     faults = [f"{name} is not installed." for name in needed if not _version(name)]
     versions = {name: _version(name) or "absent" for name in ("mmrnet", *_LIBRARIES)}
-    sections = {"Versions": {"Python": platform.python_version(), **versions}, "Extras": _extras()}
-    parts = {"Decoders": _decoders(), "Machine": _machine(), "Cache": _cache()}
+    sections = {"Versions": {"Python": platform.python_version(), **versions}}
+    parts = {"Extras": _extras(), "Decoders": _decoders(), "Machine": _machine(), "Cache": _cache()}
     for heading, findings in (parts | ({"Model": _model(model)} if model else {})).items():
         sections[heading] = {}
         try:
@@ -56,11 +56,9 @@ def _version(name: str) -> str | None:
         return None
 
 
-def _extras() -> dict[str, str]:
-    return {
-        extra: f"{'installed' if _version(package) else 'not installed'}; for {purpose}"
-        for extra, (package, purpose) in _EXTRAS.items()
-    }
+def _extras() -> Iterator[tuple[str, str]]:
+    for extra, (package, purpose) in _EXTRAS.items():
+        yield extra, f"{'installed' if _version(package) else 'not installed'}; for {purpose}"
 
 
 def _decoders() -> Iterator[tuple[str, str]]:
@@ -78,10 +76,8 @@ def _machine() -> Iterator[tuple[str, str]]:
     import torch
 
     processor = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
-    yield (
-        "Processor",
-        f"{processor}; {cpu_count()} core(s) and {memory_bytes() / 1e9:.0f} GB to use",
-    )
+    to_use = f"{cpu_count()} core(s) and {memory_bytes() / 1e9:.0f} GB to use"
+    yield "Processor", f"{processor}; {to_use}"
     gpus = [f"{gpu.name}, with {gpu.free_gb:.0f} GB free." for gpu in usable_gpus()]
     yield "GPU", " ".join([*gpus, *gpu_faults()]) or "none"
     yield "Runtimes", ", ".join([*faster_runtimes(), exact_runtime()])

@@ -104,10 +104,8 @@ def monitor(
         if patients.patients.empty:
             model["no_accuracy"] = "No patient has both a score and a pathology result."
         else:
-            predictions[id_], model["accuracy"] = (
-                patients,
-                _accuracy(patients, model["warning_codes"]),
-            )
+            predictions[id_] = patients
+            model["accuracy"] = _accuracy(patients, model["warning_codes"])
     if faults and len(faults) == len(models):
         raise next(iter(faults.values()))
     for id_, fault in faults.items():
@@ -119,6 +117,7 @@ def monitor(
 def _row(entry: Entry) -> dict[str, Any]:
     result = entry.result
     ids = {name: result["identifiers"].get(name, "") for name in ("patient_id", "accession")}
+    names = () if any(ids.values()) else (Path(result["path"]).name,)
     date = entry.study_date or datetime.date.fromtimestamp(entry.made_at).isoformat()
     return {
         **{name: result[name] for name in ("model", "status", "call", "rule", *_FIGURES)},
@@ -131,9 +130,7 @@ def _row(entry: Entry) -> dict[str, Any]:
         "month": date[:7],
         "is_dated": bool(entry.study_date),
         "uid": digest(result["identifiers"].get("study_uid", ""))[:20],
-        "study_ids": StudyIds(
-            **ids, names=() if any(ids.values()) else (Path(result["path"]).name,)
-        ),
+        "study_ids": StudyIds(**ids, names=names),
     }
 
 
@@ -185,9 +182,8 @@ def _patients(results: pd.DataFrame, baseline: Baseline, pathology: Pathology) -
         lacking=[one.lacking for one in references],
         call=_sides(results),
     )
-    is_seen = studies["uid"].isin(baseline.uids) | studies["fingerprint"].isin(
-        baseline.fingerprints
-    )
+    is_seen = studies["uid"].isin(baseline.uids)
+    is_seen |= studies["fingerprint"].isin(baseline.fingerprints)
     is_scored = studies["status"] == "ok"
     studies["lacking"] = (
         studies["lacking"]

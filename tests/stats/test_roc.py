@@ -37,7 +37,7 @@ def test_figures_match_proc(real_data):
         counts = confusion(labels, scores, threshold)
         assert counts == Confusion(**{name: best[name] for name in ("tp", "fp", "tn", "fn")})
         for name in ("sensitivity", "specificity", "ppv", "npv"):
-            assert astuple(getattr(counts, name)) == pytest.approx(
+            assert astuple(counts.figures()[name]) == pytest.approx(
                 (best[name]["estimate"], *best[name]["wilson"]), abs=1e-9
             )
 
