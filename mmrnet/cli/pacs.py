@@ -210,7 +210,7 @@ def checked_destination(
     from mmrnet.pacs.peers import parse_destination
 
     with usage_errors("--eligible"):
-        Eligibility(eligible or ())
+        Eligibility(eligible)
     with usage_errors("--send-to"):
         return None if send_to is None else parse_destination(send_to, calling_ae=ae_title)
 

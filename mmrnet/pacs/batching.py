@@ -9,18 +9,19 @@ from collections.abc import Generator, Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from mmrnet.errors import ImageError, RunError
 from mmrnet.execution import SCORING, StoppedError
 from mmrnet.inference.predictor import Predictor, Subtype
-from mmrnet.pacs.defaults import HOLD_HOURS, SETTLE_S, TIME_LIMIT_S
+from mmrnet.pacs.defaults import SETTLE_S
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.folders import RESULTS
 from mmrnet.pacs.ledger.results_table import write_results
 from mmrnet.pacs.operations.status import Status, status
 from mmrnet.pacs.peers import Destination, parse_destination
 from mmrnet.pacs.processing.changes import Part, part_of, scan_parts
-from mmrnet.pacs.processing.engine import Engine, Policy, running
+from mmrnet.pacs.processing.engine import Engine, Policy
 from mmrnet.pacs.processing.tasks import Found
 from mmrnet.progress import Progress, silent
 from mmrnet.storage import digest
@@ -64,18 +65,16 @@ def batch(
     *,
     send_to: str | Destination | None = None,
     eligible: str | Iterable[str] | None = None,
-    resend: bool = False,
-    retry: bool = False,
     subtype: Subtype = "",
     settle_s: float = SETTLE_S,
-    hold_hours: float = HOLD_HOURS,
-    ask_archive: bool = True,
-    time_limit_s: float = TIME_LIMIT_S,
     scheduler: object = None,
     progress: Progress = silent,
     stop: threading.Event | None = None,
+    **settings: Any,
 ) -> Batch:
     """Score the new and changed studies under `root`, which is only read, and write `results.csv`.
+
+    The options have the same defaults as those of the command `mmrnet batch`.
 
     Parameters
     ----------
@@ -118,19 +117,12 @@ def batch(
         raise RunError(f"{out} lies within {root}, which is only read. Choose another --out.")
     if root.is_dir():
         os.scandir(root).close()  # An archive that cannot be listed is not an empty one.
-    policy = Policy(
-        send_to=parse_destination(send_to) if isinstance(send_to, str) else send_to,
-        eligibility=Eligibility(eligible or ()),
-        resend=resend,
-        retry=retry,
-        time_limit_s=time_limit_s,
-        hold_s=3600 * hold_hours,
-        ask_archive=ask_archive,
-        subtype=subtype,
-    )
+    if isinstance(send_to, str):
+        send_to = parse_destination(send_to)
+    policy = Policy(send_to=send_to, eligibility=Eligibility(eligible), subtype=subtype, **settings)
     model = Predictor.load(model)
     stop = stop or threading.Event()
-    with running(
+    with Engine(
         out,
         model,
         policy,

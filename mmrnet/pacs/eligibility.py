@@ -40,8 +40,8 @@ class Eligibility:
     False
     """
 
-    def __init__(self, rules: str | Iterable[str] = ()) -> None:
-        self.rules = (rules,) if isinstance(rules, str) else tuple(rules)
+    def __init__(self, rules: str | Iterable[str] | None = None) -> None:
+        self.rules = (rules,) if rules and isinstance(rules, str) else tuple(rules or ())
         values: dict[str, list[str]] = {"accessions": [], "code": [], "description": []}
         for rule in set(self.rules) - {"all"}:
             kind, _, value = rule.partition("=")

@@ -1,5 +1,6 @@
 """The folder that a batch or a node works in: private, locked, and safe against a power cut."""
 
+import fcntl
 import logging
 import os
 import threading
@@ -53,6 +54,31 @@ def locked(
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def present(folder: Path, how: int = fcntl.LOCK_EX) -> Iterator[None]:
+    """Show that a node works in this spool, by a lock that ends with the block or the process.
+
+    It is not the lock of `locked`: a look at that one would turn a starting node away.
+    """
+    descriptor = os.open(folder / INCOMING, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, how)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def is_present(folder: Path) -> bool | None:
+    """Tell whether a spool's node is running. A batch's folder has no node, and gives None."""
+    try:
+        with present(folder, fcntl.LOCK_SH | fcntl.LOCK_NB):
+            return False
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        return None
 
 
 def sync(*paths: Path) -> None:

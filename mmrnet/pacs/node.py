@@ -7,17 +7,17 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from mmrnet.errors import ModelError
 from mmrnet.execution import SERVING, StoppedError
 from mmrnet.inference.predictor import Predictor
 from mmrnet.pacs import defaults
 from mmrnet.pacs.eligibility import Eligibility
-from mmrnet.pacs.folders import arrivals
+from mmrnet.pacs.folders import arrivals, present
 from mmrnet.pacs.ledger.results_table import write_results
-from mmrnet.pacs.operations.presence import present
 from mmrnet.pacs.peers import Destination, Tls, parse_destination
-from mmrnet.pacs.processing.engine import Engine, Policy, running
+from mmrnet.pacs.processing.engine import Engine, Policy
 from mmrnet.pacs.processing.tasks import Found
 from mmrnet.pacs.receiving.receiver import parse_callers, receiving
 from mmrnet.pacs.receiving.spool import Spool
@@ -42,15 +42,11 @@ def serve(
     tls: Tls | None = None,
     send_to: str | Destination | None = None,
     eligible: str | Iterable[str] | None = None,
-    resend: bool = False,
-    retry: bool = False,
     quiet_s: float = defaults.QUIET_S,
-    hold_hours: float = defaults.HOLD_HOURS,
-    ask_archive: bool = True,
     keep_hours: float = defaults.KEEP_HOURS,
-    time_limit_s: float = defaults.TIME_LIMIT_S,
     stop: threading.Event | None = None,
     listening: Callable[[int], object] | None = None,
+    **settings: Any,
 ) -> None:
     """Receive and score CT studies until `stop` is set. Other parameters are as for `batch`.
 
@@ -74,20 +70,12 @@ def serve(
         raise ValueError(f"need quiet_s > 0 and keep_hours >= 0, got {quiet_s} and {keep_hours}")
     if isinstance(send_to, str):
         send_to = parse_destination(send_to, calling_ae=ae_title)
-    policy = Policy(
-        send_to=send_to,
-        eligibility=Eligibility(eligible or ()),
-        resend=resend,
-        retry=retry,
-        time_limit_s=time_limit_s,
-        hold_s=3600 * hold_hours,
-        ask_archive=ask_archive,
-    )
+    policy = Policy(send_to=send_to, eligibility=Eligibility(eligible), subtype="", **settings)
     model = Predictor.load(model)
     if model.recipe.modality != "ct":
         raise ModelError(f"A node takes CT, and {model.folder} is for another kind of image.")
     folder, stop = Path(os.path.abspath(spool)), stop or threading.Event()  # noqa: PTH100
-    with running(folder, model, policy, stop, resources=SERVING) as engine:
+    with Engine(folder, model, policy, stop, resources=SERVING) as engine:
         store = Spool(folder)
         queue = _Queue(engine, store, quiet_s=quiet_s, keep_s=3600 * keep_hours)
         with (

@@ -69,10 +69,8 @@ class Tls:
     @classmethod
     def from_environment(cls) -> "Tls | None":
         """Read `MMRNET_PACS_CA`, `MMRNET_PACS_CERTIFICATE` and `MMRNET_PACS_KEY`, if any is set."""
-        found = {
-            n: os.environ.get(f"MMRNET_PACS_{n.upper()}") for n in ("ca", "certificate", "key")
-        }
-        files = {name: Path(text) for name, text in found.items() if text}
+        variables = {name: f"MMRNET_PACS_{name.upper()}" for name in ("ca", "certificate", "key")}
+        files = {name: Path(text) for name, one in variables.items() if (text := os.getenv(one))}
         return cls(**files) if files else None
 
     def client_context(self) -> ssl.SSLContext:
@@ -207,10 +205,8 @@ class WebPeer:
         except requests.HTTPError as error:
             status = error.response.status_code if error.response is not None else 0
             remedy = f" Check {_CREDENTIALS}." * (status in (401, 403))
-            lasts = status == HTTPStatus.NOT_IMPLEMENTED or (
-                status < 500 and status not in _PASSING
-            )
-            kind = RefusedError if lasts else PeerError
+            is_faulty = status < 500 and status not in _PASSING
+            kind = RefusedError if is_faulty or status == HTTPStatus.NOT_IMPLEMENTED else PeerError
             raise kind(f"{self} answered with HTTP status {status}.{remedy}") from None
         except (ValueError, KeyError, ParseError):
             raise RefusedError(

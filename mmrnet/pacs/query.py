@@ -186,9 +186,8 @@ def _pull_study(
         sync(target.parent)
         _write_receipt(receipt, state, patient)
         pulled.fetched.append(target)
-        record(
-            audit_folder, "pulled", **facts, series=len(series), images=len(list(target.iterdir()))
-        )
+        images = len(list(target.iterdir()))
+        record(audit_folder, "pulled", **facts, series=len(series), images=images)
     except PeerError as error:
         _log.warning("Study %s was not pulled: %s", name, error)
         pulled.failed[study_uid] = str(error)

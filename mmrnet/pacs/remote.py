@@ -14,7 +14,6 @@ from pydicom import Dataset, uid
 from pydicom.datadict import tag_for_keyword
 from pydicom.multival import MultiValue
 from pynetdicom import AE, AllStoragePresentationContexts, build_context, build_role, evt
-from pynetdicom.presentation import PresentationContext
 from pynetdicom.status import STATUS_WARNING, code_to_category
 
 from mmrnet.errors import PeerError
@@ -122,7 +121,12 @@ class DimseArchive:
                 association.dimse_timeout = association.network_timeout = 10 * self.peer.timeout_s
                 replies = association.send_c_move(wanted, self.peer.calling_ae, _MOVE)
             else:
-                connection = self.peer.connect(_get_contexts(), handlers, ext_neg=_get_roles())
+                # A context for each syntax lets the PACS send each image as it has stored it.
+                images = starmap(build_context, product(_IMAGE_CLASSES, TRANSFER_SYNTAXES))
+                contexts = [build_context(_GET), *images, *map(build_context, _COMPANION_CLASSES)]
+                kinds = _IMAGE_CLASSES + _COMPANION_CLASSES
+                roles = [build_role(kind, scp_role=True) for kind in kinds]
+                connection = self.peer.connect(contexts, handlers, ext_neg=roles)
                 association = stack.enter_context(connection)
                 if all(one.abstract_syntax != _GET for one in association.accepted_contexts):
                     raise PeerError(f"{self.peer} does not offer C-GET. Use C-MOVE.")
@@ -156,10 +160,9 @@ class DimseArchive:
     def _failure(self, service: str, code: int | None) -> str:
         if code is None:
             return f"{self.peer} broke off the {service} or did not answer in time."
-        remedy = f" Check that it knows the address of {self.peer.calling_ae}." * (
-            service == "C-MOVE"
-        )
-        return f"{self.peer} ended the {service} with status 0x{code:04X}.{remedy}"
+        text = f"{self.peer} ended the {service} with status 0x{code:04X}."
+        remedy = f" Check that it knows the address of {self.peer.calling_ae}."
+        return text + remedy if service == "C-MOVE" else text
 
 
 @dataclass(frozen=True)
@@ -218,16 +221,6 @@ Archive = DimseArchive | WebArchive
 def archive_at(peer: Destination, move_to: tuple[str, int] | None = None) -> Archive:
     """Return the archive that speaks this peer's protocol."""
     return WebArchive(peer) if isinstance(peer, WebPeer) else DimseArchive(peer, move_to)
-
-
-def _get_contexts() -> list[PresentationContext]:
-    """A context for each syntax lets the PACS send each image as it has stored it."""
-    images = starmap(build_context, product(_IMAGE_CLASSES, TRANSFER_SYNTAXES))
-    return [build_context(_GET), *images, *map(build_context, _COMPANION_CLASSES)]
-
-
-def _get_roles() -> list[Any]:
-    return [build_role(kind, scp_role=True) for kind in (*_IMAGE_CLASSES, *_COMPANION_CLASSES)]
 
 
 def _identifier(level: str, keys: Mapping[str, str]) -> Dataset:

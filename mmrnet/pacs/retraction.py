@@ -93,9 +93,7 @@ def retract(
                 destination = parse_destination(last["peer"], calling_ae=last["calling_ae"])
             outbox = Outbox(folder, ledger)
             if destination:  # With no study eligible, only withdrawals are sent.
-                sender = DeliveryQueue(
-                    ledger, outbox, destination, Eligibility(), threading.Event()
-                )
+                sender = DeliveryQueue(outbox, destination, Eligibility(), threading.Event())
                 stack.enter_context(closing(sender)).drain()
             write_results(folder, ledger, None)
         unsent = {one.study for one in ledger.undelivered() if one.grounds} & keys

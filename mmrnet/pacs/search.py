@@ -57,9 +57,8 @@ class _Window(NamedTuple):
             middle = self.first + datetime.timedelta((self.last - self.first).days // 2)
             return [self._replace(last=middle), self._replace(first=middle + _DAY)]
         minute = (self.start + self.end) // 2
-        return (
-            [self._replace(end=minute), self._replace(start=minute)] if minute > self.start else []
-        )
+        halves = [self._replace(end=minute), self._replace(start=minute)]
+        return halves if minute > self.start else []
 
 
 def studies_between(archive: Archive, first: datetime.date, last: datetime.date) -> Studies:

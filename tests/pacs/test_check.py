@@ -10,8 +10,7 @@ from nodes import Node, Pacs, push, study, until
 from prometheus_client.parser import text_string_to_metric_families
 
 import mmrnet
-from mmrnet.pacs.folders import locked
-from mmrnet.pacs.operations.presence import is_present, present
+from mmrnet.pacs.folders import is_present, locked, present
 
 
 def figures(file):

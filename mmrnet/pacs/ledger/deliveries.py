@@ -44,9 +44,8 @@ class Deliveries(LedgerFile):
         """Return the queue: those that have failed least come first, and then the oldest."""
         return self._deliveries("sent_at IS NULL ORDER BY attempts, id")
 
-    def undelivered_since(self) -> dict[str, float]:
-        query = "SELECT study, queued_at FROM deliveries WHERE sent_at IS NULL ORDER BY id DESC"
-        return dict(self._run(query))
+    def undelivered_since(self) -> list[float]:
+        return [at for (at,) in self._run("SELECT queued_at FROM deliveries WHERE sent_at IS NULL")]
 
     def is_next(self, delivery: Delivery) -> bool:
         """Tell whether this is in the queue, and all that it replaces has been delivered."""

@@ -89,6 +89,13 @@ class Delivery(NamedTuple):
     confirm_by: float = 0
 
 
+def needs_delivery(state: str, content: str, last: Delivery | None) -> bool:
+    """Tell whether a result must be sent. A refusal is sent only to replace a result."""
+    if last is None or last.grounds:
+        return state in ANSWERS
+    return state not in ("set-aside", "held") and content != last.content
+
+
 class Watch(NamedTuple):
     """A study to look at again. It is held if there is a `reason`, and otherwise has a result.
 

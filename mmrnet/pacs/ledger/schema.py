@@ -66,12 +66,28 @@ _REMEDY = (
 class LedgerFile:
     """Threads may share it. Each change is on disk when its method, or `transaction`, returns.
 
-    With `create=False` the file is neither made nor migrated, so a node may be at work in it.
+    Only the run that has locked the folder may `create` or migrate the file. With `create=False` a
+    node may be at work in it, and a file in an earlier format is migrated as a copy in memory.
     """
 
     def __init__(self, folder: Path, *, create: bool = True) -> None:
         self._file, self._lock = folder / LEDGER, threading.RLock()
-        self._db = _connect(folder, is_owner=create)
+        if create and not self._file.exists():
+            with atomic_write(self._file) as draft, closing(sqlite3.connect(draft)) as new:
+                _migrate(new, None)
+            sync(folder)
+        self._db = db = checked(folder)
+        try:
+            if version_of(db) < FORMAT_VERSION:
+                if not create:
+                    self._db = sqlite3.connect(":memory:")
+                    with closing(db):
+                        db.backup(self._db)
+                _migrate(self._db, folder / OUTBOX if create else None)
+            self._db.execute("PRAGMA foreign_keys = ON")
+        except sqlite3.DatabaseError as error:
+            self._db.close()
+            raise unusable(self._file, error) from None
 
     @property
     def revision(self) -> tuple[int, int]:
@@ -110,31 +126,6 @@ class LedgerFile:
             if _is_passing(error):
                 raise OSError(f"The ledger cannot be used: {error}.") from None
             raise unusable(self._file, error) from None
-
-
-def _connect(folder: Path, *, is_owner: bool) -> sqlite3.Connection:
-    """Open a folder's ledger, in the present format.
-
-    Only the run that has locked the folder is its owner, who makes or migrates the file. Anyone
-    else gets a migrated copy, in memory, of a file in an earlier format.
-    """
-    file = folder / LEDGER
-    if is_owner and not file.exists():
-        with atomic_write(file) as draft, closing(sqlite3.connect(draft)) as new:
-            _migrate(new, None)
-        sync(folder)
-    db = checked(folder)
-    try:
-        if version_of(db) < FORMAT_VERSION:
-            if not is_owner:
-                with closing(db) as stored:
-                    stored.backup(db := sqlite3.connect(":memory:"))
-            _migrate(db, folder / OUTBOX if is_owner else None)
-        db.execute("PRAGMA foreign_keys = ON")
-    except sqlite3.DatabaseError as error:
-        db.close()
-        raise unusable(file, error) from None
-    return db
 
 
 def checked(folder: Path) -> sqlite3.Connection:

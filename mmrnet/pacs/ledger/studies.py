@@ -41,14 +41,16 @@ class Ledger(Deliveries):
         with self.transaction():
             for folder in folders:
                 for key, is_kept in self._run(query, _span(folder)):
+                    change = "UPDATE studies SET waiting = 0" if is_kept else "DELETE FROM studies"
                     if key not in but:
-                        change = (
-                            "UPDATE studies SET waiting = 0" if is_kept else "DELETE FROM studies"
-                        )
                         self._run(f"{change} WHERE key = ?", (key,))
 
     def study(self, key: str) -> StudyRecord | None:
         return next(iter(self._studies("key = ?", (key,))), None)
+
+    def knows(self, study: StudyRecord) -> bool:
+        """Tell whether a study has been recorded with the files that it has now."""
+        return bool(self._studies("key = ? AND stamp = ?", (study.key, study.stamp)))
 
     def studies(self, under: Iterable[Path] | None = None) -> Iterator[StudyRecord]:
         """Yield the studies under some folders, or all of them, in order of their paths."""
@@ -84,6 +86,9 @@ class Ledger(Deliveries):
     def inventory(self, key: str) -> Inventory | None:
         rows = self._run("SELECT basis FROM studies WHERE key = ? AND basis NOT NULL", (key,))
         return Inventory(**json.loads(rows[0][0])) if rows else None
+
+    def scored_pixels(self, key: str) -> str:
+        return inventory.pixels if (inventory := self.inventory(key)) else ""
 
     def set_inventory(self, key: str, inventory: Inventory | None) -> None:
         stored = inventory and json.dumps(inventory._asdict())
@@ -198,16 +203,16 @@ class Ledger(Deliveries):
         self._change("DELETE FROM watches WHERE study = ?", (key,))
 
     def watch_of(self, key: str) -> Watch | None:
-        rows = self._run("SELECT * FROM watches WHERE study = ?", (key,))
-        return next(map(Watch._make, rows), None)
+        return next(iter(self._watches("study = ?", key)), None)
 
     def watches(self, *, due_by: float, limit: int = -1) -> list[Watch]:
-        query = "SELECT * FROM watches WHERE look_at <= ? ORDER BY look_at LIMIT ?"
-        return list(map(Watch._make, self._run(query, (due_by, limit))))
+        return self._watches("look_at <= ? ORDER BY look_at LIMIT ?", due_by, limit)
 
     def holds(self) -> list[Watch]:
-        query = "SELECT * FROM watches WHERE reason != '' ORDER BY since"
-        return list(map(Watch._make, self._run(query)))
+        return self._watches("reason != '' ORDER BY since")
+
+    def _watches(self, condition: str, *values: object) -> list[Watch]:
+        return list(map(Watch._make, self._run(f"SELECT * FROM watches WHERE {condition}", values)))
 
     # Folders of images
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmrnet.pacs import defaults
+from mmrnet.pacs.folders import is_present
 from mmrnet.pacs.ledger.studies import Ledger
-from mmrnet.pacs.operations.presence import is_present
-from mmrnet.pacs.operations.status import COUNTS, Status, arriving, status
+from mmrnet.pacs.operations.status import Status, arriving, status
 
 __all__ = ["Health", "check"]
 
@@ -55,8 +55,9 @@ class Health:
             return Gauge(f"mmrnet_{name}", meaning, ["folder", *labels], registry=registry)
 
         studies = gauge("studies", "Studies, as mmrnet status counts them.", "state")
-        for state in COUNTS:
-            studies.labels(self.folder, state).set(getattr(self.status, state))
+        for state, count in vars(self.status).items():
+            if state != "problems":
+                studies.labels(self.folder, state).set(count)
         waits = gauge("longest_wait_seconds", "The age of the oldest study in a state.", "state")
         for state, wait_s in self.longest_wait_s.items():
             waits.labels(self.folder, state).set(wait_s)
@@ -90,7 +91,7 @@ def check(
         since = {
             "waiting": [*arriving(folder, ledger).values(), *ledger.waiting().values()],
             "held": [hold.since for hold in ledger.holds()],
-            "undelivered": list(ledger.undelivered_since().values()),
+            "undelivered": ledger.undelivered_since(),
         }
     now = time.time()
     waits_s = {state: now - min([now, *times]) for state, times in since.items()}

@@ -9,12 +9,7 @@ from pathlib import Path
 from mmrnet.pacs.folders import INCOMING, arrivals
 from mmrnet.pacs.ledger.studies import Ledger
 
-__all__ = ["COUNTS", "Problem", "Status", "arriving", "status"]
-
-COUNTS = (
-    *("waiting", "done", "refused", "set_aside", "delivered", "undelivered"),
-    *("held", "retracted", "out_of_domain"),
-)
+__all__ = ["Problem", "Status", "arriving", "status"]
 
 
 @dataclass(frozen=True)

@@ -5,32 +5,25 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
 from mmrnet.codes import Message, Reason
 from mmrnet.execution import Lost, Pool, Resources
 from mmrnet.inference.predictor import Predictor, Subtype
+from mmrnet.pacs import defaults
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.folders import DRAFTS, INCOMING, OUTBOX, RESULTS, locked
 from mmrnet.pacs.ledger.baseline import Baseline
-from mmrnet.pacs.ledger.rows import ANSWERS, Inventory, Outcome, StudyRecord, Watch
+from mmrnet.pacs.ledger.rows import ANSWERS, Inventory, Outcome, StudyRecord, Watch, needs_delivery
 from mmrnet.pacs.ledger.studies import Ledger
 from mmrnet.pacs.peers import Destination
 from mmrnet.pacs.processing.archive_counts import Watcher
-from mmrnet.pacs.processing.tasks import (
-    Find,
-    Found,
-    Score,
-    Scored,
-    image_hashes,
-    needs_delivery,
-    perform,
-    unpack,
-)
+from mmrnet.pacs.processing.tasks import Find, Found, Score, Scored, image_hashes, perform
 from mmrnet.pacs.results.delivery import DeliveryQueue
 from mmrnet.pacs.results.outbox import Outbox
 
@@ -47,38 +40,67 @@ class Policy:
 
     send_to: Destination | None
     eligibility: Eligibility
-    resend: bool
-    retry: bool
-    time_limit_s: float
-    hold_s: float
-    ask_archive: bool
+    resend: bool = False
+    retry: bool = False
+    hold_hours: float = defaults.HOLD_HOURS
+    ask_archive: bool = True
+    time_limit_s: float = defaults.TIME_LIMIT_S
     subtype: Subtype = ""
 
     def __post_init__(self) -> None:
-        if not (self.time_limit_s > 0 and self.hold_s >= 0):
+        if not (self.time_limit_s > 0 and self.hold_hours >= 0):
             raise ValueError("time_limit_s must be above 0, and hold_hours must be 0 or more")
 
 
-class Engine:
-    """Use `running` to get one. It logs keys and never paths, which may name a patient."""
+class Engine(ExitStack):
+    """The one engine of a folder, which it keeps locked until its `with` block ends.
+
+    Its work raises `StoppedError` once `stop` is set. It logs keys and never paths, which may name
+    a patient.
+    """
 
     def __init__(
         self,
         folder: Path,
         model: Predictor,
         policy: Policy,
-        ledger: Ledger,
-        pool: Pool,
+        stop: threading.Event,
+        *,
         resources: Resources,
+        scheduler: object = None,
+        shared: Sequence[Path] = (),
+        wait_s: float = 0,
     ) -> None:
-        self.folder, self.model, self.policy, self.ledger = folder, model, policy, ledger
+        super().__init__()
+        self.folder, self.model, self.policy = folder, model, policy
         self.sender: DeliveryQueue | None = None
-        self.outbox = Outbox(folder, ledger)
-        archive = policy.send_to if policy.ask_archive else None
-        self.watcher = Watcher(ledger, model, archive, hold_s=policy.hold_s)
-        self._pool, self._resources = pool, resources
+        self._resources = resources
         self._fresh: set[str] = set()
         self._is_in_order = False
+        with ExitStack() as stack:
+            own = INCOMING, DRAFTS, OUTBOX, RESULTS
+            stack.enter_context(locked(folder, stop, wait_s=wait_s, own=own))
+            self.ledger = ledger = stack.enter_context(closing(Ledger(folder)))
+            shared = [folder, model.folder, *shared]
+            self._pool = stack.enter_context(Pool(scheduler, shared=shared, stop=stop))
+            self.outbox = Outbox(folder, ledger)
+            archive = policy.send_to if policy.ask_archive else None
+            self.watcher = Watcher(ledger, model, archive, hold_s=3600 * policy.hold_hours)
+            if policy.retry:
+                ledger.retry_set_aside()
+            ledger.note_model(model.id, Baseline.of(model).model_dump_json())
+            if ledger.is_retracted(model=model.id):
+                _log.warning(
+                    "Model %s has been retracted, so none of its results is sent.", model.id
+                )
+            if policy.send_to:
+                self.outbox.folder.mkdir(mode=0o700, exist_ok=True)
+                if not policy.eligibility.rules:
+                    _log.warning("Nothing is sent until --eligible says which studies may be.")
+                rules, confirm = policy.eligibility, self.watcher.confirm
+                sender = DeliveryQueue(self.outbox, policy.send_to, rules, stop, confirm)
+                self.sender = stack.enter_context(closing(sender))
+            self.push(stack.pop_all())
 
     def find(self, places: Iterable[tuple[Path, str, int]]) -> Generator[list[Found], None, None]:
         """Yield what lies under each path, given with its stamp and its number of files."""
@@ -103,12 +125,7 @@ class Engine:
         `is_in_order` says that the times of their files are those of their arrival.
         """
         with self.ledger.transaction():
-            fresh = {
-                one.study.key: one
-                for one in found
-                if (known := self.ledger.study(one.study.key)) is None
-                or known.stamp != one.study.stamp
-            }
+            fresh = {one.study.key: one for one in found if not self.ledger.knows(one.study)}
             due = [one for one in found if self._is_due(one.study)]
             self.ledger.note((one.study for one in found), {one.study.key for one in due})
             self._fresh, self._is_in_order = set(fresh), is_in_order
@@ -145,17 +162,15 @@ class Engine:
 
     def _perform(self, tasks: Iterable[_Task]) -> Generator[tuple[_Task, Any], None, None]:
         """Yield each task's answer from another process, so that no decoder can stop the queue."""
-        work = partial(perform, self.model)
-        return self._pool.isolated(
-            work, tasks, self._resources, limit_s=lambda task: task.time_limit_s
-        )
+        work, limit_s = partial(perform, self.model), attrgetter("time_limit_s")
+        return self._pool.isolated(work, tasks, self._resources, limit_s=limit_s)
 
     def _follow_correction(self, found: Found) -> None:
         """Of two patients who were given the same images, the later is the right one."""
         study = found.study
         if not (others := self._with_same_uid(study)):
             return
-        hashes = image_hashes(unpack(found))
+        hashes = image_hashes(found.unpack())
         for other in others:
             is_same = other.images == study.images or not hashes.isdisjoint(other.sample.split())
             if hashes and is_same:
@@ -245,14 +260,13 @@ class Engine:
     def _keep_inventory(
         self, study: StudyRecord, inventory: Inventory | None, *, is_answer: bool
     ) -> None:
-        self.ledger.set_inventory(
-            study.key, inventory if is_answer else inventory and inventory._replace(pixels="")
-        )
+        kept = inventory if is_answer else inventory and inventory._replace(pixels="")
+        self.ledger.set_inventory(study.key, kept)
         # A PACS may give corrected images new instance UIDs, and then only their pixels tell.
-        for other in self._with_same_uid(study) if inventory and inventory.pixels else ():
-            theirs = self.ledger.inventory(other.key)
-            if inventory and theirs and theirs.pixels == inventory.pixels:
-                self._correct(study, other)
+        if inventory and inventory.pixels:
+            for other in self._with_same_uid(study):
+                if self.ledger.scored_pixels(other.key) == inventory.pixels:
+                    self._correct(study, other)
 
     def _queue(self, task: Score, scored: Scored) -> None:
         ledger, study, last = self.ledger, task.found.study, task.last
@@ -279,51 +293,11 @@ class Engine:
                 self.ledger.watch(Watch(study.key, reason, now, at, at, kills=kills + 1))
             outcome = Outcome(study.stamp, "set-aside" if state == "killed" else state, "")
             result = self.model.refusal(str(study.path), reason, found.identifiers)
-            if (
-                state == "held"
-                and (inventory := self.ledger.inventory(study.key))
-                and inventory.pixels
-            ):
+            if state == "held" and self.ledger.scored_pixels(study.key):
                 self.ledger.let_stand(study)
             else:
                 self.ledger.record(study.key, self.model.id, outcome, result.to_json(), {})
         _log.warning("Study %s: %s.", study.key, outcome.state)
-
-
-@contextmanager
-def running(
-    folder: Path,
-    model: Predictor,
-    policy: Policy,
-    stop: threading.Event,
-    *,
-    resources: Resources,
-    scheduler: object = None,
-    shared: Sequence[Path] = (),
-    wait_s: float = 0,
-) -> Iterator[Engine]:
-    """Yield the one engine of a folder. Its work raises `StoppedError` once `stop` is set."""
-    with ExitStack() as stack:
-        stack.enter_context(
-            locked(folder, stop, wait_s=wait_s, own=(INCOMING, DRAFTS, OUTBOX, RESULTS))
-        )
-        ledger = stack.enter_context(closing(Ledger(folder)))
-        shared = [folder, model.folder, *shared]
-        pool = stack.enter_context(Pool(scheduler, shared=shared, stop=stop))
-        engine = Engine(folder, model, policy, ledger, pool, resources)
-        if policy.retry:
-            ledger.retry_set_aside()
-        ledger.note_model(model.id, Baseline.of(model).model_dump_json())
-        if ledger.is_retracted(model=model.id):
-            _log.warning("Model %s has been retracted, so none of its results is sent.", model.id)
-        if policy.send_to:
-            engine.outbox.folder.mkdir(mode=0o700, exist_ok=True)
-            if not policy.eligibility.rules:
-                _log.warning("Nothing is sent until --eligible says which studies may be.")
-            rules, confirm = policy.eligibility, engine.watcher.confirm
-            sender = DeliveryQueue(ledger, engine.outbox, policy.send_to, rules, stop, confirm)
-            engine.sender = stack.enter_context(closing(sender))
-        yield engine
 
 
 def _set_aside(failure: Lost) -> tuple[Message, str]:

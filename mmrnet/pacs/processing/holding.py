@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -106,7 +106,7 @@ def assess_arrival(
     here, files = _slices(study), _files(study)
     before = {uid: set(text.split()) for uid, text in earlier.slices.items()} if earlier else {}
     lacking = {uid for uid, slices in before.items() if not slices <= here.get(uid, set())}
-    known = _merged(earlier.files, files) if earlier and is_deleted else files
+    known = dict(Counter(earlier.files) | Counter(files)) if earlier and is_deleted else files
     gone = lacking if is_deleted else set()
     sequels = {one.id for one in study.series if gone and earlier and _continues(one, earlier)}
     was_partial = is_intact = False
@@ -131,9 +131,8 @@ def assess_arrival(
         if isinstance(preprocessed, IncompleteError):
             fault = f"{preprocessed.missing} {_REMEDY}"
         if gone and is_intact:
-            return assessment._replace(
-                fault=fault, is_superfluous=not (fault and here.keys() - before)
-            )
+            may_improve = fault and here.keys() - before
+            return assessment._replace(fault=fault, is_superfluous=not may_improve)
         awaited = _NO_USABLE_SERIES if _lacks_a_series(study, rules) else ""
         awaited = awaited or _awaited_series(study, known, arrival, phase="")
         return assessment._replace(fault=deleted if gone else fault, awaited=awaited)
@@ -141,22 +140,16 @@ def assess_arrival(
     inventory = _answer(study, preprocessed, here, known)
     if earlier and is_intact and inventory.pixels == earlier.pixels:
         return assessment._replace(inventory=inventory)
-    is_fragment = (
-        not gone.isdisjoint(inventory.slices) or preprocessed.identifiers["series"] in sequels
-    )
-    if (
-        earlier
-        and is_intact
-        and gone
-        and (is_fragment or not _is_better(inventory, earlier, rules))
-    ):
+    is_sequel = preprocessed.identifiers["series"] in sequels
+    is_fragment = is_sequel or not gone.isdisjoint(inventory.slices)
+    is_no_better = earlier and (is_fragment or not _is_better(inventory, earlier, rules))
+    if is_intact and gone and is_no_better:
         return assessment._replace(is_superfluous=True)
     if fault := deleted if is_fragment else shortfall(inventory, arrival.counts) or transfer:
         return assessment._replace(fault=fault)
     acquisition = model.manifest.acquisition
-    awaited = (
-        _NO_USABLE_SERIES if model.preprocessor.objection(preprocessed.facts, acquisition) else ""
-    )
+    objection = model.preprocessor.objection(preprocessed.facts, acquisition)
+    awaited = _NO_USABLE_SERIES if objection else ""
     is_early = (inventory.phase, rules.phase) == ("arterial", "portal venous")
     if not awaited and is_early and rules.phase in acquisition.get("phase", {}):
         awaited = "Its arterial series has come, and no portal venous one."
@@ -192,10 +185,6 @@ def _files(study: Study) -> dict[str, int]:
             name = header.frames[0].sop_uid if header.frames else ""
             instances[header.series.uid].add(name or header.source)
     return {uid: len(own) for uid, own in instances.items()}
-
-
-def _merged(first: Mapping[str, int], second: Mapping[str, int]) -> dict[str, int]:
-    return {uid: max(first.get(uid, 0), second.get(uid, 0)) for uid in {*first, *second}}
 
 
 def _answer(

@@ -23,7 +23,7 @@ from mmrnet.model.cases import Case, Preprocessed
 from mmrnet.model.result import Result
 from mmrnet.pacs.eligibility import Order
 from mmrnet.pacs.folders import sync
-from mmrnet.pacs.ledger.rows import ANSWERS, Delivery, Inventory, StudyRecord
+from mmrnet.pacs.ledger.rows import Delivery, Inventory, StudyRecord, needs_delivery
 from mmrnet.pacs.processing.holding import ArrivalStatus, Assessment, assess_arrival
 from mmrnet.pacs.results.outbox import issued_json, numbered
 from mmrnet.pacs.results.sent import SentResult
@@ -51,6 +51,9 @@ class Found(NamedTuple):
     refusal: str = ""
     state: str = "refused"
     series_uids: frozenset[str] = frozenset()
+
+    def unpack(self) -> Case:
+        return pickle.loads(zlib.decompress(self.packed))
 
 
 class Scored(NamedTuple):
@@ -112,9 +115,8 @@ class Find:
                 continue
             if isinstance(record := read_record(file), Skipped) and record.damage:
                 taken.add(place)
-                reason = Message(
-                    Reason.UNREADABLE, f"{source} {record.damage}. Export the study again."
-                )
+                text = f"{source} {record.damage}. Export the study again."
+                reason = Message(Reason.UNREADABLE, text)
                 yield Found(StudyRecord(_key(place), place, digest(source)), {}, refusal=reason)
 
 
@@ -137,7 +139,7 @@ class Score:
     time_limit_s: float
 
     def __call__(self, model: Predictor) -> Scored | None:
-        case = unpack(self.found)
+        case = self.found.unpack()
         preprocessed: Preprocessed | ImageError
         try:
             preprocessed = model.preprocessor.preprocess(case)
@@ -158,17 +160,15 @@ class Score:
             return Scored(None, assessment, hold=hold)
         if hold:
             reason = Message(Reason.INCOMPLETE, hold)
-            return Scored(
-                model.refusal(str(case.path), reason, case.identifiers), assessment, hold=hold
-            )
+            refusal = model.refusal(str(case.path), reason, case.identifiers)
+            return Scored(refusal, assessment, hold=hold)
         if assessment.fault:
             preprocessed = IncompleteError(assessment.fault)
         try:
             return self._scored(model, case, preprocessed, assessment)
         except OSError as error:
-            raise _WriteError(
-                error.errno, error.strerror or "A result could not be written"
-            ) from None
+            why = error.strerror or "A result could not be written"
+            raise _WriteError(error.errno, why) from None
 
     def _scored(
         self,
@@ -224,10 +224,6 @@ class Score:
         return scored._replace(content=content, delivery=delivery)
 
 
-def unpack(found: Found) -> Case:
-    return pickle.loads(zlib.decompress(found.packed))
-
-
 def image_hashes(case: Case) -> set[str]:
     """Return a short hash of the UID of each CT image of a case."""
     series = case.content.series if isinstance(case.content, Study) else ()
@@ -242,18 +238,9 @@ def perform(model: Predictor, task: Find | Score) -> object:
     except (ModelError, RecipeError, RunError, _WriteError):
         raise
     except Exception as error:  # Decoders raise errors of many types on damage.
-        return Lost(
-            "ran out of memory"
-            if is_out_of_memory(error)
-            else f"failed with {type(error).__name__}"
-        )
-
-
-def needs_delivery(state: str, content: str, last: Delivery | None) -> bool:
-    """Tell whether a result must be sent. A refusal is sent only to replace a result."""
-    if last is None or last.grounds:
-        return state in ANSWERS
-    return state not in ("set-aside", "held") and content != last.content
+        if is_out_of_memory(error):
+            return Lost("ran out of memory")
+        return Lost(f"failed with {type(error).__name__}")
 
 
 def _key(*identity: object) -> str:
@@ -275,19 +262,17 @@ def _found(case: Case, subtype: Subtype) -> Found:
         series_uids = frozenset(series.uid for series in case.content.series)
         frames = [frame for series in case.content.series for frame in series.frames]
         images = sorted({(frame.sop_uid, frame.number) for frame in frames})
-        order = _order(case.content, frames[0].source) if frames and uid else None
         study = study._replace(
             images=digest(images),
             image_count=len(images),
             date=str(case.content.date or ""),
             sample=" ".join(heapq.nsmallest(_SAMPLED_IMAGES, image_hashes(case))),
-            order=order,
+            order=_order(case.content, frames[0].source) if frames and uid else None,
         )
-    changed_ns = 0
     with suppress(OSError):  # A file has gone, which its stamp shows.
         changed_ns = max((file.stat().st_ctime_ns for file in case.files), default=0)
+        study = study._replace(changed_ns=changed_ns)
     packed = zlib.compress(pickle.dumps(case), 1)
-    study = study._replace(changed_ns=changed_ns)
     return Found(study, dict(case.identifiers), packed, series_uids=series_uids)
 
 

@@ -128,14 +128,14 @@ def receiving(
     finally:
         server.shutdown()
         # A study whose association we cut would be held, though all its images may have come.
-        _wait_for_transfers(spool, _GRACE_S)
+        _wait_for_transfers(spool)
         cut.set()
         server.cut_associations()
-        _wait_for_transfers(spool, _GRACE_S)
+        _wait_for_transfers(spool)
 
 
-def _wait_for_transfers(spool: Spool, limit_s: float) -> None:
-    deadline = time.monotonic() + limit_s
+def _wait_for_transfers(spool: Spool) -> None:
+    deadline = time.monotonic() + _GRACE_S
     while spool.transfers.is_any_open() and time.monotonic() < deadline:
         time.sleep(0.05)
 

@@ -60,9 +60,8 @@ class Spool:
         except ValueError:
             if parsed.meta.text("MediaStorageSOPClassUID") in _CT_CLASSES:
                 file = _file_name(parsed.meta.text("MediaStorageSOPInstanceUID"))
-                self.transfers.note_stray(
-                    transfer, file, Elements(parsed.dataset).text("PatientID")
-                )
+                patient_id = Elements(parsed.dataset).text("PatientID")
+                self.transfers.note_stray(transfer, file, patient_id)
             raise
         if not arrival:
             return
@@ -70,7 +69,7 @@ class Spool:
         try:
             self._write(content, self.incoming / arrival.folder, arrival.file)
         except OSError:
-            self.transfers.note_lost(transfer, arrival, "not-stored")
+            self.transfers.note_lost(transfer, arrival.folder, arrival.file, "not-stored")
             raise
         self.transfers.note_stored(transfer, arrival)
 
@@ -80,7 +79,7 @@ class Spool:
         with suppress(ValueError):
             if (arrival := _identify(start, parsed)) and parsed.pixel_offset:
                 self.transfers.expect(transfer, arrival)
-                self.transfers.note_lost(transfer, arrival, "cut-short")
+                self.transfers.note_lost(transfer, arrival.folder, arrival.file, "cut-short")
 
     def _write(self, content: bytes, folder: Path, name: str) -> None:
         usage = shutil.disk_usage(self.incoming)

@@ -106,7 +106,7 @@ class Transfers:
     def __init__(self, spool: Path) -> None:
         self._spool, self._folder = spool, spool / TRANSFERS
         self._folder.mkdir(mode=0o700, exist_ok=True)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._studies: dict[str, _Study] = {}
         self._unsaved: set[str] = set()
         self._senders: dict[str, _Sender] = {}
@@ -185,16 +185,18 @@ class Transfers:
             studies = self._studies.items()
             self._save(*[name for name, one in studies if one.lost.pop(arrival.file, None)])
 
-    def note_lost(self, transfer: Transfer, arrival: Arrival, loss: Loss) -> None:
+    def note_lost(self, transfer: Transfer, folder: str, file: str, loss: Loss) -> None:
         with self._lock:
-            self._lose(transfer, arrival.folder, arrival.file, loss)
+            transfer.folders[folder].refused += 1
+            self._studies.setdefault(folder, _Study()).lost[file] = loss
+            self._save(folder)
 
     def note_stray(self, transfer: Transfer, file: str, patient_id: str) -> None:
         """Count an image that names no study as missing from the one before it, or else after."""
         with self._lock:
             name = next(reversed(transfer.folders), None)
             if name and patient_id in ("", transfer.folders[name].patient_id):
-                self._lose(transfer, name, file, "unreadable")
+                self.note_lost(transfer, name, file, "unreadable")
             else:
                 transfer.strays.append((file, patient_id))
 
@@ -214,11 +216,6 @@ class Transfers:
         with self._lock:
             self._studies.pop(folder, None)
             self._save(folder)
-
-    def _lose(self, transfer: Transfer, folder: str, file: str, loss: Loss) -> None:
-        transfer.folders[folder].refused += 1
-        self._studies.setdefault(folder, _Study()).lost[file] = loss
-        self._save(folder)
 
     def _take_up(self, token: str, mark: _Mark) -> set[str]:
         """Let go of a mark, and of those on the studies that its association had finished."""

@@ -9,7 +9,6 @@ from mmrnet.errors import PeerError, RunError
 from mmrnet.pacs import audit
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.ledger.rows import Delivery
-from mmrnet.pacs.ledger.studies import Ledger
 from mmrnet.pacs.peers import Destination
 from mmrnet.pacs.results.outbox import Outbox
 from mmrnet.pacs.results.sent import SentResult
@@ -32,16 +31,15 @@ class DeliveryQueue:
 
     def __init__(
         self,
-        ledger: Ledger,
         outbox: Outbox,
         destination: Destination,
         eligibility: Eligibility,
         stop: threading.Event,
         confirm: Callable[[Delivery], bool] = lambda delivery: True,
     ) -> None:
-        self._ledger, self._outbox, self._confirm = ledger, outbox, confirm
+        self._ledger, self._outbox, self._confirm = outbox.ledger, outbox, confirm
         title = getattr(destination, "calling_ae", None)
-        ledger.set_setting(DESTINATION, {"peer": str(destination), "calling_ae": title})
+        self._ledger.set_setting(DESTINATION, {"peer": str(destination), "calling_ae": title})
         self._destination, self._eligibility = destination, eligibility
         self._stop, self._closing = stop, threading.Event()
         self._is_closed = False
@@ -111,9 +109,10 @@ class DeliveryQueue:
         send(files, self._destination)
         issued = SentResult.model_validate_json(delivery.issued) if delivery.issued else None
         whose = issued.study if issued else {}
+        done = "withdrawn" if delivery.grounds else "delivered"
         audit.record(
             self._outbox.folder.parent,
-            "withdrawn" if delivery.grounds else "delivered",
+            done,
             study=delivery.study,
             study_uid=whose.get("StudyInstanceUID"),
             accession=whose.get("AccessionNumber"),
@@ -124,7 +123,6 @@ class DeliveryQueue:
         )
         self._ledger.delivered(delivery)
         self._outbox.prune()
-        done = "withdrawn" if delivery.grounds else "delivered"
         _log.info("Study %s: its result was %s.", delivery.study, done)
 
     def _is_allowed(self, delivery: Delivery) -> bool:

@@ -16,7 +16,7 @@ class Outbox:
     """Only the run that has locked the folder may have one. It begins by pruning."""
 
     def __init__(self, folder: Path, ledger: Ledger) -> None:
-        self.folder, self._ledger = folder / OUTBOX, ledger
+        self.folder, self.ledger = folder / OUTBOX, ledger
         self._lock = threading.Lock()
         queued = {delivery.folder for delivery in ledger.undelivered()}
         for one in self.folder.glob("*"):
@@ -31,21 +31,21 @@ class Outbox:
             if issued and issued.kind == "result":
                 if not folder.exists():
                     self._write_withdrawal(issued, folder, delivery.grounds)
-                self._ledger.set_issued(delivery, issued_json(list(folder.iterdir())))
+                self.ledger.set_issued(delivery, issued_json(list(folder.iterdir())))
         return sorted(folder.glob("*"))
 
     def last(self, key: str) -> Delivery | None:
         """Return a study's last delivery, with the record that a replacement must cite."""
-        last = self._ledger.last_delivery(key)
+        last = self.ledger.last_delivery(key)
         if last and last.grounds:
             self.files(last)
-            return self._ledger.last_delivery(key)
+            return self.ledger.last_delivery(key)
         return last
 
     def prune(self) -> None:
-        for name in self._ledger.prunable():
+        for name in self.ledger.prunable():
             shutil.rmtree(self.folder / name, ignore_errors=True)
-            self._ledger.pruned(name)
+            self.ledger.pruned(name)
 
     def _write_withdrawal(self, issued: SentResult, folder: Path, grounds: str) -> None:
         from mmrnet.pacs.results.writing import write_withdrawal
