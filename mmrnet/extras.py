@@ -5,8 +5,6 @@ from types import ModuleType
 
 from mmrnet.errors import RunError
 
-__all__ = ["require"]
-
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:
     """Import an optional package, or name the extra that provides it."""

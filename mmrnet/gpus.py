@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["Gpu", "best_device", "gpu_faults", "gpus_gb", "usable_gpus"]
 
 log = logging.getLogger(__name__)
 

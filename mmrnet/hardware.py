@@ -9,16 +9,6 @@ from typing import Literal
 
 from mmrnet.errors import RunError
 
-__all__ = [
-    "RuntimeName",
-    "cpu_count",
-    "free_memory_bytes",
-    "is_out_of_memory",
-    "limit_threads",
-    "memory_bytes",
-    "tune_process",
-]
-
 RuntimeName = Literal[
     "auto",
     "cuda-float16",

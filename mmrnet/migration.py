@@ -5,8 +5,6 @@ from typing import Any
 
 from mmrnet.codes import Caution
 
-__all__ = ["with_warning_codes"]
-
 # What format 1 wrote. These must stay as they are when today's sentences are reworded.
 _FORMAT_1_WARNINGS = {
     Caution.PHANTOM_MODEL: (

@@ -11,8 +11,6 @@ from tempfile import TemporaryDirectory
 
 import platformdirs
 
-__all__ = ["atomic_write", "cache_folder", "checksum", "digest", "safe_name", "write_json"]
-
 # A model holds no patient's id, and a service account must be able to read it.
 _MODEL_FILES = ("model.json", "fused.json", "*.safetensors")
 

@@ -19,6 +19,16 @@ def real_data():
     return SHARED_DATA
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Where the public data is present, a test that needs it may not skip for any reason."""
+    report = yield
+    if report.skipped and SHARED_DATA.is_dir() and "real_data" in getattr(item, "fixturenames", ()):
+        report.outcome = "failed"
+        report.longrepr = f"The public data is present, but this test skipped: {report.longrepr[2]}"
+    return report
+
+
 @pytest.fixture(scope="session")
 def program():
     """Find a program that a test needs. Without it the test skips, except in CI."""

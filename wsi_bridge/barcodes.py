@@ -4,8 +4,6 @@ import re
 from dataclasses import dataclass
 from enum import StrEnum
 
-__all__ = ["Barcode", "NonDiagnostic", "barcode_in"]
-
 _BARCODE = re.compile(
     r"(?<![A-Z0-9])(?P<patient>TCGA-(?P<site>[A-Z0-9]{2})-[A-Z0-9]{4})(?![A-Z0-9])"
     r"(-(?P<sample>\d\d)[A-Z]?(-\d\d[A-Z]?-(?P<section>[A-Z]{2}))?)?"

@@ -15,8 +15,6 @@ from wsi_bridge.barcodes import NonDiagnostic, barcode_in
 from wsi_bridge.finding import Source, find_sources
 from wsi_bridge.slide import slide_name
 
-__all__ = ["SlideFinder", "SlideImage", "Specimen"]
-
 
 @dataclass(frozen=True)
 class SlideImage:

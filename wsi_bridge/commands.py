@@ -9,8 +9,6 @@ import wsi_bridge
 from mmrnet.cli.options import Overwrite, writable
 from mmrnet.cli.terminal import printable, progress_display
 
-__all__ = ["train_tumour"]
-
 
 def _positive(value: float | None) -> float | None:
     if value is not None and not 0 < value < float("inf"):

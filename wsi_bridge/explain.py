@@ -19,8 +19,6 @@ from wsi_bridge.preprocessor import SlidePreprocessor
 from wsi_bridge.slide import open_slide
 from wsi_bridge.whole_slides import SampledSlide, sample_slides
 
-__all__ = ["explain"]
-
 SCORE = "mmrnet score"
 SCORE_COLOURS = "viridis"  # It has no pink or white, so no score is mistaken for tissue or glass.
 TOP_TILES = 12

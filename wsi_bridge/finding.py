@@ -18,8 +18,6 @@ from mmrnet.errors import ImageError
 from wsi_bridge.barcodes import Barcode, barcode_in
 from wsi_bridge.pyramids import READ_ERRORS, count_scenes
 
-__all__ = ["MAX_TILE_PX", "SLIDE_SUFFIXES", "Source", "find_sources", "looks_like_slides"]
-
 MAX_TILE_PX = 2048
 FILES_TO_RECOGNISE = 50
 

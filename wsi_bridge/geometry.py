@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-__all__ = ["TileGeometry"]
-
 
 class TileGeometry(NamedTuple):
     """For each tile: its file, its top left corner and side in level-0 pixels, and its weight.

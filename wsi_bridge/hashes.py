@@ -9,8 +9,6 @@ from wsi_bridge.barcodes import barcode_in
 from wsi_bridge.finding import SLIDE_SUFFIXES
 from wsi_bridge.slide import Slide
 
-__all__ = ["exported_from", "name_hashes", "names_of", "pixel_hash"]
-
 HASH_PX = 256
 
 

@@ -11,8 +11,6 @@ from wsi_bridge.finding import looks_like_slides
 from wsi_bridge.preprocessor import SlidePreprocessor
 from wsi_bridge.recipe import SlideRecipe
 
-__all__ = ["SLIDES"]
-
 
 def _write_heatmaps(
     preprocessor: SlidePreprocessor,

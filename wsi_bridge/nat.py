@@ -16,8 +16,6 @@ from torch import nn
 from torch.nn import functional
 from torchvision.ops import Permute
 
-__all__ = ["Nat", "NeighbourhoodAttention", "nat_mini", "nat_test", "nat_tiny"]
-
 MLP_RATIO = 3
 OUT_OF_REACH = -1e4  # A bias that softmax turns into exactly 0, and that float16 can hold.
 

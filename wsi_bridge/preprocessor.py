@@ -20,8 +20,6 @@ from wsi_bridge.tile_folders import config_for_cohort, mismatch, read_tile_files
 from wsi_bridge.tumour import load_finder
 from wsi_bridge.whole_slides import given_mpp, join_slides, sample_slides
 
-__all__ = ["SlidePreprocessor"]
-
 FINDER_FILE = "tumour-finder.safetensors"
 VIEW = "tiles"
 UNKNOWN_OVERLAP = (

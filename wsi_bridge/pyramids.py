@@ -24,8 +24,6 @@ from mmrnet.codes import Reason
 from mmrnet.errors import ImageError
 from wsi_bridge.tiff_series import TiffImage, scanned_images
 
-__all__ = ["READ_ERRORS", "Pyramid", "count_scenes", "on_white", "open_pyramid"]
-
 WHITE = 255
 CACHE_BYTES = 32 * 2**20
 # What the libraries raise on a damaged file. The codecs' errors are RuntimeErrors.

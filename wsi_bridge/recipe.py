@@ -7,8 +7,6 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from mmrnet.model.recipe import Recipe, Section
 
-__all__ = ["ReadyCutConfig", "SlideConfig", "SlideRecipe", "Stain", "TumourConfig"]
-
 Stain = Literal["macenko", "none"]
 
 

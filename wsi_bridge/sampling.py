@@ -11,8 +11,6 @@ from itertools import islice
 import numpy as np
 from scipy.spatial import KDTree
 
-__all__ = ["BATCH", "decision_weights", "sample_iteratively", "sample_spread", "spread_order"]
-
 BATCH = 32
 _GOLDEN = (5**0.5 - 1) / 2
 

@@ -16,8 +16,6 @@ from mmrnet.errors import ImageError
 from mmrnet.hardware import cpu_count
 from wsi_bridge.pyramids import READ_ERRORS, Pyramid, open_pyramid
 
-__all__ = ["Slide", "open_slide", "resized", "slide_name"]
-
 MIN_SCAN_MPP, MAX_SCAN_MPP = 0.05, 10.0
 MAX_THREADS = 8
 BLOCK_PX = 1024

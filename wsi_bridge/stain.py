@@ -11,8 +11,6 @@ from numpy.typing import ArrayLike
 
 from mmrnet.model.cases import Measure
 
-__all__ = ["MEASURES", "Macenko", "fit_macenko", "optical_density", "stain_measures"]
-
 # The customary target: a column for each stain, the 99th percentile of its amount, and the light.
 REFERENCE_STAINS = np.array([[0.5626, 0.2159], [0.7201, 0.8012], [0.4062, 0.5581]])
 REFERENCE_AMOUNTS = np.array([1.9705, 1.0308])

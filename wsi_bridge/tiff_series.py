@@ -12,8 +12,6 @@ from xml.etree import ElementTree
 
 import tifffile
 
-__all__ = ["TiffImage", "scanned_images"]
-
 _MICRONS_IN = {"nm": 1e-3, "µm": 1.0, "μm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}
 _MICRONS_IN_TIFF_UNIT = {2: 25_400.0, 3: 1e4, 4: 1e3, 5: 1.0}
 _PHOTOGRAPH = re.compile(r"(?<![a-z])(label|macro|thumbnail|overview|preview)([ _]?image)?$", re.I)

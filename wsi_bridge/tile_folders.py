@@ -23,8 +23,6 @@ from wsi_bridge.recipe import SlideConfig
 from wsi_bridge.slide import resized
 from wsi_bridge.stain import stain_measures
 
-__all__ = ["config_for_cohort", "mismatch", "read_tile_files", "slide_facts"]
-
 SCALE_TOLERANCE = 0.12
 _SETTINGS_TO_GIVE = (
     "--set slide.ready_cut.mpp=MICRONS --set slide.ready_cut.stain=macenko (or none)"

@@ -18,8 +18,6 @@ from wsi_bridge.stain import Macenko, fit_macenko, stain_measures
 from wsi_bridge.tissue import edge_fraction, map_tissue
 from wsi_bridge.tumour import Finder, Outlines
 
-__all__ = ["Grid", "SampledTiles", "Stage", "sample_tiles", "tile_grid"]
-
 MASK_MPP = 16.0
 MAX_MASK_PX = 2560
 MIN_MASK_PX_PER_TILE = 6

@@ -12,8 +12,6 @@ import numpy as np
 
 from wsi_bridge.stain import optical_density
 
-__all__ = ["TissueMap", "edge_fraction", "eosin_amount", "map_tissue"]
-
 # Equation 6 of the endometrial paper. Its third row is zero; the cross product completes it.
 _HAEMATOXYLIN, _EOSIN = (0.6442, 0.7166, 0.2668), (0.0928, 0.9541, 0.2831)
 _UNMIXING = np.linalg.inv(np.array([_HAEMATOXYLIN, _EOSIN, np.cross(_HAEMATOXYLIN, _EOSIN)]))

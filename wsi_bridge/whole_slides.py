@@ -19,8 +19,6 @@ from wsi_bridge.tile_folders import slide_facts
 from wsi_bridge.tiling import Grid, SampledTiles, Stage, sample_tiles, tile_grid
 from wsi_bridge.tumour import Finder, read_outlines
 
-__all__ = ["SampledSlide", "given_mpp", "join_slides", "sample_slides"]
-
 PHANTOM_MARK = "mmrnet phantom"
 
 

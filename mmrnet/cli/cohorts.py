@@ -12,8 +12,6 @@ import mmrnet
 from mmrnet.cli.options import IdColumn, Label, Overwrite, Positive, usage_errors, writable
 from mmrnet.cli.terminal import printable, progress_display
 
-__all__ = ["cohort"]
-
 
 def cohort(
     folders: Annotated[

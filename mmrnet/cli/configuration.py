@@ -9,8 +9,6 @@ import typer
 
 from mmrnet.cli.options import usage_errors
 
-__all__ = ["Config"]
-
 _COMMANDS = ("serve", "batch")
 _PULL_OPTIONS = ("pull-from", "days", "first", "last", "accessions", "move-to", "keep-days")
 _LIST_RULE = "accessions="

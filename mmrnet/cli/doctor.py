@@ -6,8 +6,6 @@ import mmrnet
 from mmrnet.cli.options import ModelFolder
 from mmrnet.cli.terminal import print_error, printable
 
-__all__ = ["doctor"]
-
 
 def doctor(model: ModelFolder = None) -> None:
     """Check the installation, and a model if one is given. The exit status is 1 on a fault."""

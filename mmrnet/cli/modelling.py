@@ -32,8 +32,6 @@ from mmrnet.cli.options import (
 from mmrnet.cli.reports import show_run
 from mmrnet.cli.terminal import print_error, printable, progress_display
 
-__all__ = ["calibrate", "demo", "evaluate", "fuse", "predict", "train"]
-
 TimeLimit = Annotated[
     float | None, Option(min=1, metavar="SECONDS", help="Give up reading a study after this.")
 ]

@@ -17,7 +17,6 @@ from mmrnet.pacs import defaults
 if TYPE_CHECKING:
     from mmrnet.pacs.operations.status import Status
 
-__all__ = ["Folder", "backup", "counts_line", "monitor", "show_declined", "status"]
 
 _PROBLEMS_SHOWN = 20
 _FOLDER = "The --out folder of a batch, or the --spool folder of a node."

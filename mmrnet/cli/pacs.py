@@ -30,7 +30,6 @@ from mmrnet.pacs import defaults
 if TYPE_CHECKING:
     from mmrnet.pacs.peers import Destination
 
-__all__ = ["batch", "retract", "serve"]
 
 SendTo = Annotated[
     str | None, Option(metavar="AET@HOST:PORT|URL", help="Send eligible results to this PACS.")

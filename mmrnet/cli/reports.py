@@ -14,8 +14,6 @@ from mmrnet.cli.terminal import printable
 if TYPE_CHECKING:
     from mmrnet.workflows.run_folder import Run
 
-__all__ = ["report", "show_run"]
-
 
 def report(
     table: Annotated[Path, Argument(help="A table with a label and a score for each patient.")],

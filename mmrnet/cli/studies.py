@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from mmrnet.ct.inspection import Inspection
     from mmrnet.ct.recipe import CtRecipe
 
-__all__ = ["convert", "inspect"]
 
 Source = Annotated[Path, Argument(help="A folder, zip, DICOMDIR or image file.")]
 RecipeName = Annotated[str | None, Option(help="Choose the series as this recipe does.")]

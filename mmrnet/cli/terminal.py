@@ -9,8 +9,6 @@ from datetime import timedelta
 
 import typer
 
-__all__ = ["LogLines", "print_error", "printable", "progress_display", "timestamp_logs"]
-
 LOG_PROGRESS_EVERY_S = 20
 
 

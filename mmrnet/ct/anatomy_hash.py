@@ -17,8 +17,6 @@ from mmrnet.ct.slices import spacing_zyx_mm
 from mmrnet.ct.steps import Scan
 from mmrnet.model.duplicates import HASH_BITS
 
-__all__ = ["anatomy_hash"]
-
 SLAB_MM = 30
 PIXEL_MM = 3
 FAT_TO_WATER_HU = (-120, 0)

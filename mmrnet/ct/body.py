@@ -8,8 +8,6 @@ import numpy as np
 from mmrnet.ct.slices import even_indices
 from mmrnet.model.cases import Measure
 
-__all__ = ["MEASURES", "body_mask", "body_measures"]
-
 TISSUE_HU = -500
 COARSE_MM = 3.0
 # A table top is a shell a few millimetres thick around foam, so no disc this wide fits in it.

@@ -27,8 +27,6 @@ from mmrnet.errors import ImageError
 from mmrnet.model.cases import Case, Listing
 from mmrnet.progress import Progress
 
-__all__ = ["CtFinder"]
-
 log = logging.getLogger(__name__)
 
 

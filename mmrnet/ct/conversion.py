@@ -12,8 +12,6 @@ from mmrnet.dicom.volume_files.scans import is_nifti
 from mmrnet.errors import ImageError, RunError
 from mmrnet.storage import atomic_write, safe_name
 
-__all__ = ["Converted", "convert", "names_one_file"]
-
 log = logging.getLogger(__name__)
 
 INDEX = "converted.csv"

@@ -11,8 +11,6 @@ from mmrnet.ct.slices import AXES, placement, resized
 from mmrnet.dicom import Volume, write_nifti
 from mmrnet.model.cases import Bag, Case, Evidence, Preprocessed
 
-__all__ = ["heat_of", "overlay", "write_heatmaps"]
-
 OVERLAY_PX = 256
 
 

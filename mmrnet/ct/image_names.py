@@ -6,8 +6,6 @@ from mmrnet.ct.steps import Scan
 from mmrnet.dicom.reading.geometry import axes_of, slice_locations
 from mmrnet.dicom.reading.series import Series
 
-__all__ = ["image_names"]
-
 
 def image_names(series: Series, scan: Scan) -> tuple[str, ...]:
     """Return the series and image number of the image nearest to the middle of each slice."""

@@ -11,8 +11,6 @@ from mmrnet.dicom import Choice, SelectionRules, Series, Study, choose_series, i
 from mmrnet.dicom.selection.choice import CROPPED
 from mmrnet.errors import ImageError
 
-__all__ = ["Inspection", "inspect"]
-
 _SERIES_FIELDS = (
     "id",
     "uid",

@@ -14,8 +14,6 @@ from mmrnet.dicom.reading.files import VOLUME_ENDINGS, Source
 from mmrnet.dicom.volume_files.formats import as_image_error, open_volume_file
 from mmrnet.errors import ImageError
 
-__all__ = ["is_mask", "read_mask"]
-
 _FEW_LABELS = 16
 
 

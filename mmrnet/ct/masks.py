@@ -10,8 +10,6 @@ from mmrnet.codes import Reason
 from mmrnet.dicom.volume_files.geometry import corners, spacing_mm
 from mmrnet.errors import ImageError
 
-__all__ = ["Mask", "Segment", "choose_segment"]
-
 MIN_VOXELS = 16
 MAX_LITRES = 5
 _GAS_HU = -950  # Aerated lung and ground-glass nodules lie above it.

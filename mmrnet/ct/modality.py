@@ -9,8 +9,6 @@ from mmrnet.ct.recipe import CtRecipe
 from mmrnet.model.modality import AcquisitionFact, Modality
 from mmrnet.progress import Progress
 
-__all__ = ["CT"]
-
 DEMO_PATIENTS = 120
 
 

@@ -6,8 +6,6 @@ from typing import Literal
 import numpy as np
 from scipy import ndimage
 
-__all__ = ["Abdomen", "Phase", "random_abdomen"]
-
 Phase = Literal["arterial", "venous"]
 
 _HU = {  # In the arterial and the portal venous phase.

@@ -16,8 +16,6 @@ from mmrnet.progress import Progress, silent
 from mmrnet.storage import atomic_write
 from mmrnet.tables import write_table
 
-__all__ = ["SCANNERS", "Scanner", "write_phantom_cohort", "write_phantom_study"]
-
 PREVALENCE = 0.4
 FIELD_MM = 360
 

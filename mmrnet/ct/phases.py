@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from mmrnet.codes import Message, Reason
 from mmrnet.dicom.reading.phase_tags import TIMED_PHASES
 
-__all__ = ["phase_objection", "trained_phases"]
-
 _MIN_SHARE = 0.1
 _ENOUGH_CASES = 30  # A phase with this many cases counts, however large the cohort is.
 

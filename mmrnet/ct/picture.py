@@ -11,8 +11,6 @@ from mmrnet.ct.slices import SIDES, even_indices
 from mmrnet.model.cases import Bag, Evidence
 from mmrnet.storage import atomic_write
 
-__all__ = ["save_heatmaps", "save_views"]
-
 COLUMNS = 6
 _SIDE_PLACES = ((0.03, 0.5), (0.97, 0.5), (0.5, 0.96), (0.5, 0.04))
 

@@ -21,8 +21,6 @@ from mmrnet.model.cases import Acquisition, Bag, Case, Facts, Measure, Preproces
 from mmrnet.model.duplicates import StudySignature
 from mmrnet.storage import digest
 
-__all__ = ["CtPreprocessor", "VolumeGeometry"]
-
 
 class VolumeGeometry(NamedTuple):
     """The affine from [x, y, z] to RAS mm of a preprocessed volume, and the grid that was read."""

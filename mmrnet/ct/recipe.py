@@ -7,8 +7,6 @@ from pydantic import Field, PositiveInt, field_validator
 from mmrnet.dicom import SelectionRules
 from mmrnet.model.recipe import Recipe, Section
 
-__all__ = ["CtConfig", "CtRecipe"]
-
 
 class CtConfig(Section):
     """Which series is read, and how it becomes images. The paper states none of these."""

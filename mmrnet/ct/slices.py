@@ -12,17 +12,6 @@ import numpy as np
 
 from mmrnet.model.cases import Bag
 
-__all__ = [
-    "AXES",
-    "SIDES",
-    "even_indices",
-    "placement",
-    "resized",
-    "slice_views",
-    "spacing_zyx_mm",
-    "take_slices",
-]
-
 AXES = {"axial": 0, "coronal": 1, "sagittal": 2}
 # The side of the patient at the left, right, top and bottom of each view.
 SIDES = {"axial": "RLAP", "coronal": "RLHF", "sagittal": "APHF"}

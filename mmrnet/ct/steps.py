@@ -21,17 +21,6 @@ from mmrnet.ct.recipe import CtConfig
 from mmrnet.ct.slices import resized, spacing_zyx_mm
 from mmrnet.errors import ImageError
 
-__all__ = [
-    "Scan",
-    "Step",
-    "crop_to_body",
-    "crop_to_mask",
-    "orient_lps",
-    "shrink",
-    "steps",
-    "window",
-]
-
 AIR_HU = -1024
 MIN_SLICES = 4
 

@@ -23,8 +23,6 @@ from mmrnet.execution.worker import Task
 from mmrnet.extras import require
 from mmrnet.storage import cache_folder
 
-__all__ = ["Cluster", "connect"]
-
 _CONNECT_LIMIT_S = 20
 _COUNT_EVERY_S = 2
 _WAIT_S = 2

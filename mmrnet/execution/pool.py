@@ -19,7 +19,6 @@ from mmrnet.hardware import cpu_count
 if TYPE_CHECKING:
     from mmrnet.execution.cluster import Cluster
 
-__all__ = ["Pool"]
 
 _Item = TypeVar("_Item")
 _Answer = TypeVar("_Answer")

@@ -12,8 +12,6 @@ from mmrnet.execution.worker import StoppedError, Task, WorkerProcess
 from mmrnet.gpus import gpus_gb
 from mmrnet.hardware import cpu_count, memory_bytes
 
-__all__ = ["ProcessPool", "worker_environments"]
-
 _POLL_S = 0.1
 
 

@@ -3,9 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-__all__ = ["HEADERS", "READING", "SCORING", "SERVING", "TRAINING", "Resources"]
-
-
 # Dask sets the last three to 1 for its workers, and torch obeys the one for MKL.
 _THREAD_VARIABLES = ("MMRNET_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 

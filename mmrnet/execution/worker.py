@@ -23,8 +23,6 @@ from typing import NamedTuple
 from mmrnet.errors import MmrnetError
 from mmrnet.hardware import tune_process
 
-__all__ = ["Lost", "StoppedError", "Task", "WorkerProcess"]
-
 _START_LIMIT_S = 300
 _POLL_S = 0.1
 _IDLE_LIMIT_S = 3600

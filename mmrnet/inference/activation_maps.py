@@ -8,8 +8,6 @@ import torch
 from mmrnet.model.encoder import Encoder
 from mmrnet.model.head import Head
 
-__all__ = ["activation_maps"]
-
 MIN_SIDE = 7  # A small image's last stage is coarser than this, and an earlier one is used.
 IMAGES_AT_ONCE = 4
 

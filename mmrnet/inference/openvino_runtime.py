@@ -16,8 +16,6 @@ from mmrnet.hardware import RuntimeName, cpu_count
 from mmrnet.inference.saved_encoder import SavedEncoder
 from mmrnet.storage import atomic_write, cache_folder, digest
 
-__all__ = ["OpenVinoRuntime", "processor_features"]
-
 log = logging.getLogger(__name__)
 
 KEPT_NETWORKS = 48  # The least recently used go first.

@@ -18,8 +18,6 @@ from mmrnet.model.recipe import parse_recipe
 from mmrnet.model.result import Result
 from mmrnet.tables import level_key
 
-__all__ = ["Predictor", "Subtype"]
-
 Subtype = str | Mapping[str, str]
 
 

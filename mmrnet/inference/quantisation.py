@@ -19,8 +19,6 @@ from torch.nn import functional
 
 from mmrnet.model.encoder import Encoder
 
-__all__ = ["quantise", "quantised", "rank_layers", "without_sensitive_layers"]
-
 # How far the channels' ranges are equalised. It moves error from the activations to the weights.
 EQUALISATION = 0.5
 HEADROOM = 1.1  # For patients who activate a channel more than the calibration images did.

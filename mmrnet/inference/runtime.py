@@ -13,8 +13,6 @@ from mmrnet.hardware import RuntimeName, is_out_of_memory
 from mmrnet.inference.openvino_runtime import OpenVinoRuntime, processor_features
 from mmrnet.inference.saved_encoder import SavedEncoder
 
-__all__ = ["Runtime", "exact_runtime", "faster_runtimes", "open_runtime", "torch_runtime"]
-
 log = logging.getLogger(__name__)
 
 

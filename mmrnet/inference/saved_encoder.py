@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from mmrnet.model.encoder import Encoder
 
-__all__ = ["SavedEncoder"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class SavedEncoder:

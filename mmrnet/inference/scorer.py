@@ -20,8 +20,6 @@ from mmrnet.model.recipe import Recipe
 if TYPE_CHECKING:
     from mmrnet.model.head import Head
 
-__all__ = ["Scorer", "Scores", "ViewLogits"]
-
 
 class Scores(NamedTuple):
     """For each view: its score, its feature moments, and each image's score from 0 to 1."""

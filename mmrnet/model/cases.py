@@ -11,18 +11,6 @@ import numpy as np
 from mmrnet.codes import Message
 from mmrnet.model.duplicates import StudySignature
 
-__all__ = [
-    "Acquisition",
-    "Bag",
-    "Case",
-    "Evidence",
-    "Facts",
-    "Listing",
-    "Measure",
-    "Preprocessed",
-    "weights_of",
-]
-
 Content = TypeVar("Content")
 Geometry = TypeVar("Geometry", bound=tuple[np.ndarray, ...])
 

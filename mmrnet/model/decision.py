@@ -21,8 +21,6 @@ from mmrnet.stats import (
 )
 from mmrnet.tables import Classes, level_key
 
-__all__ = ["Decision", "decision_for", "fit_decision"]
-
 
 class Decision(BaseModel, frozen=True, extra="forbid"):
     """Everything after the networks.

@@ -8,8 +8,6 @@ from pydantic import BaseModel
 from mmrnet.codes import Message, Reason
 from mmrnet.model.cases import Measure
 
-__all__ = ["FeatureMoments", "Gate", "feature_moments", "fit_gate", "gate_sample"]
-
 FALSE_REJECTIONS = 0.01
 # A distance of 1 is the usual one between two images of the development patients. A case whose
 # mean image is nearer than this always passes, however alike those patients happen to be.

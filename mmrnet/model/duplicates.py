@@ -7,8 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import BaseModel
 
-__all__ = ["HASH_BITS", "StudySignature", "same_study"]
-
 log = logging.getLogger(__name__)
 
 HASH_BITS = 256

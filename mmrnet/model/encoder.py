@@ -14,9 +14,6 @@ from mmrnet.errors import ModelError, RecipeError
 from mmrnet.model.recipe import NetworkConfig
 from mmrnet.storage import atomic_write
 
-__all__ = ["Encoder", "load_encoder", "new_encoder", "save_weights"]
-
-
 STAGES = 4  # Of a transformer, whose every block counts as one, this many are taken.
 
 

@@ -16,19 +16,6 @@ from mmrnet.model.duplicates import StudySignature
 from mmrnet.storage import atomic_write, checksum, digest, write_json
 from mmrnet.tables import Classes
 
-__all__ = [
-    "Manifest",
-    "PrecisionCheck",
-    "int8_name",
-    "is_fused",
-    "read_manifest",
-    "read_sealed",
-    "seal_of",
-    "weight_names",
-    "write_model",
-    "write_sealed",
-]
-
 FORMAT_VERSION = 2
 # What format 1 did not record. Only one release wrote it.
 _FORMAT_1_MADE_BY = "0.1.0"

@@ -7,8 +7,6 @@ from pydantic import BaseModel
 
 from mmrnet.model.recipe import FusionConfig
 
-__all__ = ["Fusion", "fit_fusion"]
-
 # With fewer held-out patients than this, the process does worse than a plain mean in simulation.
 MIN_PATIENTS = 80
 MIN_OF_EACH_CLASS = 20

@@ -9,8 +9,6 @@ import gpytorch
 import numpy as np
 import torch
 
-__all__ = ["Kernel", "fit_kernel", "posterior"]
-
 # Shorter than this, on inputs from 0 to 1, a learned kernel follows single patients.
 MIN_LEARNED_LENGTH_SCALE = 0.25
 QUERIES_AT_ONCE = 512

@@ -13,8 +13,6 @@ from torch.nn import functional
 
 from mmrnet.model.recipe import HeadConfig
 
-__all__ = ["Head", "load_head"]
-
 ATTENTION_WIDTH = 64
 USUAL_WIDTH = 1000
 # The bag sizes at which pooling's dependence on size is measured, and the draws at each.

@@ -26,14 +26,6 @@ from mmrnet.progress import Progress
 if TYPE_CHECKING:
     from mmrnet.model.recipe import Recipe
 
-__all__ = [
-    "AcquisitionFact",
-    "CaseFinder",
-    "Modality",
-    "Preprocessor",
-    "modality_named",
-    "modality_of",
-]
 
 DEFAULT_MODALITY = "ct"
 

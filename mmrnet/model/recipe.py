@@ -30,20 +30,6 @@ from mmrnet.model.modality import DEFAULT_MODALITY, modality_named
 from mmrnet.stats import Targets
 from mmrnet.tables import SplitConfig
 
-__all__ = [
-    "AugmentConfig",
-    "FusionConfig",
-    "HeadConfig",
-    "KernelName",
-    "NetworkConfig",
-    "Recipe",
-    "Section",
-    "TrainingConfig",
-    "load_recipe",
-    "parse_recipe",
-    "parse_yaml",
-]
-
 DEFAULT_RECIPE = "mmrnet"
 
 KernelName = Literal["squared-exponential", "exponential", "matern-3/2", "matern-5/2"]

@@ -8,8 +8,6 @@ from typing import Any, Literal
 from mmrnet.codes import Message
 from mmrnet.storage import digest, safe_name, write_json
 
-__all__ = ["Result"]
-
 _SHOWN = ("patient_id", "accession", "study")
 
 

@@ -10,8 +10,6 @@ from pathlib import Path
 
 from filelock import FileLock
 
-__all__ = ["AUDIT", "record"]
-
 AUDIT = "audit.jsonl"
 MAX_BYTES = 20 * 2**20
 OLD_FILES = 9

@@ -26,8 +26,6 @@ from mmrnet.pacs.processing.tasks import Found
 from mmrnet.progress import Progress, silent
 from mmrnet.storage import digest
 
-__all__ = ["Batch", "batch"]
-
 _WAIT_FOR_OTHER_RUN_S = 600
 _log = logging.getLogger(__name__)
 

@@ -22,8 +22,6 @@ from mmrnet.pacs.processing.tasks import Found
 from mmrnet.pacs.receiving.receiver import parse_callers, receiving
 from mmrnet.pacs.receiving.spool import Spool
 
-__all__ = ["serve"]
-
 _TICK_S = 0.5
 _PAUSE_AFTER_FAULT_S = 5
 _STUDIES_AT_A_TIME = 16

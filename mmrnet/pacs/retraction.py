@@ -18,8 +18,6 @@ from mmrnet.pacs.peers import Destination, parse_destination
 from mmrnet.pacs.results.delivery import DESTINATION, DeliveryQueue
 from mmrnet.pacs.results.outbox import Outbox
 
-__all__ = ["Retraction", "retract"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Retraction:

@@ -17,8 +17,6 @@ from mmrnet.errors import PeerError
 from mmrnet.pacs.peers import Destination, DimsePeer, RefusedError, WebPeer
 from mmrnet.pacs.results.sent import is_rejection_note
 
-__all__ = ["send"]
-
 # Duplicate SOP Instance, and the Azure DICOM service's code for it. Its 45071 is "being stored".
 _ALREADY_STORED = (0x0111, 45070)
 _CLASS_NOT_SUPPORTED, _NOT_AUTHORISED = 0x0122, 0x0124

@@ -8,8 +8,6 @@ from torch.nn import functional
 
 from mmrnet.model.recipe import AugmentConfig
 
-__all__ = ["augmented"]
-
 _UpTo = Callable[[float], torch.Tensor]
 
 

@@ -10,8 +10,6 @@ from torch.utils.data import Dataset
 
 from mmrnet.model.recipe import TrainingConfig
 
-__all__ = ["BagBatches", "Draw"]
-
 Draw = Callable[[int, int, np.random.Generator], np.ndarray]
 """Given a patient's index, a count and a generator, returns that many images or feature rows."""
 

@@ -16,8 +16,6 @@ from mmrnet.model.duplicates import StudySignature
 from mmrnet.model.modality import Preprocessor
 from mmrnet.storage import atomic_write, cache_folder, digest, write_json
 
-__all__ = ["CachedCase", "fingerprint", "preprocess_once"]
-
 # Raise it when the same files give another record: other facts, another series, or a refusal.
 RECORD_VERSION = 5
 _PLAIN_FIELDS = ("source", "facts", "measures", "source_hashes", "phantom")

@@ -10,8 +10,6 @@ from pathlib import Path
 from mmrnet.errors import RunError
 from mmrnet.storage import cache_folder
 
-__all__ = ["cache_in_use"]
-
 DEFAULT_LIMIT_GB = 50
 
 

@@ -15,18 +15,6 @@ from mmrnet.gpus import usable_gpus
 from mmrnet.hardware import cpu_count, free_memory_bytes, memory_bytes
 from mmrnet.model.encoder import Encoder
 
-__all__ = [
-    "Batches",
-    "compile_encoders",
-    "half_precision",
-    "is_worth_compiling",
-    "loader",
-    "rows_that_fit",
-    "seeded",
-    "stepping",
-    "total_memory_bytes",
-]
-
 log = logging.getLogger(__name__)
 
 # Activations kept for the backward pass may take this share of memory; the rest is for the

@@ -14,8 +14,6 @@ from mmrnet.progress import Progress
 from mmrnet.storage import atomic_write, cache_folder, checksum, digest
 from mmrnet.training.cache import CachedCase
 
-__all__ = ["encode_cohort"]
-
 
 def encode_cohort(
     weights: Path,

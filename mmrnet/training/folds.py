@@ -17,8 +17,6 @@ from mmrnet.tables import Fit
 from mmrnet.training.jobs import Job, carry_out
 from mmrnet.training.networks import Networks
 
-__all__ = ["Fitted", "fit_all"]
-
 log = logging.getLogger(__name__)
 
 

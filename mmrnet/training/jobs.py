@@ -15,8 +15,6 @@ from mmrnet.storage import atomic_write, write_json
 from mmrnet.tables import Fold
 from mmrnet.training.networks import Networks
 
-__all__ = ["Job", "carry_out"]
-
 TALLY_EVERY_S = 1
 
 

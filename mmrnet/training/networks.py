@@ -31,9 +31,6 @@ from mmrnet.training.device import seeded
 from mmrnet.training.features import encode_cohort
 from mmrnet.training.trainer import fit
 
-__all__ = ["Networks"]
-
-
 STANDARDISING_PATIENTS = 1000
 
 

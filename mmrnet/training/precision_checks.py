@@ -22,8 +22,6 @@ from mmrnet.progress import Progress
 from mmrnet.storage import atomic_write, checksum
 from mmrnet.training.cache import CachedCase
 
-__all__ = ["Reference", "with_precisions"]
-
 log = logging.getLogger(__name__)
 
 MAX_PROBABILITY_SHIFT = 0.02

@@ -27,8 +27,6 @@ from mmrnet.training.device import (
     total_memory_bytes,
 )
 
-__all__ = ["Loss", "fit"]
-
 log = logging.getLogger(__name__)
 
 CHECKPOINT_EVERY_S = 60

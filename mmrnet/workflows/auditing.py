@@ -10,8 +10,6 @@ from mmrnet.model.modality import modality_named
 from mmrnet.stats.audit import acquisition_audit, clinical_audit, finding
 from mmrnet.workflows.preprocessing import COPY, SEEN, PreprocessedCohort
 
-__all__ = ["audit"]
-
 
 def audit(
     modality: str,

@@ -42,8 +42,6 @@ from mmrnet.tables.values import without_missing_markers
 from mmrnet.workflows.exports import Folders, exports_of, survey
 from mmrnet.workflows.inclusion import Inclusion, Member
 
-__all__ = ["BuiltCohort", "build_cohort"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class BuiltCohort:

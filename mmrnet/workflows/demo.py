@@ -9,8 +9,6 @@ from mmrnet.progress import Progress, silent
 from mmrnet.workflows.run_folder import Run
 from mmrnet.workflows.training import train
 
-__all__ = ["demo"]
-
 MARK = ".mmrnet-demo"
 
 

@@ -18,8 +18,6 @@ from mmrnet.storage import cache_folder
 from mmrnet.workflows.multimodal_model import load_fused
 from mmrnet.workflows.prediction import load_model
 
-__all__ = ["InstallationCheck", "doctor"]
-
 _LIBRARIES = ("torch", "timm", "monai", "openvino", "pydicom", "imagecodecs", "openslide-bin")
 _DECODERS = {"JPEG": "JPEG8", "JPEG-LS": "JPEGLS", "JPEG 2000, HTJ2K": "JPEG2K", "RLE": "PACKBITS"}
 _EXTRAS = {"nrrd": ("simpleitk", "NRRD and MHA files"), "cluster": ("distributed", "--scheduler")}

@@ -21,8 +21,6 @@ from mmrnet.workflows.preprocessing import PreprocessedCohort, pool_for, preproc
 from mmrnet.workflows.run_folder import Run, claim, finish, locked
 from mmrnet.workflows.scoring import score_each
 
-__all__ = ["evaluate", "preprocess_for", "read_cohort_for", "results_for"]
-
 log = logging.getLogger(__name__)
 
 

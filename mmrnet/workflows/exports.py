@@ -16,8 +16,6 @@ from mmrnet.tables.cohorts.id_columns import site_among
 from mmrnet.tables.cohorts.identifiers import StudyIds
 from mmrnet.tables.messages import listed
 
-__all__ = ["Export", "ExportedStudy", "Folders", "exports_of", "survey"]
-
 log = logging.getLogger(__name__)
 
 Folder = Path | str

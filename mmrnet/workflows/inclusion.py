@@ -21,8 +21,6 @@ from mmrnet.tables.cohorts.splits import given_parts
 from mmrnet.tables.cohorts.spreadsheet import Record, Spreadsheet
 from mmrnet.workflows.exports import ExportedStudy
 
-__all__ = ["Inclusion", "Member"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Member:

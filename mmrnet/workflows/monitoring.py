@@ -29,8 +29,6 @@ from mmrnet.tables.cohorts.identifiers import StudyIds
 from mmrnet.tables.cohorts.pathology import Pathology
 from mmrnet.workflows.run_folder import Run
 
-__all__ = ["monitor"]
-
 _COHORT = "prospective"
 _FIGURES = ["probability", "threshold", "band_low", "band_high"]
 _UNCHECKED = (

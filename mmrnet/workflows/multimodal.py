@@ -32,8 +32,6 @@ from mmrnet.workflows.prediction import Model
 from mmrnet.workflows.preprocessing import exclusion_of
 from mmrnet.workflows.run_folder import Run, claim, finish, locked
 
-__all__ = ["fuse"]
-
 FOLDS = 5
 
 

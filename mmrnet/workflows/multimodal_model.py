@@ -20,8 +20,6 @@ from mmrnet.storage import atomic_write
 from mmrnet.tables.cohorts.identifiers import id_key
 from mmrnet.workflows.prediction import Model, load_model
 
-__all__ = ["MultimodalModel", "load_fused"]
-
 
 class MultimodalManifest(BaseModel, frozen=True, extra="forbid"):
     """The id of each member, by its modality, and the decision on their probabilities."""

@@ -31,8 +31,6 @@ from mmrnet.workflows.preprocessing import PreprocessedCohort
 from mmrnet.workflows.reporting import parse_subgroups, read_roles, render_table
 from mmrnet.workflows.run_folder import PREDICTIONS, RECORD, SPLITS, read_record
 
-__all__ = ["OUTPUTS", "Outputs", "Tested", "path_of", "probabilities"]
-
 OUTPUTS = (PREDICTIONS, "excluded.csv", *REPORT_FILES)
 _MISTYPED = "possibly mistyped id"
 _OWN_COLUMNS = {"fold", "final", *(field.name for field in fields(Result))}

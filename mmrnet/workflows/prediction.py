@@ -10,8 +10,6 @@ from mmrnet.inference.predictor import Predictor, Subtype
 from mmrnet.model.cases import Case
 from mmrnet.model.result import Result
 
-__all__ = ["Model", "load_model"]
-
 
 class Model(Predictor):
     """Use `load_model` to get one. The networks are loaded when they are first needed."""

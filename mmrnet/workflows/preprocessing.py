@@ -19,8 +19,6 @@ from mmrnet.storage import digest
 from mmrnet.tables import CohortRow, Exclusion, Patient
 from mmrnet.training.cache import CachedCase, preprocess_once
 
-__all__ = ["PreprocessedCohort", "exclusion_of", "pool_for", "preprocess_cohort"]
-
 log = logging.getLogger(__name__)
 
 LOGGED_EXCLUSIONS = 5

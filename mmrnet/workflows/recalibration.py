@@ -25,8 +25,6 @@ from mmrnet.workflows.outputs import Outputs
 from mmrnet.workflows.prediction import Model, load_model
 from mmrnet.workflows.scoring import score_each
 
-__all__ = ["Recalibrated", "calibrate"]
-
 log = logging.getLogger(__name__)
 
 MIN_OF_EACH_CLASS = 10

@@ -25,8 +25,6 @@ from mmrnet.tables import (
 from mmrnet.tables.columns import key
 from mmrnet.workflows.run_folder import RECORD, SPLITS, Run, read_record
 
-__all__ = ["parse_subgroups", "read_roles", "render_table", "write_report"]
-
 
 def write_report(
     table: str | os.PathLike[str],

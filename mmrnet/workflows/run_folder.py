@@ -14,18 +14,6 @@ from mmrnet.errors import RunError
 from mmrnet.migration import with_warning_codes
 from mmrnet.storage import write_json
 
-__all__ = [
-    "PREDICTIONS",
-    "RECORD",
-    "SPLITS",
-    "WORK",
-    "Run",
-    "claim",
-    "finish",
-    "locked",
-    "read_record",
-]
-
 FORMAT_VERSION = 2
 RECORD = "run.json"
 PREDICTIONS = "predictions.csv"

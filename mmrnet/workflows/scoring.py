@@ -9,8 +9,6 @@ from mmrnet.inference.scorer import Scores
 from mmrnet.progress import Progress
 from mmrnet.training.cache import CachedCase
 
-__all__ = ["score_each"]
-
 
 def score_each(
     model: Predictor, images: Sequence[Sequence[CachedCase]], pool: Pool, progress: Progress

@@ -14,8 +14,6 @@ from mmrnet.workflows.outputs import OUTPUTS
 from mmrnet.workflows.preprocessing import pool_for
 from mmrnet.workflows.run_folder import SPLITS, Run, claim, locked
 
-__all__ = ["train"]
-
 log = logging.getLogger(__name__)
 
 MANY_IMAGES = 100_000  # For a ResNet101 on each view, a day on two cores.

@@ -12,8 +12,6 @@ from mmrnet.model.recipe import Section
 from wsi_bridge.recipe import Stain
 from wsi_bridge.tumour.outlines import names_tumour
 
-__all__ = ["METADATA_KEY", "Card", "Kind", "read_card", "tumour_classes"]
-
 METADATA_KEY = "tumour_finder"
 
 Kind = Literal["classifier", "fcn", "deeplabv3"]

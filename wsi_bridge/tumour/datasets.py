@@ -26,8 +26,6 @@ from wsi_bridge.tumour.finder import windows
 from wsi_bridge.tumour.outlines import read_outlines
 from wsi_bridge.whole_slides import PHANTOM_MARK
 
-__all__ = ["Dataset", "LabelledTiles", "extract_tiles", "find_dataset", "training_hashes"]
-
 log = logging.getLogger("mmrnet.slides")
 
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp"}

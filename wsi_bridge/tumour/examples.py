@@ -17,8 +17,6 @@ from mmrnet.storage import atomic_write, write_json
 from wsi_bridge.tissue import map_tissue
 from wsi_bridge.tumour.datasets import Dataset, LabelledTiles, extract_tiles
 
-__all__ = ["Examples", "TileBatches", "store_examples"]
-
 # The classes of "Deep learning to assess microsatellite instability directly from
 # histopathological whole slide images in endometrial cancer".
 PIXEL_CLASSES = ("background", "tissue", "tumour")

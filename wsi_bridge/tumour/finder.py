@@ -16,8 +16,6 @@ from mmrnet.storage import checksum
 from wsi_bridge.slide import resized
 from wsi_bridge.tumour.card import read_card
 
-__all__ = ["Finder", "load_finder", "windows"]
-
 
 class Finder:
     """A trained tumour finder. Several threads may call it at once.

@@ -16,8 +16,6 @@ from wsi_bridge.tumour.card import Card, tumour_classes
 from wsi_bridge.tumour.finder import Finder, load_finder
 from wsi_bridge.tumour.network import TumourNetwork, check_target, save_finder
 
-__all__ = ["import_tumour"]
-
 
 def import_tumour(
     network: str,

@@ -12,8 +12,6 @@ from mmrnet.model.encoder import Encoder
 from mmrnet.storage import atomic_write
 from wsi_bridge.tumour.card import METADATA_KEY, Card, read_card
 
-__all__ = ["TumourNetwork", "check_target", "load_scorer", "save_finder"]
-
 # These are from "Rethinking Atrous Convolution for Semantic Image Segmentation".
 OUTPUT_STRIDE, ATROUS_RATES = 16, (6, 12, 18)
 

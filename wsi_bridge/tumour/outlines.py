@@ -13,8 +13,6 @@ import numpy as np
 from mmrnet.codes import Reason
 from mmrnet.errors import ImageError
 
-__all__ = ["Outlines", "names_tumour", "read_outlines"]
-
 TUMOUR_NAME = re.compile(
     r"(invasive |colorectal )?(tum|tumstu|tumou?r|cancer|(adeno)?carcinoma|malignant)"
     r"( (area|region|tissue|epithelium|cells))?"

@@ -32,8 +32,6 @@ from wsi_bridge.tumour.examples import Examples, TileBatches, store_examples
 from wsi_bridge.tumour.finder import Finder, load_finder
 from wsi_bridge.tumour.network import TumourNetwork, check_target, save_finder
 
-__all__ = ["train_tumour"]
-
 log = logging.getLogger("mmrnet.slides")
 
 # A segmenter's tiles move only together with their masks, in `TileBatches`.

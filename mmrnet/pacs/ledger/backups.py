@@ -11,8 +11,6 @@ from mmrnet.pacs.folders import LEDGER, OUTBOX, sync
 from mmrnet.pacs.ledger.schema import checked, unusable, version_of
 from mmrnet.storage import atomic_write
 
-__all__ = ["backup"]
-
 
 def backup(folder: str | os.PathLike[str], target: str | os.PathLike[str]) -> Path:
     """Copy the ledger and the undelivered results, as of one moment, into a new private folder.

@@ -9,8 +9,6 @@ from mmrnet.tables import Classes
 if TYPE_CHECKING:
     from mmrnet.inference.predictor import Predictor
 
-__all__ = ["Baseline"]
-
 
 class Baseline(BaseModel, frozen=True):
     """A model's classes and its development cohort, as its `Manifest` gives them.

@@ -13,8 +13,6 @@ from mmrnet.pacs.folders import is_present
 from mmrnet.pacs.ledger.studies import Ledger
 from mmrnet.pacs.operations.status import Status, arriving, status
 
-__all__ = ["Health", "check"]
-
 _GIB = 2**30
 _SMALL_DISK_SHARE = 0.2  # Twice the share at which a node starts to refuse images.
 _WAITS = {

@@ -9,8 +9,6 @@ from pathlib import Path
 from mmrnet.pacs.folders import INCOMING, arrivals
 from mmrnet.pacs.ledger.studies import Ledger
 
-__all__ = ["Problem", "Status", "arriving", "status"]
-
 
 @dataclass(frozen=True)
 class Problem:

@@ -11,8 +11,6 @@ from PIL import Image, ImageDraw, ImageFont
 from mmrnet.pacs.results.sent import FIRST_SERIES, SERIES_STEP
 from mmrnet.pacs.results.summary import INDETERMINATE, RESEARCH_NOTICE, ResultSummary
 
-__all__ = ["INNER_PX", "draw_capture", "font_of"]
-
 WIDTH_PX = 1024
 _MARGIN_PX = 40
 INNER_PX = WIDTH_PX - 2 * _MARGIN_PX

@@ -9,8 +9,6 @@ from mmrnet.ct.slices import SIDES, placement
 from mmrnet.model.cases import Bag, Evidence, Preprocessed
 from mmrnet.pacs.results.capture import INNER_PX, font_of
 
-__all__ = ["key_images"]
-
 _GAP_PX, _CAPTION_PX, _LEGEND_PX = 10, 52, 64
 _PANEL_PX = (INNER_PX - 2 * _GAP_PX) // 3
 _SIDE_PLACES = ((0.04, 0.5), (0.96, 0.5), (0.5, 0.04), (0.5, 0.96))

@@ -10,8 +10,6 @@ from pydicom import Dataset, dcmread
 from pydicom.errors import InvalidDicomError
 from pydicom.uid import KeyObjectSelectionDocumentStorage
 
-__all__ = ["FIRST_SERIES", "SERIES_STEP", "SentResult", "is_rejection_note", "read_sent_result"]
-
 FIRST_SERIES, SERIES_STEP = 9901, 10
 WITHDRAWN = "WITHDRAWN"
 

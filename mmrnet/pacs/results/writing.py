@@ -30,8 +30,6 @@ from mmrnet.pacs.results.study_attributes import read_study_attributes
 from mmrnet.pacs.results.summary import RESEARCH_NOTICE, ResultSummary, summarise
 from mmrnet.storage import atomic_write, safe_name
 
-__all__ = ["is_own_result", "write_results", "write_withdrawal"]
-
 _GROUNDS = {
     "retracted": "The administrator has withdrawn the earlier result. Disregard it.",
     "wrong-patient": "The images were corrected to another patient. Disregard the earlier result.",

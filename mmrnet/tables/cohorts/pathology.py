@@ -22,8 +22,6 @@ from mmrnet.tables.cohorts.spreadsheet import read_spreadsheet
 from mmrnet.tables.cohorts.targets import MMR, same_target, target_of
 from mmrnet.tables.columns import cells_of, find_column
 
-__all__ = ["Pathology", "Reference"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Reference:
