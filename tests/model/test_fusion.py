@@ -6,7 +6,7 @@ from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
 from mmrnet.model.decision import fit_decision
-from mmrnet.model.fusion import fit_fusion
+from mmrnet.model.fusion import Fusion, fit_fusion
 from mmrnet.model.gaussian_process import fit_kernel, posterior
 from mmrnet.model.recipe import FusionConfig, Recipe
 from mmrnet.tables import Classes
@@ -15,7 +15,7 @@ from mmrnet.tables import Classes
 def simulate(rng, patients, strengths, prevalence=0.3):
     """View scores with a shared and an own noise, shifted by each view's strength in positives."""
     labels = (rng.permutation(patients) < prevalence * patients).astype(int)
-    noise = 0.6 * rng.normal(size=(patients, 1)) + 0.8 * rng.normal(size=(patients, 3))
+    noise = 0.6 * rng.normal(size=(patients, 1)) + 0.8 * rng.normal(size=(patients, len(strengths)))
     return expit(noise + np.outer(labels - 0.5, strengths)), labels
 
 
@@ -88,6 +88,53 @@ def test_variance_is_larger_far_from_the_patients():
     fusion, _ = fit_fusion(scores, labels, FusionConfig(), seed=0)
     usual, odd = fusion.variance_at(np.array([[0.5, 0.5, 0.5], [0.02, 0.98, 0.02]]))
     assert 0 < usual < odd
+
+
+def gain_over(simple, strengths, held_out):
+    """The mean AUC by which the fusion beats a simple rule on new patients."""
+    rng = np.random.default_rng(0)
+    scores, labels = simulate(rng, 4000, strengths)
+    cohorts = [simulate(rng, held_out, strengths) for _ in range(5)]
+    fusions = [fit_fusion(*cohort, FusionConfig(), seed=0)[0] for cohort in cohorts]
+    areas = [roc_auc_score(labels, fusion(scores)) for fusion in fusions]
+    return np.mean(areas) - roc_auc_score(labels, simple(scores))
+
+
+def test_one_strong_view_is_not_diluted_by_eleven_that_add_nothing():
+    # The views correlate by 0.36, so one of that share of the strength adds nothing.
+    assert gain_over(lambda scores: scores[:, 0], [1.8] + [0.36 * 1.8] * 11, 150) > -0.005
+
+
+def test_four_weak_views_do_as_well_as_their_mean():
+    assert gain_over(lambda scores: scores.mean(axis=1), [0.55, 0.58, 0.62, 0.66], 150) > -0.005
+
+
+def test_the_cross_fitted_output_of_twelve_views_of_noise_is_not_above_chance():
+    rng, areas = np.random.default_rng(0), []
+    for _ in range(12):
+        scores, labels = rng.random((100, 12)), np.arange(100) % 2
+        areas.append(roc_auc_score(labels, fit_fusion(scores, labels, FusionConfig(), seed=0)[1]))
+    assert np.mean(areas) < 0.52
+
+
+@pytest.mark.parametrize("case", ["signal", "reversed", "hump", "perfect", "constant"])
+def test_twelve_views_give_a_small_monotone_table_with_a_variance(case):
+    rng = np.random.default_rng(0)
+    scores, labels = simulate(rng, 120, rng.uniform(0, 2, 12))
+    labels = {"reversed": 1 - labels, "hump": abs(scores.mean(1) - 0.45) < 0.1}.get(case, labels)
+    if case == "perfect":
+        scores[:, 0] = labels
+    scores[:, 0 if case == "constant" else 11 :] = 0.5
+    config = FusionConfig(length_scale="learned")
+    fitted, cross_fitted = fit_fusion(scores, labels.astype(int), config, seed=0)
+    assert np.isfinite(cross_fitted).all()
+    stored = fitted.model_dump_json()
+    assert len(stored) < 2000
+    fusion = Fusion.model_validate_json(stored)
+    lower = rng.random((5000, 12))
+    higher = lower + rng.random((5000, 12)) ** 3 * (1 - lower) * rng.integers(2, size=(5000, 12))
+    assert (fusion(higher) >= fusion(lower) - 1e-12).all()
+    assert (fusion.variance_at(lower) > 0).all()
 
 
 def share_that_call(cohorts, recipe):
