@@ -17,7 +17,7 @@ CORNERS = np.array(list(product((0, 1), repeat=3)))
 def shape(inside: np.ndarray, voxel_mm: float) -> dict[str, float]:
     """Return the morphological features of a mask of cubic voxels, in millimetres."""
     padded = np.pad(inside, 1).astype(np.uint8)
-    cubes = padded
+    cubes: np.ndarray = padded
     for bits in 1, 2, 4:
         cubes = np.moveaxis(cubes[..., :-1] | cubes[..., 1:] << bits, -1, 0)
     kinds, counts = np.unique_counts(cubes)
