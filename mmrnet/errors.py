@@ -3,6 +3,7 @@
 from mmrnet.codes import Message, Reason
 
 __all__ = [
+    "AnnotationError",
     "ImageError",
     "IncompleteError",
     "MmrnetError",
@@ -31,6 +32,12 @@ class ImageError(MmrnetError):
     def reason(self) -> Message:
         """The message with its code, for a result."""
         return Message(self.code, str(self))
+
+
+class AnnotationError(ImageError):
+    """A mask or a point cannot be read, or does not mark one tumour of this scan."""
+
+    code = Reason.ANNOTATION
 
 
 class IncompleteError(ImageError):

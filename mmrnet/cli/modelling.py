@@ -15,16 +15,20 @@ from mmrnet.cli.options import (
     Clinical,
     Cohort,
     Label,
+    Mask,
     ModelFolder,
     Out,
     Overwrite,
+    Point,
     Positive,
     RuntimeOption,
     Scheduler,
+    Segment,
     Series,
     Settings,
     Subgroups,
     Subtypes,
+    check_segment,
     out_folder,
     parse_settings,
     subtypes_for,
@@ -202,10 +206,9 @@ def predict(
     series: Series = None,
     mpp: Annotated[str | None, Option(help="The slide's true microns per pixel.")] = None,
     outlines: Annotated[str | None, Option(help="A GeoJSON file that outlines the tumour.")] = None,
-    mask: Annotated[str | None, Option(help="A tumour mask, if the model needs one.")] = None,
-    segment: Annotated[
-        str | None, Option(help="The number or name of the tumour's label in the mask.")
-    ] = None,
+    mask: Mask = None,
+    segment: Segment = None,
+    point: Point = None,
     subtype: Annotated[str, Option(help="The subtype, if the model's cut-offs depend on it.")] = "",
     subtypes: Subtypes = None,
     runtime: RuntimeOption = "auto",
@@ -213,7 +216,8 @@ def predict(
     """Predict the status of each study or slide. The exit status is 1 if any is refused."""
     from mmrnet.model.folder import is_fused
 
-    options = {"series": series, "mpp": mpp, "outlines": outlines, "mask": mask, "segment": segment}
+    marks = {"mask": mask, "point": point, "outlines": outlines}
+    options = {"series": series, "mpp": mpp, "segment": segment, **marks}
     if model and is_fused(model):
         if any([*options.values(), subtype, subtypes]):
             raise typer.BadParameter("a multimodal model takes no option about the images.")
@@ -222,12 +226,9 @@ def predict(
     loaded = mmrnet.load_model(model, runtime=runtime)
     if unknown := [name for name in options.keys() - loaded.finder.options if options[name]]:
         raise typer.BadParameter(f"a {loaded.recipe.modality} model takes no --{unknown[0]}.")
-    if segment and not mask:
-        raise typer.BadParameter("--segment names a label of a mask. Give --mask too.")
-    if (mask or outlines) and len(paths) > 1:
-        raise typer.BadParameter(
-            f"--{'mask' if mask else 'outlines'} belongs to one patient. Give one path with it."
-        )
+    check_segment(segment, mask, point)
+    if len(paths) > 1 and (given := [name for name in marks if marks[name]]):
+        raise typer.BadParameter(f"--{given[0]} belongs to one patient. Give one path with it.")
     levels = subtypes_for(loaded, subtype, subtypes)
     each = (loaded.predict_each(path, subtype=levels, out=out, **options) for path in paths)
     _show(chain.from_iterable(each), loaded.manifest.classes.positive, as_json)

@@ -64,6 +64,11 @@ def subtypes_for(model: "mmrnet.Model", subtype: str, table: Path | None) -> str
     return read_subtypes(table, column) if table and column else subtype
 
 
+def check_segment(segment: str | None, mask: str | None, point: str | None) -> None:
+    if segment and not (mask or point):
+        raise typer.BadParameter("--segment names a part of a file. Give --mask or --point too.")
+
+
 def writable(target: Path | None) -> Path | None:
     """Refuse an output that cannot be written before the work, and not after it."""
     if target:
@@ -98,17 +103,30 @@ Label = Annotated[
     list[str] | None,
     Option(metavar="COL", help="The column of the labels. Repeat it for the four IHC columns."),
 ]
+Mask = Annotated[
+    str | None, Option(help="A mask of the tumour: NIfTI, NRRD, MHA, DICOM SEG or RTSTRUCT.")
+]
 ModelFolder = Annotated[
     Path | None, Option("--model", envvar="MMRNET_MODEL", help="The folder of a trained model.")
 ]
 Out = Annotated[Path, Option(callback=out_folder, help="The folder to write to.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what --out already holds.")]
+Point = Annotated[
+    str | None,
+    Option(
+        help="A point in the tumour: 'X Y Z' in DICOM patient mm, "
+        "'series 4 image 57 pixel 251 310', or a point list of 3D Slicer."
+    ),
+]
 Positive = Annotated[str | None, Option(help="The label of the positive class, such as dMMR.")]
 RuntimeOption = Annotated[
     RuntimeName, Option(help="How the networks are run. 'torch' is the float32 reference.")
 ]
 Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="Run the work on this Dask scheduler's workers.")
+]
+Segment = Annotated[
+    str | None, Option(help="The number or name of the tumour in the mask or the point list.")
 ]
 Series = Annotated[
     str | None,

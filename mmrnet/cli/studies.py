@@ -8,7 +8,17 @@ import typer
 from typer import Argument, Option
 
 import mmrnet
-from mmrnet.cli.options import AsJson, Overwrite, Series, usage_errors, writable
+from mmrnet.cli.options import (
+    AsJson,
+    Mask,
+    Overwrite,
+    Point,
+    Segment,
+    Series,
+    check_segment,
+    usage_errors,
+    writable,
+)
 from mmrnet.cli.terminal import print_error, printable
 
 if TYPE_CHECKING:
@@ -29,16 +39,22 @@ def inspect(
         Option(callback=writable, help="Save what the networks will see, as this PNG file."),
     ] = None,
     series: Series = None,
+    mask: Mask = None,
+    segment: Segment = None,
+    point: Point = None,
     recipe: RecipeName = None,
     model: ModelFolder = None,
 ) -> None:
     """List the series of each CT study, and show which one would be used and why."""
     if picture and picture.suffix.lower() != ".png":
         raise typer.BadParameter("give a name that ends in .png.", param_hint="--picture")
+    check_segment(segment, mask, point)
     chosen = _recipe(recipe, model)
     rules = chosen.ct.selection if chosen else None
     pictures = usable = 0
-    for found in mmrnet.inspect(path, rules=rules, series=series):
+    for found in mmrnet.inspect(
+        path, rules=rules, series=series, mask=mask, segment=segment, point=point
+    ):
         typer.echo(json.dumps(found.to_dict()) if as_json else _text(found))
         usable += found.choice is not None
         if found.choice and picture:
@@ -125,6 +141,8 @@ def _text(found: "Inspection") -> str:
             lines.append(f"      Chosen: {'; '.join(choice.reasons)}".replace(evidence, ""))
         elif objection := found.objection(series):
             lines.append(f"      Not used: {objection}".replace(evidence, ""))
+    if marks := found.marks:
+        lines += [f"  {sentence}" for sentence in marks.sentences()]
     lines += [f"  Warning: {warning}" for warning in (choice or study).warnings]
     lines += [f"  Refused: {found.reason}"] if found.reason else []
     lines += [f"  Skipped {study.skipped_files} other file(s)."] if study.skipped_files else []

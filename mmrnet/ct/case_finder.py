@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from mmrnet.codes import Message, Reason
-from mmrnet.ct.mask_files import is_mask
 from mmrnet.ct.recipe import CtRecipe
 from mmrnet.dicom import (
     SelectionRules,
@@ -20,6 +19,9 @@ from mmrnet.dicom import (
     find_study,
     iter_studies,
 )
+from mmrnet.dicom.annotations import annotation_files
+from mmrnet.dicom.annotations.finding import ExportedMasks, holds_only_masks
+from mmrnet.dicom.annotations.mask_files import is_mask
 from mmrnet.dicom.selection.completeness import missing_part
 from mmrnet.dicom.selection.region import SMALL_FIELD_MM
 from mmrnet.dicom.selection.rules import SHORT_STRETCH_MM
@@ -33,7 +35,7 @@ log = logging.getLogger(__name__)
 class CtFinder:
     """Finds CT cases. Each study is one case."""
 
-    options = frozenset({"series", "study", "mask", "segment"})
+    options = frozenset({"series", "study", "mask", "segment", "point"})
 
     def __init__(self, recipe: CtRecipe) -> None:
         self.config = recipe.ct
@@ -44,6 +46,8 @@ class CtFinder:
         scans = [one for one in studies if len(studies) == 1 or not is_mask(one)] or studies
         if masks := len(studies) - len(scans):
             log.info("Skipped %d file(s) in %s that hold a mask and no scan.", masks, path)
+        if "mask" in options:  # A planning system may file its contours as a study of their own.
+            scans = [one for one in scans if not holds_only_masks(one)] or scans
         if self.config.roi and "mask" in options and len(scans) > 1:
             raise ImageError(
                 f"{path} holds {len(scans)} studies, and a mask belongs to one. "
@@ -58,7 +62,8 @@ class CtFinder:
         if not self.config.roi:
             options.pop("mask", None)
             options.pop("segment", None)
-        files = (*study.files, *([Path(options["mask"])] if "mask" in options else []))
+        options.pop("point", None)
+        files = (*study.files, *annotation_files(options))
         known = {name: getattr(study, name) for name in ("patient_id", "accession", "study_uid")}
         identifiers = {name: text for name, text in known.items() if text} | {"study": study.key}
         return Case(
@@ -70,14 +75,16 @@ class CtFinder:
         )
 
     def survey(self, folder: Path, progress: Progress) -> Iterator[Listing]:
-        listings = []
+        listings, masks = [], ExportedMasks()
         studies_under: Counter[Path] = Counter()
         for study in iter_studies(folder, progress=progress):
             listings.append((_listing(study, folder, self.config.selection), study.key))
+            masks.add(study)
             folders = {file.parent for file in study.files}
             above = {place for one in folders for place in (one, *one.parents)}
             studies_under.update({study.path, *above})
         for listing, key in listings:
+            listing = replace(listing, masks=tuple(masks.of(key)))
             if studies_under[listing.path] == 1:
                 yield listing
             else:

@@ -1,15 +1,23 @@
 """What a path holds, and which series of each study would be read."""
 
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mmrnet.codes import Message
-from mmrnet.dicom import Choice, SelectionRules, Series, Study, choose_series, iter_studies
+from mmrnet.dicom import Choice, SelectionRules, Series, Study, choose_series, iter_studies, read_ct
 from mmrnet.dicom.selection.choice import CROPPED
 from mmrnet.errors import ImageError
+
+if TYPE_CHECKING:
+    from mmrnet.ct.marks import Marks
+
+__all__ = ["Inspection", "inspect"]
+
+log = logging.getLogger(__name__)
 
 _SERIES_FIELDS = (
     "id",
@@ -33,11 +41,15 @@ _SERIES_FIELDS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Inspection:
-    """A study with the choice of its series, or with the `reason` why none can be chosen."""
+    """A study with the choice of its series, or with the `reason` why none can be chosen.
+
+    `marks` are the mask and the point that were given, placed on that series.
+    """
 
     study: Study
     choice: Choice | None = None
     reason: Message | None = None
+    marks: "Marks | None" = None
 
     @property
     def series(self) -> tuple[Series, ...]:
@@ -58,12 +70,20 @@ class Inspection:
             raise ImageError(str(self.reason))
         preprocessor = CtPreprocessor(recipe)
         accepted = f"{self.choice.series.id}:{CROPPED}"
-        preprocessed = preprocessor.preprocess(
-            CtFinder(recipe).case(self.study, {"series": accepted})
-        )
+        options = {**(self.marks.options if self.marks else {}), "series": accepted}
+        try:
+            bags = preprocessor.bags(
+                preprocessor.preprocess(CtFinder(recipe).case(self.study, options))
+            )
+        except ImageError as error:
+            if not self.marks:
+                raise
+            log.warning("The picture shows only the marks. %s", error)
+            bags = {}
         low, high = recipe.ct.window_hu
         title = f"Study {self.study.key}, {self.choice.series}; window {low:g} to {high:g} HU"
-        save_views(preprocessor.bags(preprocessed), title, target)
+        marked = self.marks.pictures((low, high)) if self.marks else []
+        save_views(bags, title, target, marked)
 
     def to_dict(self) -> dict[str, Any]:
         """Return JSON-like data. It holds the study's identifiers, and no name or birth date."""
@@ -81,6 +101,7 @@ class Inspection:
             "chosen": choice.series.id if choice else None,
             "reasons": list(choice.reasons) if choice else [],
             "warnings": list(choice.warnings if choice else study.warnings),
+            "annotation": self.marks.to_dict() if self.marks else None,
             "skipped_files": study.skipped_files,
             "series": [
                 {
@@ -93,19 +114,35 @@ class Inspection:
 
 
 def inspect(
-    path: str | os.PathLike[str], *, rules: SelectionRules | None = None, series: str | None = None
+    path: str | os.PathLike[str],
+    *,
+    rules: SelectionRules | None = None,
+    series: str | None = None,
+    mask: str | os.PathLike[str] | None = None,
+    segment: str | None = None,
+    point: str | os.PathLike[str] | None = None,
 ) -> Iterator[Inspection]:
     """Yield each study under a path. Only headers are read, and a few slices where phase is open.
+
+    With a `mask` or a `point`, the chosen series is read whole, and they are checked against it.
 
     Raises
     ------
     ImageError
         If there is no study at all.
     """
+    given = {"mask": mask, "segment": segment, "point": point}
+    options = {name: str(value) for name, value in given.items() if value}
+    rules = rules or SelectionRules()
     for study in iter_studies(os.fspath(path)):
         try:
-            choice = choose_series(study, rules or SelectionRules(), series=series)
+            choice = choose_series(study, rules, series=series)
+            marks = None
+            if mask or point:
+                from mmrnet.ct.marks import place_marks
+
+                marks = place_marks(options, study, read_ct(study, rules=rules, series=series))
         except ImageError as error:
             yield Inspection(study=study, reason=error.reason)
         else:
-            yield Inspection(study=study, choice=choice)
+            yield Inspection(study=study, choice=choice, marks=marks)

@@ -1,6 +1,6 @@
 """Labelled pictures of what the networks see."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from warnings import catch_warnings
 
@@ -11,11 +11,17 @@ from mmrnet.ct.slices import SIDES, even_indices
 from mmrnet.model.cases import Bag, Evidence
 from mmrnet.storage import atomic_write
 
+__all__ = ["save_heatmaps", "save_views"]
+
+Row = Mapping[str, np.ndarray]  # Images by their captions, which start with the name of the view.
+
 COLUMNS = 6
 _SIDE_PLACES = ((0.03, 0.5), (0.97, 0.5), (0.5, 0.96), (0.5, 0.04))
 
 
-def save_views(bags: Mapping[str, Bag], title: str, target: Path) -> None:
+def save_views(
+    bags: Mapping[str, Bag], title: str, target: Path, above: Sequence[Row] = ()
+) -> None:
     """Write a PNG with a row of evenly chosen images for each view, pixel for pixel as scored."""
     rows = {
         view: {
@@ -24,7 +30,7 @@ def save_views(bags: Mapping[str, Bag], title: str, target: Path) -> None:
         }
         for view, bag in bags.items()
     }
-    _save(rows, title, target)
+    _save([*above, *rows.values()], title, target)
 
 
 def save_heatmaps(
@@ -43,19 +49,19 @@ def save_heatmaps(
         for view, bag in bags.items()
     }
     scale = f"Evidence for {evidence.positive}, from none (clear) through blue to most (red)."
-    _save(rows, f"{scale}\n{evidence.notice}", target)
+    _save(list(rows.values()), f"{scale}\n{evidence.notice}", target)
 
 
-def _save(rows: Mapping[str, Mapping[str, np.ndarray]], title: str, target: Path) -> None:
+def _save(rows: Sequence[Row], title: str, target: Path) -> None:
     figure = Figure(figsize=(2.3 * COLUMNS, 2.45 * len(rows) + 0.5), layout="constrained")
     figure.suptitle(title, parse_math=False)
-    for row, (view, images) in zip(figure.subplots(len(rows), COLUMNS), rows.items(), strict=True):
+    for row, images in zip(figure.subplots(len(rows), COLUMNS, squeeze=False), rows, strict=True):
         for axes in row:
             axes.set_axis_off()
         for axes, (name, image) in zip(row, images.items(), strict=False):
             axes.imshow(image, cmap="gray", vmin=0, vmax=255)
             axes.set_title(name, fontsize=10)
-            for side, place in zip(SIDES[view], _SIDE_PLACES, strict=True):
+            for side, place in zip(SIDES[name.split()[0]], _SIDE_PLACES, strict=True):
                 axes.text(
                     *place, side, transform=axes.transAxes, color="gold", ha="center", va="center"
                 )

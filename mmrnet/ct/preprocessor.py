@@ -16,6 +16,7 @@ from mmrnet.ct.recipe import CtRecipe
 from mmrnet.ct.slices import AXES, slice_views, take_slices
 from mmrnet.ct.steps import Scan, steps
 from mmrnet.dicom import Study, read_ct
+from mmrnet.dicom.annotations import read_annotation
 from mmrnet.errors import ImageError
 from mmrnet.model.cases import Acquisition, Bag, Case, Facts, Measure, Preprocessed
 from mmrnet.model.duplicates import StudySignature
@@ -56,8 +57,7 @@ class CtPreprocessor:
         )
 
     def preprocess(self, case: Case[Study]) -> Preprocessed[VolumeGeometry]:
-        mask, segment = case.options.get("mask"), case.options.get("segment")
-        if self.config.roi and not mask:
+        if self.config.roi and not case.options.get("mask"):
             raise ImageError(
                 f"{case.path} has no mask. Give it in the 'mask' column, or by --mask.",
                 Reason.ANNOTATION,
@@ -70,7 +70,8 @@ class CtPreprocessor:
                 f"(ct.selection.phase) is for {rules.phase} CT. Give a contrast-enhanced study.",
                 Reason.NO_CONTRAST,
             )
-        orient, *later = steps(self.config, mask, segment)
+        annotation = read_annotation(case.options, case.content, volume)
+        orient, *later = steps(self.config, annotation.mask if annotation else None)
         upright = orient(Scan(voxels=volume.hu.T, affine=volume.affine, name=str(case.path)))
         scan = reduce(lambda scan, step: step(scan), later, upright)
         chosen = volume.choice and volume.choice.series

@@ -16,9 +16,10 @@ from nibabel import orientations
 
 from mmrnet.codes import Reason
 from mmrnet.ct.body import body_mask, body_measures
-from mmrnet.ct.mask_files import read_mask
 from mmrnet.ct.recipe import CtConfig
 from mmrnet.ct.slices import resized, spacing_zyx_mm
+from mmrnet.dicom.annotations.mask_files import read_mask
+from mmrnet.dicom.annotations.masks import Mask
 from mmrnet.errors import ImageError
 
 AIR_HU = -1024
@@ -42,7 +43,9 @@ Step = Callable[[Scan], Scan]
 
 
 def steps(
-    config: CtConfig, mask: str | os.PathLike[str] | None = None, segment: str | int | None = None
+    config: CtConfig,
+    mask: Mask | str | os.PathLike[str] | None = None,
+    segment: str | int | None = None,
 ) -> list[Step]:
     """Return the steps of a recipe, in order."""
     low_hu, high_hu = config.window_hu
@@ -94,11 +97,14 @@ def crop_to_body(scan: Scan) -> Scan:
     return replace(scan, voxels=body, affine=affine, measures=body_measures(hu, mask, spacing))
 
 
-def crop_to_mask(scan: Scan, *, mask: str | os.PathLike[str], segment: str | int | None) -> Scan:
-    """Crop a volume in HU to a mask file's segment, and turn what lies outside it into air."""
+def crop_to_mask(
+    scan: Scan, *, mask: Mask | str | os.PathLike[str], segment: str | int | None
+) -> Scan:
+    """Crop a volume in HU to a mask, and turn what lies outside it into air."""
     from scipy import ndimage
 
-    inside = read_mask(mask, segment).on_scan(scan.voxels.T, scan.affine).T
+    mask = mask if isinstance(mask, Mask) else read_mask(mask, segment, scan.affine)
+    inside = mask.on_scan(scan.voxels.T, scan.affine).T
     (box,) = ndimage.find_objects(inside.view(np.uint8))
     affine = scan.affine.copy()
     affine[:, 3] = affine @ [*(side.start for side in reversed(box)), 1]

@@ -113,7 +113,7 @@ class CropToBody(_Preprocess):
 
 
 class CropToMask(_Preprocess):
-    """Crop a volume in HU to a mask in NIfTI, NRRD or MHA, and turn what lies outside it into air.
+    """Crop a volume in HU to the mask in a file, and turn what lies outside it into air.
 
     The mask may be on any grid: it is placed by its own affine. If it has several labels,
     `segment` gives the number or name of one.

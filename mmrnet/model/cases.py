@@ -55,6 +55,8 @@ class Listing:
         Where it lies within the export, down to any start that its files' names share.
     facts
         Cells for the cohort table, such as `scanner`, under the same names for every case.
+    masks
+        The `mask` (an absolute path) and `segment` of each outline that the export holds for it.
     problem
         Why it cannot be used, or None.
     """
@@ -67,6 +69,7 @@ class Listing:
     study_uid: str = ""
     date: datetime.date | None = None
     facts: Mapping[str, str] = field(default_factory=dict)
+    masks: tuple[Mapping[str, str], ...] = ()
     problem: Message | None = None
 
 

@@ -17,10 +17,10 @@ from mmrnet.tables import SplitConfig, find_column, optional_column, write_table
 from mmrnet.tables.cohorts import id_columns
 from mmrnet.tables.cohorts.clinical import clinical_columns
 from mmrnet.tables.cohorts.cohort import (
-    FILE_COLUMNS,
     LABEL_TARGET,
     idle_options,
     image_path,
+    names_file,
     patient_sites,
 )
 from mmrnet.tables.cohorts.exclusions import Exclusion, Kind
@@ -39,6 +39,7 @@ from mmrnet.tables.cohorts.spreadsheet import Spreadsheet, label_texts, read_spr
 from mmrnet.tables.columns import cells_of
 from mmrnet.tables.messages import listed
 from mmrnet.tables.values import without_missing_markers
+from mmrnet.workflows.exported_masks import names_a_segment, with_exported_masks
 from mmrnet.workflows.exports import Folders, exports_of, survey
 from mmrnet.workflows.inclusion import Inclusion, Member
 
@@ -150,13 +151,14 @@ def build_cohort(
     site = id_columns.site_column(table, [export.site or export.folder.name for export in exports])
     person = patient_column or next(iter(patient_columns(table)), None)
     sites = patient_sites(cells_of(table, site), cells_of(table, person).map(id_key))
-    options = _option_columns(table, finder.options, skip=(id_column, patient_column))
 
     known_sites = set(sites) - {""}
     external = [id_columns.site_among(name, known_sites) or name for name in _several(external)]
     split = SplitConfig.model_validate({"test_from": test_from, "external_sites": external})
 
     found = survey(exports, finder, known_sites, progress)
+    exported = [mask for one in found for mask in one.listing.masks]
+    options = _option_columns(table, finder.options, exported, skip=(id_column, patient_column))
     study_ids = [one.study_ids for one in found]
     other_roles = (*label, site, *options.values())
     id_column = id_column or id_columns.id_column(table, study_ids, skip=other_roles)
@@ -206,6 +208,9 @@ def build_cohort(
     inclusion.check_patients()
     inclusion.apply_options()
     parts = inclusion.split(split)
+    inclusion.members, mask_notes = with_exported_masks(
+        inclusion.members, lambda path: _relative(path, folder)
+    )
 
     write_table(_excluded_table(inclusion.left_out, folder), excluded_path)
     members = sorted(inclusion.members, key=lambda one: (one.patient, one.listing.path))
@@ -234,6 +239,7 @@ def build_cohort(
             _how_matched(id_column, site, matches),
             *_how_grouped(id_column, people, matcher, matches),
             *(f"Column {header!r} gives each study's {name}." for name, header in options.items()),
+            *mask_notes,
             *sheet.notes,
             f"In {out.name}, the positive class is written {texts[1]!r}, the other {texts[0]!r}.",
             *clinical.notes,
@@ -276,11 +282,17 @@ def _top_folders(matches: Sequence[Match], studies: Sequence[StudyIds]) -> dict[
 
 
 def _option_columns(
-    table: pd.DataFrame, options: Iterable[str], *, skip: Sequence[str | None]
+    table: pd.DataFrame,
+    options: Iterable[str],
+    exported: Sequence[Mapping[str, str]],
+    *,
+    skip: Sequence[str | None],
 ) -> dict[str, str]:
     """Return the header of each column that says what to read of a study, such as `series`."""
     found = {name: optional_column(table, name) for name in sorted(options) if name != "study"}
-    idle = idle_options([name for name in found if found[name]])
+    columns = {name: table[header] for name, header in found.items() if header}
+    is_choice = names_a_segment(columns.get("segment", ()), exported)
+    idle = set() if is_choice else idle_options(columns)
     return {
         name: header
         for name, header in found.items()
@@ -295,7 +307,7 @@ def _choices(
     choices: dict[int, dict[str, str]] = {row: {} for row in table.index}
     for name, header in options.items():
         for row, text in whole_numbers(table[header])[table[header] != ""].items():
-            is_file = name in FILE_COLUMNS
+            is_file = names_file(name, text)
             choices[row][name] = _relative(image_path(text, source), folder) if is_file else text
     return choices
 
@@ -384,11 +396,13 @@ def _cautions(members: Sequence[Member], matches: Sequence[Match], folder: Path)
             f"{len(several)} patient(s) have several studies, and all are kept: {listed(several)}. "
             "To narrow them down, use --before COLUMN --within DAYS or delete rows."
         )
-    files = (one.choices[name] for one in members for name in FILE_COLUMNS if name in one.choices)
-    if absent := [path for text in files if not (path := (folder / text).resolve()).exists()]:
+    cells = (cell for one in members for cell in one.choices.items())
+    files = [(folder / text).resolve() for name, text in cells if names_file(name, text)]
+    # A mask may lie within a zip.
+    if absent := [one for one in files if not any(map(Path.is_file, (one, *one.parents)))]:
         notes.append(
-            f"{len(absent)} mask(s) or outline(s) do not exist, such as {absent[0]}. A relative "
-            "path starts from the spreadsheet's folder."
+            f"{len(absent)} mask(s), point list(s) or outline(s) do not exist, such as "
+            f"{absent[0]}. A relative path starts from the spreadsheet's folder."
         )
     if zeros := sum(match.lacks_zeros for match in matches):
         notes.append(

@@ -20,7 +20,7 @@ from mmrnet.workflows.prediction import load_model
 
 _LIBRARIES = ("torch", "timm", "monai", "openvino", "pydicom", "imagecodecs", "openslide-bin")
 _DECODERS = {"JPEG": "JPEG8", "JPEG-LS": "JPEGLS", "JPEG 2000, HTJ2K": "JPEG2K", "RLE": "PACKBITS"}
-_EXTRAS = {"nrrd": ("simpleitk", "NRRD and MHA files"), "cluster": ("distributed", "--scheduler")}
+_EXTRAS = {"nrrd": ("simpleitk", "MHA files"), "cluster": ("distributed", "--scheduler")}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from mmrnet.model.cases import Listing
 from mmrnet.model.modality import CaseFinder
 from mmrnet.tables import Patient, SplitConfig
 from mmrnet.tables.cohorts.clinical import ClinicalColumns, usual_sex
-from mmrnet.tables.cohorts.cohort import FILE_COLUMNS, site_key
+from mmrnet.tables.cohorts.cohort import MARK_COLUMNS, names_file, site_key
 from mmrnet.tables.cohorts.exclusions import Exclusion, Kind, Objection
 from mmrnet.tables.cohorts.identifiers import StudyIds
 from mmrnet.tables.cohorts.inclusion_criteria import Condition, window_objection
@@ -174,18 +174,24 @@ class Inclusion:
     def apply_options(self) -> None:
         """Give each study the choices of its rows. Several series make several members."""
         wanted = [self._chosen(one.study_ids, one.date, one.record.rows) for one in self.members]
-        uses = Counter(
-            file
-            for own in wanted
-            for file in {one[name] for one in own for name in FILE_COLUMNS if name in one}
-        )
+        # Two patients may well have their tumours at the same coordinates.
+        marks = [
+            {
+                (one[name], None if names_file(name, one[name]) else member.patient)
+                for one in own
+                for name in MARK_COLUMNS
+                if name in one
+            }
+            for member, own in zip(self.members, wanted, strict=True)
+        ]
+        uses = Counter(mark for own in marks for mark in own)
 
-        def objection(own: Sequence[Mapping[str, str]]) -> Objection | None:
-            if any(uses[one.get(name, "")] > 1 for one in own for name in FILE_COLUMNS):
+        def objection(own: Sequence[Mapping[str, str]], own_marks: set) -> Objection | None:
+            if any(uses[mark] > 1 for mark in own_marks):
                 return Objection(
                     Kind.AMBIGUOUS,
-                    "the table gives this mask or outline to several studies; give each study a "
-                    "row with its own accession number, folder name or scan date",
+                    "the table gives this mask, point or outline to several studies; give each "
+                    "study a row with its own accession number, folder name or scan date",
                 )
             if len({one.get("series") for one in own}) < len(own):
                 names = " or ".join(sorted({name for one in own for name in one} - {"series"}))
@@ -193,7 +199,7 @@ class Inclusion:
                 return Objection(Kind.AMBIGUOUS, reason)
             return None
 
-        objections = list(map(objection, wanted))
+        objections = list(map(objection, wanted, marks))
         self._drop(objections)
         kept = [own for own, against in zip(wanted, objections, strict=True) if not against]
         self.members = [

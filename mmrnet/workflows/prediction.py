@@ -36,7 +36,8 @@ class Model(Predictor):
         out
             A folder in which to save each result, with pictures of what was scored.
         **options
-            Choices for the modality. For CT, `series` overrides the choice of series.
+            Choices for the modality. For CT, `series` overrides the choice of series, and
+            `mask`, `point` and `segment` say where the tumour is.
         """
         return list(self.predict_each(path, subtype=subtype, out=out, **options))
 

@@ -5,7 +5,7 @@ import SimpleITK
 from cohorts import ct
 from dicom_writer import axial_affine
 
-from mmrnet.ct.mask_files import read_mask
+from mmrnet.dicom.annotations.mask_files import read_mask
 from mmrnet.errors import ImageError
 from mmrnet.progress import silent
 
@@ -55,7 +55,7 @@ def seg_nrrd(path, layers, segments, unit_mm=("mm", 1)):
 
 
 def placed(path, segment=None):
-    return read_mask(path, segment).on_scan(HU, AFFINE)
+    return read_mask(path, segment, AFFINE).on_scan(HU, AFFINE)
 
 
 @pytest.mark.parametrize("ending", ["nii.gz", "nrrd", "mha"])

@@ -6,8 +6,8 @@ import pytest
 from dicom_writer import abdomen, make_slices, save
 
 from mmrnet.codes import Caution, Reason
-from mmrnet.ct.mask_files import read_mask
 from mmrnet.dicom import read_ct
+from mmrnet.dicom.annotations.mask_files import read_mask
 from mmrnet.errors import ImageError
 
 HU, AFFINE = abdomen(slices=12)
@@ -79,5 +79,5 @@ def test_a_warning_has_the_code_of_its_cause(tmp_path, write, code):
 def test_a_scan_given_as_a_mask_is_a_fault_of_the_annotation(tmp_path):
     nifti(HU, AFFINE)(tmp_path)
     with pytest.raises(ImageError) as refusal:
-        read_mask(tmp_path / "ct.nii")
+        read_mask(tmp_path / "ct.nii", None, np.eye(4))
     assert refusal.value.code == Reason.ANNOTATION

@@ -4,6 +4,7 @@ from pydicom.uid import (
     ComprehensiveSRStorage,
     KeyObjectSelectionDocumentStorage,
     SecondaryCaptureImageStorage,
+    SegmentationStorage,
 )
 
 PRODUCT = "mmrnet"
@@ -11,6 +12,7 @@ RESULT_CLASSES = (
     ComprehensiveSRStorage,
     KeyObjectSelectionDocumentStorage,
     SecondaryCaptureImageStorage,
+    SegmentationStorage,
 )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from mmrnet.codes import Caution, Message, Reason
 from mmrnet.dicom.reading import geometry, limits
+from mmrnet.dicom.reading.files import Source
 from mmrnet.dicom.reading.header import Frame, Header, SeriesTags
 from mmrnet.dicom.reading.image_kind import ImageKind
 from mmrnet.dicom.reading.passes import grouped, split_passes
@@ -56,6 +57,8 @@ class Series:
         Warnings about images that were dropped from it, and about resampling.
     parts
         The series that were joined to make it, each with the frames that it gave.
+    sources
+        Its files, if it is not a stack.
     """
 
     id: str
@@ -89,6 +92,7 @@ class Series:
     notes: tuple[Message, ...] = ()
     frames: tuple[Frame, ...] = field(default=(), repr=False)
     parts: tuple["Series", ...] = field(default=(), repr=False)
+    sources: tuple[Source, ...] = field(default=(), repr=False)
 
     def __str__(self) -> str:
         name = f"series {self.id}" + (f" {self.description!r}" if self.description else "")
@@ -173,7 +177,7 @@ def _series_of(headers: list[Header], name: str) -> Iterator[Series]:
     if not kept:
         blank = _series_from_tags(name, headers[0].series)
         problem = _why_no_stack(blank.modality, frames, slices)
-        blank = replace(blank, scout_z_range_mm=_scout_z_range(frames))
+        blank = replace(blank, scout_z_range_mm=_scout_z_range(frames), sources=tuple(tags))
         yield replace(blank, slices=len(frames) or len(headers), problem=problem)
         return
 

@@ -1,12 +1,13 @@
 """Open a NIfTI, NRRD or MHA file, whether it holds a scan or a mask."""
 
+import io
+import math
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -19,6 +20,14 @@ from mmrnet.errors import ImageError, RunError
 from mmrnet.extras import require
 
 _NIFTI_UNITS = {1: "m", 3: "um"}
+_NRRD_ENDINGS = (".nrrd", ".nhdr")
+_NRRD_SPACES = {
+    "right-anterior-superior": "ras",
+    "left-anterior-superior": "las",
+    "left-posterior-superior": "lps",
+}
+_SIGNS_TO_RAS = {"ras": (1, 1, 1), "las": (-1, 1, 1), "lps": (-1, -1, 1)}
+_NO_GEOMETRY = "it records no spacing or no anatomical orientation"
 _MM_PER_UNIT = {"m": 1000.0, "cm": 10.0, "mm": 1.0, "": 1.0, "um": 0.001, "microns": 0.001}
 
 
@@ -56,13 +65,15 @@ def as_image_error() -> Iterator[None]:
         raise
     except RunError as error:  # One stray file of a format that needs an extra stops nothing else.
         raise ImageError(str(error), Reason.UNREADABLE) from None
-    except Exception as error:  # nibabel, ITK and gzip raise errors of many types on damage.
+    except Exception as error:  # The libraries raise errors of many types on damage.
         raise ImageError(f"it is damaged ({brief(error)})", Reason.UNREADABLE) from error
 
 
 def open_volume_file(file: Source) -> VolumeFile:
-    is_nifti = file.name.lower().endswith(NIFTI_ENDINGS)
-    opened = _open_nifti(file) if is_nifti else _open_with_itk(Path(file.path))
+    if file.name.lower().endswith(NIFTI_ENDINGS):
+        opened = _open_nifti(file)
+    else:
+        opened = _open_nrrd(file) if file.name.lower().endswith(_NRRD_ENDINGS) else _open_mha(file)
     if too_large := limits.size_problem([*opened.shape[:2], opened.shape[2] * opened.layers]):
         raise ImageError(too_large, Reason.TOO_LARGE)
     return opened
@@ -125,36 +136,71 @@ def _nifti_geometry(header: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, st
     return forms[-1], fault or (forms_fault(*forms) if len(forms) == 2 else None)
 
 
-def _open_with_itk(path: Path) -> VolumeFile:
-    itk = require("SimpleITK", extra="nrrd", purpose=f"Reading {path.name}")
-    # ITK supplies a spacing of 1 and an orientation where the file has none, and ignores units.
-    with path.open("rb") as file:
-        text = file.read(65_536).decode("latin-1")
-    if text.startswith("NRRD"):
-        needed = ["space directions:", "space: *(left|right|LP|RA|LA)"]
+def _open_nrrd(file: Source) -> VolumeFile:
+    import nrrd
+
+    def read_header(stream: IO[bytes]) -> Any:
+        # Given bytes, pynrrd drops the letters of a segment's name that are not ASCII.
+        return nrrd.read_header(line.decode(errors="replace") for line in stream)
+
+    with file.open() as stream:
+        header = read_header(stream)
+    sizes = header["sizes"].tolist()
+    directions = np.asarray(header.get("space directions", np.zeros((len(sizes), 3))))
+    is_spatial = ~np.isnan(directions).all(axis=1)  # Layers have an axis without a direction.
+    shape = _three_axes(tuple(np.compress(is_spatial, sizes).tolist()))
+
+    def load(_: int) -> np.ndarray:
+        with file.open() as stream:
+            read_header(stream)
+            values = nrrd.read_data(header, io.BytesIO(stream.read()), file.path)
+        values = values.transpose(np.argsort(is_spatial, kind="stable")).T
+        return np.require(
+            values.reshape(*shape[::-1], -1), values.dtype.newbyteorder("="), ["C", "W"]
+        )
+
+    space = header.get("space", "").lower().removesuffix("-time")
+    signs = _SIGNS_TO_RAS.get(_NRRD_SPACES.get(space, space))
+    unit, *other_units = {one.lower() for one in header.get("space units", ())[:3]} or {"mm"}
+    affine = np.eye(4)
+    fault: str | None
+    if not signs or "space directions" not in header:
+        fault = _NO_GEOMETRY
+    elif other_units or unit not in _MM_PER_UNIT:
+        fault = f"its unit of length ({', '.join(sorted([unit, *other_units]))}) is not known"
     else:
-        needed = ["Element(Spacing|Size) *=", "(TransformMatrix|Orientation|Rotation) *="]
-    units = re.search("(?mi)^space units:(.*)", text)
-    unit, *other_units = set(re.findall('"(.*?)"', units[1].lower()) if units else ()) or {"mm"}
+        affine[:3, :3] = directions[is_spatial][:3, :3].T
+        affine[:3, 3] = header.get("space origin", np.zeros(3))[:3]
+        affine[:3] *= np.multiply(signs, _MM_PER_UNIT[unit])[:, None]
+        fault = grid_fault(affine, shape)
+    return VolumeFile(
+        shape=shape,
+        affine=affine,
+        geometry_fault=fault,
+        load=load,
+        layers=math.prod(np.compress(~is_spatial, sizes).tolist()),
+        fields={key: value for key, value in header.items() if isinstance(value, str)},
+    )
+
+
+def _open_mha(file: Source) -> VolumeFile:
+    itk = require("SimpleITK", extra="nrrd", purpose=f"Reading {file.name}")
+    # ITK supplies a spacing of 1 and an orientation where the file has none.
+    with file.open() as stream:
+        text = stream.read(65_536).decode("latin-1")
+    needed = ["Element(Spacing|Size) *=", "(TransformMatrix|Orientation|Rotation) *="]
     reader = itk.ImageFileReader()
-    reader.SetFileName(str(path))
+    reader.SetFileName(str(file))
     reader.ReadImageInformation()
     shape, axes = _three_axes(reader.GetSize()), reader.GetDimension()
     affine = np.eye(4)
     affine[:3, :3] = (np.reshape(reader.GetDirection(), (axes, axes)) * reader.GetSpacing())[:3, :3]
     affine[:3, 3] = reader.GetOrigin()[:3]
-    fault: str | None
-    if not all(re.search(f"(?mi)^{line}", text) for line in needed):
-        fault = "it records no spacing or no anatomical orientation"
-    elif other_units or unit not in _MM_PER_UNIT:
-        fault = f"its unit of length ({', '.join(sorted([unit, *other_units]))}) is not known"
-    else:
-        affine[:3] *= _MM_PER_UNIT[unit]
-        fault = grid_fault(affine, shape)
+    has_geometry = all(re.search(f"(?mi)^{line}", text) for line in needed)
     return VolumeFile(
         shape=shape,
         affine=LPS_TO_RAS @ affine,
-        geometry_fault=fault,
+        geometry_fault=grid_fault(affine, shape) if has_geometry else _NO_GEOMETRY,
         load=lambda _: itk.GetArrayFromImage(reader.Execute()).reshape(*shape[::-1], -1),
         layers=reader.GetNumberOfComponents(),
         fields={key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys()},

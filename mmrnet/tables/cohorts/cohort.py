@@ -3,7 +3,7 @@
 import datetime
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -35,9 +35,9 @@ LABEL_TARGET = "label_target"
 _REQUIRED = ("patient_id", "path", "label")
 _OPTIONAL = ("site", "split", "date", LABEL_TARGET)
 _SELECTORS = ("study", "series")
-FILE_COLUMNS = ("mask", "outlines")
-"""The columns that hold paths, which are relative to the folder of their table."""
-_IMAGE_COLUMNS = (*_SELECTORS, *FILE_COLUMNS, "mpp", "segment")
+MARK_COLUMNS = ("mask", "outlines", "point")
+"""The columns that say where the tumour is in one study or slide."""
+_IMAGE_COLUMNS = (*_SELECTORS, *MARK_COLUMNS, "mpp", "segment")
 RESERVED = (*_REQUIRED, *_OPTIONAL, *_IMAGE_COLUMNS)
 """The columns that mean something to the reader of a cohort table."""
 _TRAIN_SPELLINGS = {
@@ -163,7 +163,7 @@ def read_cohort(
 
     used = (headers["patient_id"], headers["path"], headers.get(LABEL_TARGET), *sources)
     others = {header: "_".join(words(header)) or header for header in table if header not in used}
-    idle = idle_options(others.values())
+    idle = idle_options({name: table[header] for header, name in others.items()})
     others |= {header: f"table_{name}" for header, name in others.items() if name in idle}
     patients, excluded = [], []
     for entries in by_patient.values():
@@ -194,10 +194,18 @@ def read_cohort(
     )
 
 
-def idle_options(names: Collection[str]) -> set[str]:
+def idle_options(columns: Mapping[str, pd.Series]) -> set[str]:
     """Return the columns that are clinical facts, because the one that they refine is absent."""
-    # Without a mask, a segment is one of the colon or the liver.
-    return set() if "mask" in names else {"segment"}
+    # Without a mask or a list of points, a segment is one of the colon or the liver.
+    has_lists = any(names_file("point", text) for text in columns.get("point", ()))
+    return set() if "mask" in columns or has_lists else {"segment"}
+
+
+def names_file(column: str, text: str) -> bool:
+    """Tell whether a cell holds a path, which is then relative to the folder of its table."""
+    if column == "point":
+        return text.strip('"').lower().endswith((".json", ".fcsv"))
+    return column in MARK_COLUMNS and bool(text)
 
 
 def _label_columns(table: pd.DataFrame) -> list[str]:
@@ -290,9 +298,9 @@ def _patient(entries: list[_Entry], others: Mapping[str, str], table: Path) -> P
     for entry in entries:
         if entry.path:
             cells = {name: entry.cells[header] for header, name in others.items()}
-            for name in FILE_COLUMNS:
-                if file := image_path(cells.get(name, ""), table.parent):
-                    cells[name] = str(file)
+            for name, text in cells.items():
+                if names_file(name, text):
+                    cells[name] = str(image_path(text, table.parent))
             row = CohortRow(path=entry.path, cells=cells)
             rows.setdefault((row.path, *map(cells.get, _SELECTORS)), row)
     facts = {

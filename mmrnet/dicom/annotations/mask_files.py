@@ -1,59 +1,75 @@
-"""Read a mask from a NIfTI, NRRD or MHA file, and tell such a file from a scan by its voxels."""
+"""Read a mask from a file of any format, and tell a label map from a scan by its voxels."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import count, takewhile
 from pathlib import Path
 
 import numpy as np
 
-from mmrnet.codes import Reason
-from mmrnet.ct.masks import Mask, Segment, choose_segment
-from mmrnet.dicom import Study
+from mmrnet.dicom.annotations.dicom_masks import read_dicom_mask, source_of
+from mmrnet.dicom.annotations.masks import Mask, Segment, choose_segment
 from mmrnet.dicom.reading.files import VOLUME_ENDINGS, Source
+from mmrnet.dicom.reading.series import Series
+from mmrnet.dicom.reading.studies import Study
 from mmrnet.dicom.volume_files.formats import as_image_error, open_volume_file
-from mmrnet.errors import ImageError
+from mmrnet.errors import AnnotationError, ImageError
 
 _FEW_LABELS = 16
 
 
-def read_mask(path: str | os.PathLike[str], segment: str | int | None = None) -> Mask:
+def read_mask(
+    path: str | os.PathLike[str],
+    segment: str | int | None,
+    affine: np.ndarray,
+    series: Sequence[Series] = (),
+) -> Mask:
     """Read the only segment of a file, or the one with this number or name.
+
+    A SEG or RTSTRUCT has no grid of voxels, so it is given that of the scan with this `affine`.
+    The `series` of the scan's study supply what it does not say of its slices.
 
     Raises
     ------
-    ImageError
+    AnnotationError
         If the file is not a mask, has no geometry, or has several segments and none is named.
     """
-    path = Path(path)
-    if not path.is_file() or not path.name.lower().endswith(VOLUME_ENDINGS):
-        fault = "is not in a supported format" if path.exists() else "does not exist"
-        raise ImageError(
-            f"The mask {path} {fault}. Give a NIfTI, NRRD or MHA file.", Reason.ANNOTATION
+    source = source_of(Path(path))
+    if not Path(source.path).is_file():
+        fault = "is a folder" if Path(path).is_dir() else "does not exist"
+        raise AnnotationError(
+            f"The mask {path} {fault}. Give a NIfTI, NRRD, MHA, DICOM SEG or RTSTRUCT file."
         )
     try:
         with as_image_error():
-            opened = open_volume_file(Source(str(path)))
-            if opened.geometry_fault:
-                raise ImageError(opened.geometry_fault)
-            values = opened.load(opened.shape[2])
-            labels = _labels(values)
-            segments = _slicer_segments(opened.fields)
-            if any(layer >= opened.layers for layer, _ in segments.values()):
-                raise ImageError("it lists segments that it does not hold")
-            if not segments and opened.layers > 1:
-                raise ImageError("its voxels are colours or vectors, not labels")
+            if source.name.lower().endswith(VOLUME_ENDINGS):
+                return _read_label_map(source, segment)
+            return read_dicom_mask(source, segment, affine, series)
+    except AnnotationError:
+        raise
     except ImageError as error:
-        raise ImageError(
+        raise AnnotationError(
             f"{path} cannot be used as a mask: {error}. "
-            "Export the tumour's outline again, as a label map with the scan's geometry.",
-            Reason.ANNOTATION,
+            "Export the tumour's outline again, with the scan's geometry."
         ) from error
+
+
+def _read_label_map(source: Source, segment: str | int | None) -> Mask:
+    opened = open_volume_file(source)
+    if opened.geometry_fault:
+        raise ImageError(opened.geometry_fault)
+    values = opened.load(opened.shape[2])
+    labels = _labels(values)
+    segments = _slicer_segments(opened.fields)
+    if any(layer >= opened.layers for layer, _ in segments.values()):
+        raise ImageError("it lists segments that it does not hold")
+    if not segments and opened.layers > 1:
+        raise ImageError("its voxels are colours or vectors, not labels")
     # A program that knows nothing of Slicer's fields may have copied them and changed the labels.
     if opened.layers == 1 and not {*labels} <= {label for _, label in segments.values()}:
         segments = {Segment(round(label)): (0, label) for label in labels}
-    layer, label = segments[choose_segment(list(segments), segment, str(path))]
-    return Mask(marked=(values[..., layer] == label).T, affine=opened.affine, source=str(path))
+    layer, label = segments[choose_segment(list(segments), segment, str(source))]
+    return Mask(marked=(values[..., layer] == label).T, affine=opened.affine, source=str(source))
 
 
 def is_mask(study: Study) -> bool:

@@ -2,18 +2,23 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mmrnet.codes import Reason
+from mmrnet.dicom.annotations.identity import Origin
 from mmrnet.dicom.volume_files.geometry import corners, spacing_mm
-from mmrnet.errors import ImageError
+from mmrnet.errors import AnnotationError
+
+__all__ = ["Mask", "Segment", "box_around", "choose_segment", "shifted"]
 
 MIN_VOXELS = 16
 MAX_LITRES = 5
 _GAS_HU = -950  # Aerated lung and ground-glass nodules lie above it.
 _LISTED_SEGMENTS = 12
+# A voxel of the scan may lie just between two of a mask. It goes to the left, posterior or upper
+# one, whatever the order and the rounding of the numbers in the file.
+_NUDGE_RAS_MM = (-0.002, -0.002, 0.002)
 
 
 @dataclass(frozen=True)
@@ -27,13 +32,12 @@ class Segment:
         return f"{self.number} {self.name!r}" if self.name else str(self.number)
 
 
-def choose_segment(segments: Sequence[Segment], wanted: str | int | None, source: str) -> Segment:
+def choose_segment(
+    segments: Sequence[Segment], wanted: str | int | None, source: str, noun: str = "segment"
+) -> Segment:
     """Return the segment with the wanted number or name, or else the only one."""
     if not segments:
-        raise ImageError(
-            f"{source} marks nothing. Outline the tumour, and save the mask again.",
-            Reason.ANNOTATION,
-        )
+        raise AnnotationError(f"{source} marks nothing. Mark the tumour, and save it again.")
     text = "" if wanted is None else str(wanted).strip()
     number = None
     with suppress(ValueError):
@@ -47,13 +51,28 @@ def choose_segment(segments: Sequence[Segment], wanted: str | int | None, source
         return found[0]
     listed = ", ".join(map(str, segments[:_LISTED_SEGMENTS]))
     listed += ", …" * (len(segments) > _LISTED_SEGMENTS)
-    fault = f"{len(found)} segments" if found else "no segment"
+    fault = f"{len(found)} {noun}s" if found else f"no {noun}"
     fault += f" {text!r}; it has {listed}" if text else f": {listed}"
-    raise ImageError(
+    raise AnnotationError(
         f"{source} has {fault}. Say which is the tumour, by its number or name, in the 'segment' "
-        "column or by --segment.",
-        Reason.ANNOTATION,
+        "column or by --segment."
     )
+
+
+def box_around(places_ras_mm: np.ndarray, affine: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the start and stop of the voxels that enclose places (n, 3). They may be negative."""
+    voxels = (places_ras_mm - affine[:3, 3]) @ np.linalg.inv(affine[:3, :3]).T
+    return np.floor(voxels.min(axis=0)).astype(int), np.ceil(voxels.max(axis=0)).astype(int) + 1
+
+
+def shifted(affine: np.ndarray, start: np.ndarray, *, nudge: int = 0) -> np.ndarray:
+    """Return the affine of a grid that begins at voxel `start`.
+
+    `nudge` is 1 for a grid that samples a mask, and -1 for one that will be sampled in its turn.
+    """
+    moved = affine.astype(float)
+    moved[:3, 3] += affine[:3, :3] @ start + np.multiply(nudge, _NUDGE_RAS_MM)
+    return moved
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -63,57 +82,70 @@ class Mask:
     marked: np.ndarray = field(repr=False)
     affine: np.ndarray
     source: str
+    origin: Origin = field(default_factory=Origin)
 
     def on_scan(self, hu: np.ndarray, affine: np.ndarray) -> np.ndarray:
         """Return which voxels of a scan [x, y, z] are marked, by the nearest voxel of the mask.
 
         Raises
         ------
-        ImageError
+        AnnotationError
             If the mask cannot be the outline of a tumour in this scan.
         """
-        from scipy import ndimage
-
         if self._has_lost_geometry(hu.shape, affine):
-            raise ImageError(
+            raise AnnotationError(
                 f"{self.source} has the scan's number of voxels, but not its spacing and position: "
-                "it was saved without the scan's geometry. Save it again with that geometry.",
-                Reason.ANNOTATION,
+                "it was saved without the scan's geometry. Save it again with that geometry."
             )
-        count = int(np.count_nonzero(self.marked))
+        tight = self.cropped()
+        count = int(np.count_nonzero(tight.marked))
         if (litres := count * abs(np.linalg.det(self.affine)) / 1e6) > MAX_LITRES:
-            raise ImageError(
+            raise AnnotationError(
                 f"{self.source} marks {litres:.0f} litres, which is too much for a tumour. "
-                "Give a mask that is 0 everywhere except in the tumour.",
-                Reason.ANNOTATION,
+                "Give a mask that is 0 everywhere except in the tumour."
             )
-        if (outside := self._fraction_outside(hu.shape, affine)) > 0.5:
-            raise ImageError(
+        if (outside := tight._fraction_outside(hu.shape, affine)) > 0.5:
+            raise AnnotationError(
                 f"{self.source} lies {outside:.0%} outside the scan. Check that it was drawn on "
-                "this series, and saved with its geometry.",
-                Reason.ANNOTATION,
+                "this series, and saved with its geometry."
             )
-        inside = ndimage.affine_transform(
-            self.marked.view(np.uint8),
-            np.linalg.inv(self.affine) @ affine,
-            output_shape=hu.shape,
-            order=0,
-            mode="grid-constant",
-        ).view(bool)
-        values = hu[inside]
+        inside = tight.resampled(hu.shape, affine)
+        values = hu.T[inside.T]
         if (fewest := min(count, len(values))) < MIN_VOXELS:
-            raise ImageError(
+            raise AnnotationError(
                 f"{self.source} marks only {fewest} voxel(s), and at least {MIN_VOXELS} are "
-                "needed. Outline the whole tumour.",
-                Reason.ANNOTATION,
+                "needed. Outline the whole tumour."
             )
         if np.median(values) < _GAS_HU:
-            raise ImageError(
+            raise AnnotationError(
                 f"{self.source} marks mostly air in this scan. Check that it was drawn on this "
-                "series, and saved with its geometry.",
-                Reason.ANNOTATION,
+                "series, and saved with its geometry."
             )
         return inside
+
+    def resampled(self, shape: tuple[int, ...], affine: np.ndarray, nudge: int = 1) -> np.ndarray:
+        """Return which voxels of a grid are marked, unchecked. See `shifted` for `nudge`."""
+        from scipy import ndimage
+
+        with_rim = corners(shifted(self.affine, -np.ones(3)), tuple(np.add(self.marked.shape, 2)))
+        start, stop = (side.clip(0, shape) for side in box_around(with_rim, affine))
+        inside = np.zeros(shape, bool, order="F")
+        inside[tuple(map(slice, start, stop))] = ndimage.affine_transform(
+            self.marked.view(np.uint8),
+            np.linalg.inv(self.affine) @ shifted(affine, start, nudge=nudge),
+            output_shape=tuple(stop - start),
+            order=0,
+            mode="grid-constant",
+        )
+        return inside
+
+    def cropped(self) -> "Mask":
+        """Return the same mask without the empty planes around it."""
+        filled = [np.flatnonzero(self.marked.any(axis=axes)) for axes in ((1, 2), (0, 2), (0, 1))]
+        start = [side[0] if len(side) else 0 for side in filled]
+        stop = [side[-1] + 1 if len(side) else 1 for side in filled]
+        marked = self.marked[tuple(map(slice, start, stop))]
+        return replace(self, marked=marked, affine=shifted(self.affine, np.array(start)))
 
     def _has_lost_geometry(self, shape: tuple[int, ...], affine: np.ndarray) -> bool:
         """Tell whether the mask has the scan's size but a default origin or spacing."""
