@@ -23,6 +23,8 @@ class Reason(StrEnum):
     RESOLUTION = "resolution"
     NO_TISSUE = "no-tissue"
     NO_TUMOUR = "no-tumour"
+    SEVERAL_TUMOURS = "several-tumours"
+    NOT_VALIDATED = "not-validated"
     BLURRED = "blurred"
     NOT_BRIGHTFIELD = "not-brightfield"
     NOT_DIAGNOSTIC = "not-diagnostic"
@@ -52,6 +54,8 @@ class Caution(StrEnum):
     FEW_TILES = "few-tiles"
     BLURRED = "blurred"
     NOT_DIAGNOSTIC = "not-diagnostic"
+    VIEW_UNUSED = "view-unused"
+    ROUGH_OUTLINE = "rough-outline"
     MODALITY_UNUSED = "modality-unused"
 
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
 
@@ -35,6 +36,8 @@ class SlidePreprocessor:
 
     version = 4
     views: tuple[str, ...] = (VIEW,)
+    row_views: tuple[str, ...] = ()
+    optional_views: Mapping[str, tuple[str, ...]] = MappingProxyType({})
     geometry_type = TileGeometry
     measures: Mapping[str, Measure] = MEASURES
 

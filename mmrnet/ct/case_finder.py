@@ -39,6 +39,9 @@ class CtFinder:
 
     def __init__(self, recipe: CtRecipe) -> None:
         self.config = recipe.ct
+        self._used = self.options
+        if self.config.focus == "body":
+            self._used -= {"point"} if self.config.roi else {"point", "mask", "segment"}
 
     def find(self, path: Path, options: Mapping[str, str]) -> list[Case]:
         wanted = options.get("study")
@@ -48,21 +51,18 @@ class CtFinder:
             log.info("Skipped %d file(s) in %s that hold a mask and no scan.", masks, path)
         if "mask" in options:  # A planning system may file its contours as a study of their own.
             scans = [one for one in scans if not holds_only_masks(one)] or scans
-        if self.config.roi and "mask" in options and len(scans) > 1:
+        if self._used & options.keys() & {"mask", "point"} and len(scans) > 1:
             raise ImageError(
-                f"{path} holds {len(scans)} studies, and a mask belongs to one. "
-                "Give the path of the study that the mask was drawn on.",
+                f"{path} holds {len(scans)} studies, and a mask or point belongs to one. "
+                "Give the path of the study that was marked.",
                 Reason.ANNOTATION,
             )
         return [self.case(study, options) for study in scans]
 
     def case(self, study: Study, options: Mapping[str, str]) -> Case[Study]:
         """Return the case of a study that has been found."""
-        options = {**options, "study": study.key}
-        if not self.config.roi:
-            options.pop("mask", None)
-            options.pop("segment", None)
-        options.pop("point", None)
+        options = {name: options[name] for name in options if name in self._used}
+        options["study"] = study.key
         files = (*study.files, *annotation_files(options))
         known = {name: getattr(study, name) for name in ("patient_id", "accession", "study_uid")}
         identifiers = {name: text for name, text in known.items() if text} | {"study": study.key}

@@ -6,10 +6,16 @@ from mmrnet.ct.case_finder import CtFinder
 from mmrnet.ct.heatmap import write_heatmaps
 from mmrnet.ct.preprocessor import CtPreprocessor
 from mmrnet.ct.recipe import CtRecipe
+from mmrnet.ct.tumour.preprocessor import TumourPreprocessor
 from mmrnet.model.modality import AcquisitionFact, Modality
 from mmrnet.progress import Progress
 
 DEMO_PATIENTS = 120
+
+
+def _preprocessor(recipe: CtRecipe, model: Path | None) -> CtPreprocessor:
+    kind = TumourPreprocessor if recipe.ct.focus == "tumour" else CtPreprocessor
+    return kind(recipe, model)
 
 
 def _write_demo(folder: Path, progress: Progress) -> None:
@@ -35,7 +41,7 @@ CT = Modality(
     },
     recognises=lambda path: path.name.lower().endswith((".nii", ".nii.gz", ".nrrd", ".mha")),
     finder=CtFinder,
-    preprocessor=CtPreprocessor,
+    preprocessor=_preprocessor,
     write_heatmaps=write_heatmaps,
     write_demo=_write_demo,
 )

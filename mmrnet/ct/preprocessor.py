@@ -1,8 +1,10 @@
 """From a CT study to the images of its three views."""
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +16,9 @@ from mmrnet.ct.image_names import image_names
 from mmrnet.ct.phases import phase_objection, trained_phases
 from mmrnet.ct.recipe import CtRecipe
 from mmrnet.ct.slices import AXES, slice_views, take_slices
-from mmrnet.ct.steps import Scan, steps
-from mmrnet.dicom import Study, read_ct
-from mmrnet.dicom.annotations import read_annotation
+from mmrnet.ct.steps import Scan, orient_lps, steps
+from mmrnet.dicom import Study, Volume, read_ct
+from mmrnet.dicom.annotations import Annotation, read_annotation
 from mmrnet.errors import ImageError
 from mmrnet.model.cases import Acquisition, Bag, Case, Facts, Measure, Preprocessed
 from mmrnet.model.duplicates import StudySignature
@@ -31,11 +33,46 @@ class VolumeGeometry(NamedTuple):
     source_shape_xyz: np.ndarray
 
 
+@dataclass(frozen=True)
+class OpenedStudy:
+    """The series that was read, the same as an LPS scan in HU, and what a person marked in it."""
+
+    volume: Volume
+    upright: Scan
+    annotation: Annotation | None
+
+    def preprocessed(self, scan: Scan) -> Preprocessed[VolumeGeometry]:
+        """Return what was made of this study, with all that is known of it."""
+        volume = self.volume
+        chosen = volume.choice and volume.choice.series
+        return Preprocessed(
+            pixels=scan.voxels,
+            geometry=VolumeGeometry(scan.affine, volume.affine, np.array(volume.hu.shape)),
+            measures=scan.measures,
+            identifiers={"series": chosen.id, "series_uid": chosen.uid} if chosen else {},
+            source=volume.series,
+            warnings=volume.warnings,
+            facts=volume.facts,
+            signature=self._signature,
+            phantom=volume.phantom,
+        )
+
+    @cached_property
+    def _signature(self) -> StudySignature:
+        return StudySignature(
+            uids=tuple(digest(uid)[:20] for uid in self.volume.study_uids),
+            # Phantoms are drawn from a few numbers, so two of them may well coincide.
+            slabs={} if self.volume.phantom else anatomy_hash(self.upright),
+        )
+
+
 class CtPreprocessor:
     """A preprocessed study's pixels are a volume [z, y, x]."""
 
     version = 3
     views: tuple[str, ...] = tuple(AXES)
+    row_views: tuple[str, ...] = ()
+    optional_views: Mapping[str, tuple[str, ...]] = MappingProxyType({})
     geometry_type = VolumeGeometry
     measures: Mapping[str, Measure] = MEASURES
     seen: frozenset[str] = frozenset()
@@ -62,6 +99,15 @@ class CtPreprocessor:
                 f"{case.path} has no mask. Give it in the 'mask' column, or by --mask.",
                 Reason.ANNOTATION,
             )
+        study = self.open(case)
+        _, *later = steps(self.config, study.annotation.mask if study.annotation else None)
+        scan = reduce(lambda scan, step: step(scan), later, study.upright)
+        choice = study.volume.choice
+        names = image_names(choice.series, scan) if choice else ()
+        return replace(study.preprocessed(scan), image_names=names)
+
+    def open(self, case: Case[Study]) -> OpenedStudy:
+        """Read a study's series and its annotation, or raise `ImageError`."""
         rules = self.config.selection
         volume = read_ct(case.content, rules=rules, series=case.options.get("series"))
         if volume.enhanced is False and rules.phase not in ("unenhanced", "any"):
@@ -70,27 +116,8 @@ class CtPreprocessor:
                 f"(ct.selection.phase) is for {rules.phase} CT. Give a contrast-enhanced study.",
                 Reason.NO_CONTRAST,
             )
-        annotation = read_annotation(case.options, case.content, volume)
-        orient, *later = steps(self.config, annotation.mask if annotation else None)
-        upright = orient(Scan(voxels=volume.hu.T, affine=volume.affine, name=str(case.path)))
-        scan = reduce(lambda scan, step: step(scan), later, upright)
-        chosen = volume.choice and volume.choice.series
-        return Preprocessed(
-            pixels=scan.voxels,
-            geometry=VolumeGeometry(scan.affine, volume.affine, np.array(volume.hu.shape)),
-            measures=scan.measures,
-            identifiers={"series": chosen.id, "series_uid": chosen.uid} if chosen else {},
-            source=volume.series,
-            warnings=volume.warnings,
-            facts=volume.facts,
-            signature=StudySignature(
-                uids=tuple(digest(uid)[:20] for uid in volume.study_uids),
-                # Phantoms are drawn from a few numbers, so two of them may well coincide.
-                slabs={} if volume.phantom else anatomy_hash(upright),
-            ),
-            phantom=volume.phantom,
-            image_names=image_names(chosen, scan) if chosen and chosen.frames else (),
-        )
+        upright = orient_lps(Scan(voxels=volume.hu.T, affine=volume.affine, name=str(case.path)))
+        return OpenedStudy(volume, upright, read_annotation(case.options, case.content, volume))
 
     def bags(self, preprocessed: Preprocessed[VolumeGeometry]) -> dict[str, Bag]:
         config = self.config

@@ -127,7 +127,12 @@ def shrink(scan: Scan, *, image_px: int) -> Scan:
     """
     extent_mm = spacing_zyx_mm(scan.affine) * scan.voxels.shape
     wanted = np.rint(extent_mm / extent_mm[1:].max() * image_px)
-    depth, height, width = shape = np.clip(wanted, 1, scan.voxels.shape).astype(int)
+    return resize(scan, np.clip(wanted, 1, scan.voxels.shape).astype(int))
+
+
+def resize(scan: Scan, shape: np.ndarray) -> Scan:
+    """Bring a volume to another shape [z, y, x] over the same extent."""
+    depth, height, width = shape
     planes = np.stack([resized(plane, height, width) for plane in scan.voxels])
     shrunk = resized(planes.reshape(len(planes), -1), depth, height * width).reshape(shape)
     factor = (scan.voxels.shape / shape)[::-1]

@@ -2,17 +2,21 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-from mmrnet.codes import NO_SIGNAL_WARNING, PHANTOM_WARNING, Message, Reason
+import numpy as np
+
+from mmrnet.codes import NO_SIGNAL_WARNING, PHANTOM_WARNING, Caution, Message, Reason
 from mmrnet.errors import ModelError
 from mmrnet.hardware import RuntimeName, limit_threads
 from mmrnet.inference.scorer import Scorer, Scores
-from mmrnet.model.cases import Case, Evidence, Preprocessed
+from mmrnet.model.cases import Case, Evidence, Preprocessed, mark_of, rows_of
+from mmrnet.model.clinical import CLINICAL, clinical_row, missing_facts
 from mmrnet.model.folder import MANIFEST, Manifest, read_manifest
+from mmrnet.model.linear import linear_score
 from mmrnet.model.modality import modality_named
 from mmrnet.model.recipe import parse_recipe
 from mmrnet.model.result import Result
@@ -74,9 +78,10 @@ class Predictor:
     @property
     def warnings(self) -> tuple[Message, ...]:
         """What every output of this model must say."""
+        decisions = [self.manifest.decision, *(one.decision for one in self.manifest.variants)]
         applies = {
             PHANTOM_WARNING: self.manifest.phantom,
-            NO_SIGNAL_WARNING: not self.manifest.decision.calibration.informative,
+            NO_SIGNAL_WARNING: not any(one.calibration.informative for one in decisions),
         }
         return tuple(warning for warning in applies if applies[warning])
 
@@ -85,12 +90,17 @@ class Predictor:
         return self._networks.start(self.preprocessor.views)
 
     def predict_preprocessed(
-        self, case: Case, preprocessed: Preprocessed, *, subtype: Subtype = ""
+        self,
+        case: Case,
+        preprocessed: Preprocessed,
+        *,
+        subtype: Subtype = "",
+        facts: Mapping[str, str] | None = None,
     ) -> tuple[Result, Scores]:
         """Return the result of a preprocessed case, and the scores behind it."""
         level = subtype if isinstance(subtype, str) else _looked_up(case, subtype)
         scores = self.score([preprocessed])
-        result = self.result(str(case.path), [preprocessed], scores, level)
+        result = self.result(str(case.path), [preprocessed], scores, level, facts)
         return replace(result, identifiers={**case.identifiers, **preprocessed.identifiers}), scores
 
     def score(self, images: Sequence[Preprocessed]) -> Scores:
@@ -100,10 +110,23 @@ class Predictor:
         )
 
     def result(
-        self, path: str, images: Sequence[Preprocessed], scored: Scores, subtype: str = ""
+        self,
+        path: str,
+        images: Sequence[Preprocessed],
+        scored: Scores,
+        subtype: str = "",
+        facts: Mapping[str, str] | None = None,
     ) -> Result:
-        """Turn a patient's scores into the answer."""
-        views = {view: scored.views[view] for view in self.preprocessor.views}
+        """Turn a patient's scores, and the cells of their clinical facts, into the answer."""
+        scores = self.view_scores(images, scored, facts or {})
+        variant = self.manifest.variant_for(mark_of(images), scores)
+        if variant is None:
+            text = (
+                "This model was not validated for a case without a mask or point, or with so few "
+                "views. Mark the tumour, and give every phase and clinical fact that it uses."
+            )
+            return self.refusal(path, Message(Reason.NOT_VALIDATED, text))
+        views = {view: scores[view] for view in variant.views}
         if not all(map(math.isfinite, views.values())):
             text = f"The networks gave no finite score for {path}."
             return self.refusal(path, Message(Reason.NOT_FINITE, text))
@@ -115,17 +138,56 @@ class Predictor:
             objections.append(
                 self.manifest.gate.objection(measured, scored.moments, self.preprocessor.measures)
             )
-        return self.manifest.decision.result(
+        warnings = [
+            *self.warnings,
+            *(warning for one in images for warning in one.warnings),
+            *self._unused_views(views, facts or {}),
+        ]
+        result = variant.decision.result(
             views,
             self.manifest.classes,
             self.recipe.decision,
             subtype,
             list(filter(None, objections)),
             path=path,
-            warnings=(*self.warnings, *dict.fromkeys(w for p in images for w in p.warnings)),
+            warnings=tuple(dict.fromkeys(warnings)),
             source=" + ".join(preprocessed.source for preprocessed in images),
             model=self.id,
         )
+        if tumour := images[0].tumour:
+            place = {"tumour_point": tumour.point, "tumour_diameter_mm": tumour.diameter_mm}
+            return replace(result, tumour_mark=mark_of(images), **place)  # type: ignore[arg-type]
+        return result
+
+    def view_scores(
+        self, images: Sequence[Preprocessed], scored: Scores, facts: Mapping[str, str]
+    ) -> dict[str, float]:
+        """Return the score of every view that a patient has, the rows of numbers included."""
+        rows = rows_of(images)
+        if row := clinical_row(self.manifest.clinical, facts):
+            rows[CLINICAL] = np.array(row)
+        models = self.manifest.linear_models
+        own = {view: linear_score(models[view], row).item() for view, row in rows.items()}
+        scores = own | scored.views
+        return {
+            view: scores[view] for view in (*self.preprocessor.views, *models) if view in scores
+        }
+
+    def _unused_views(self, views: Collection[str], facts: Mapping[str, str]) -> list[Message]:
+        """Say which optional views the answer does without."""
+        optional = dict(self.preprocessor.optional_views)
+        if self.manifest.clinical:
+            missing = ", ".join(missing_facts(self.manifest.clinical, facts))
+            optional["the clinical facts" + f" (missing: {missing})" * bool(missing)] = (CLINICAL,)
+        return [
+            Message(
+                Caution.VIEW_UNUSED,
+                f"The answer does without {what}. It comes from a part of the model that was "
+                "calibrated and tested that way.",
+            )
+            for what, own in optional.items()
+            if own[0] not in views
+        ]
 
     def refusal(
         self, path: str, reason: str, identifiers: Mapping[str, str] | None = None

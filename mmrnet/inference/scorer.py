@@ -83,7 +83,7 @@ class Scorer:
         views, images = {}, {}
         moments: dict[str, np.ndarray] = {}
         with self._turn:
-            for view in bags[0]:
+            for view in [view for view in bags[0] if all(view in one for one in bags)]:
                 own, folds = [one[view] for one in bags], []
                 for encoder, heads in self._networks(view, fold).items():
                     run = self._runtime(encoder)

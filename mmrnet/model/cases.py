@@ -4,7 +4,7 @@ import datetime
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,22 @@ Facts = Mapping[str, str | float]
 """How a case was acquired, such as its `phase`, `scanner` and `thickness`."""
 Acquisition = Mapping[str, Mapping[str, int]]
 """For each fact that is text, how many cases had each value, or none ("")."""
+Mark = Literal["mask", "point", "locator"]
+"""What showed a model where the tumour is: a person's outline, their click, or its own locator."""
+MARKS: tuple[Mark, ...] = ("mask", "point", "locator")
+
+
+class Tumour(NamedTuple):
+    """Where the tumour was taken to be. `point` is its centre, as `x y z` in DICOM millimetres.
+
+    In training, `is_hit` and `dice` compare the locator's outline with the person's annotation.
+    """
+
+    mark: Mark
+    point: str
+    diameter_mm: float
+    is_hit: bool | None = None
+    dice: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +105,12 @@ class Preprocessed(Generic[Geometry]):
         Hashes that know the same images under other options, and the same study in other images.
     image_names
         Where a reader finds each plane of `pixels` in the archive.
+    tumour
+        For a model of the tumour, where it was taken to be.
+    rows
+        The views that are a row of numbers and not images, such as radiomic features.
+    absent
+        The optional views that this case lacks, such as those of another contrast phase.
     """
 
     pixels: np.ndarray
@@ -102,6 +124,9 @@ class Preprocessed(Generic[Geometry]):
     signature: StudySignature = field(default_factory=StudySignature)
     phantom: bool = False
     image_names: tuple[str, ...] = ()
+    tumour: Tumour | None = None
+    rows: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    absent: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,6 +169,17 @@ class Evidence:
     maps: Callable[[str, np.ndarray], np.ndarray]
     positive: str
     notice: str
+
+
+def mark_of(cases: Sequence[Preprocessed]) -> Mark | None:
+    """Return the least exact mark among a patient's cases."""
+    return max((one.tumour.mark for one in cases if one.tumour), key=MARKS.index, default=None)
+
+
+def rows_of(cases: Sequence[Preprocessed]) -> dict[str, np.ndarray]:
+    """Return the mean row of each view that all of a patient's cases have."""
+    shared = [view for view in cases[0].rows if all(view in one.rows for one in cases)]
+    return {view: np.mean([one.rows[view] for one in cases], axis=0) for view in shared}
 
 
 def weights_of(bags: Sequence[Bag]) -> np.ndarray | None:

@@ -83,8 +83,8 @@ def fit_gate(
                 least = max(least, min(measure.wary_below, NEAR * np.quantile(values, tail)))
             ranges[name] = least, most
     centre, spread = {}, {}
-    for view in patients[0]:
-        mean, square = np.mean([moments[view] for moments in patients], axis=0, dtype=float)
+    for view in dict.fromkeys(view for moments in patients for view in moments):
+        mean, square = np.mean([one[view] for one in patients if view in one], axis=0, dtype=float)
         deviation = np.sqrt((square - mean**2).clip(min=0))
         # The floor keeps a feature that these patients never light from deciding alone.
         floored = deviation + 0.1 * np.median(deviation[deviation > 0] if deviation.any() else 1)
@@ -99,7 +99,8 @@ def fit_gate(
 def _distance(
     moments: FeatureMoments, centre: Mapping[str, tuple], spread: Mapping[str, tuple]
 ) -> float:
-    squares = [np.mean(((moments[view][0] - centre[view]) / spread[view]) ** 2) for view in moments]
+    views = [view for view in moments if view in centre]
+    squares = [np.mean(((moments[view][0] - centre[view]) / spread[view]) ** 2) for view in views]
     return float(np.sqrt(np.mean(squares or [0])))
 
 

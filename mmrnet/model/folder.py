@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -10,9 +10,13 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, StringConstraints, ValidationError
 
 from mmrnet.errors import ModelError
+from mmrnet.model.cases import Mark
+from mmrnet.model.clinical import Fact
 from mmrnet.model.decision import Decision
 from mmrnet.model.domain_gate import Gate
 from mmrnet.model.duplicates import StudySignature
+from mmrnet.model.linear import LinearModel
+from mmrnet.model.variants import Variant, choose_variant
 from mmrnet.storage import atomic_write, checksum, digest, write_json
 from mmrnet.tables import Classes
 
@@ -67,6 +71,8 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
     `fingerprints` and `signatures` are hashes of the images and studies that the model was made
     from, so that an evaluation can leave those out. `acquisition` counts how they were acquired.
     `held_out_quantiles` sum up the held-out patients' probabilities in steps of 5%, to show drift.
+    `linear_models` has each fold's model of each view that is a row of numbers. Where there are
+    `variants`, `decision` is that of the first.
     """
 
     mmrnet_version: str
@@ -74,6 +80,9 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
     recipe: dict[str, Any]
     classes: Classes
     decision: Decision
+    variants: tuple[Variant, ...] = ()
+    linear_models: dict[str, tuple[LinearModel, ...]] = {}
+    clinical: tuple[Fact, ...] = ()
     gate: Gate
     recalibration: str = ""
     precisions: dict[str, PrecisionCheck] = {}
@@ -89,6 +98,12 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
     def id(self) -> str:
         """A hash of the whole model, which is also the checksum of `model.json`."""
         return seal_of(self)
+
+    def variant_for(self, mark: Mark | None, views: Collection[str]) -> Variant | None:
+        """Return the decision that was validated for a case with this mark and these views."""
+        if self.variants:
+            return choose_variant(self.variants, mark, views)
+        return Variant(mark=mark, views=tuple(views), patients=0, decision=self.decision)
 
 
 def weight_names(view: str, fold: int, *, frozen: bool) -> tuple[str, str]:

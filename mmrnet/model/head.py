@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
 
+from mmrnet.model.linear import logistic_regression
 from mmrnet.model.recipe import HeadConfig
 
 ATTENTION_WIDTH = 64
@@ -55,6 +56,16 @@ class Head(nn.Module):
         # With this, one learning rate suits encoders of any width.
         self.spread.copy_(torch.from_numpy(spread * math.sqrt(len(spread) / USUAL_WIDTH)))
         nn.init.zeros_(self.score.weight)
+
+    def solve(self, features: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
+        """Fit a linear head on each patient's mean features (patients, features)."""
+        self.standardise(features)
+        rows = (features - self.centre.numpy()) / self.spread.numpy()
+        penalty = USUAL_WIDTH * (self.config.penalty or 1)
+        slopes, bias = logistic_regression(rows.astype(float), labels, weights, penalty=penalty)
+        self.score.load_state_dict(
+            {"weight": torch.tensor(slopes)[None], "bias": torch.tensor([bias])}
+        )
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         return self._pooled(self.logits(features))

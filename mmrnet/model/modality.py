@@ -57,6 +57,11 @@ class Preprocessor(Protocol):
     description: str
     """How a case becomes images, in sentences for a report's methods."""
     views: tuple[str, ...]
+    """The views that are images."""
+    row_views: tuple[str, ...]
+    """The views that are a row of numbers."""
+    optional_views: Mapping[str, tuple[str, ...]]
+    """The views that a case lacks together, by what it then lacks, such as "the arterial phase"."""
     image_shape: tuple[int, int, int]
     """Height, width and channels of each image in a bag."""
     geometry_type: Any

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from importlib.metadata import entry_points
 from importlib.resources import files
 from importlib.resources.abc import Traversable
+from operator import not_
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -65,12 +66,17 @@ class NetworkConfig(Section):
 
 
 class HeadConfig(Section):
-    """How image features become a view's score."""
+    """How image features become a view's score.
+
+    With a `penalty`, the head is a ridge logistic regression on each patient's mean features,
+    which is solved exactly and needs none of the `training` section.
+    """
 
     pooling: Literal["mean", "weighted", "top-k", "attention"] = "mean"
     top_fraction: float = Field(default=0.25, gt=0, le=1)
     hidden: tuple[PositiveInt, ...] = ()
     dropout: float = Field(default=0, ge=0, lt=1)
+    penalty: PositiveFloat | None = Field(default=None, exclude_if=not_)
 
     @property
     def trains_on_bags(self) -> bool:
@@ -103,7 +109,7 @@ class TrainingConfig(Section):
 
     epochs: PositiveInt = 100  # paper
     batch_size: int = Field(default=128, ge=2)  # paper
-    optimizer: Literal["sgd", "adam", "adamw", "rmsprop"] = "sgd"  # paper
+    optimizer: Literal["sgd", "adam", "adamw", "rmsprop", "muon"] = "sgd"  # paper
     learning_rate: PositiveFloat = 0.001  # paper
     schedule: Literal["cosine", "constant"] = "cosine"
     weight_decay: NonNegativeFloat = 0.005  # paper
@@ -141,6 +147,7 @@ class Recipe(Section):
     modality: str = DEFAULT_MODALITY
     seed: int = Field(default=0, ge=0, lt=2**32)
     exclude_labels: tuple[str, ...] = ()
+    clinical: tuple[str, ...] = Field(default=(), exclude_if=not_)
     network: NetworkConfig = NetworkConfig()
     head: HeadConfig = HeadConfig()
     training: TrainingConfig = TrainingConfig()
@@ -150,8 +157,19 @@ class Recipe(Section):
     gate: bool = True
     precision: Literal["auto", "float32"] = "auto"
 
+    @field_validator("clinical", mode="before")
+    @classmethod
+    def _one_or_many(cls, names: object) -> object:
+        return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
+
     @model_validator(mode="after")
-    def _pooling_has_a_bag(self) -> Self:
+    def _head_suits_the_rest(self) -> Self:
+        head = self.head
+        if head.penalty and (not self.network.frozen or head.hidden or head.pooling != "mean"):
+            raise ValueError(
+                "head.penalty needs a frozen network, mean pooling and no hidden layer. "
+                "Otherwise set head.penalty=null"
+            )
         if self.head.trains_on_bags and self.training.images_per_bag < 2:
             raise ValueError(f"{self.head.pooling} pooling needs training.images_per_bag above 1")
         return self

@@ -9,6 +9,11 @@ from mmrnet.codes import Message
 from mmrnet.storage import digest, safe_name, write_json
 
 _SHOWN = ("patient_id", "accession", "study")
+_MARKED_BY = {
+    "mask": "as the given mask outlines it",
+    "point": "outlined around the given point",
+    "locator": "found automatically",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +45,9 @@ class Result:
         The stable codes of `reason` and of each of `warnings`, which they follow by themselves.
     source
         The series or slide that was used.
+    tumour_mark, tumour_point, tumour_diameter_mm
+        For a model of the tumour: what showed where it is (`mask`, `point` or `locator`), its
+        centre as `x y z` in DICOM millimetres, and the diameter of a ball of its volume.
     identifiers
         What the files say of whose case it is, such as `patient_id` and `accession`.
     target
@@ -63,6 +71,9 @@ class Result:
     reason_code: str | None = None
     warning_codes: tuple[str, ...] = ()
     source: str | None = None
+    tumour_mark: str | None = None
+    tumour_point: str | None = None
+    tumour_diameter_mm: float | None = None
     identifiers: dict[str, str] = field(default_factory=dict)
     target: str = ""
     model: str
@@ -97,8 +108,15 @@ class Result:
         lines += [
             f"  {text}" for text in (self.reason, self.source and f"From {self.source}") if text
         ]
+        if self.tumour_mark:
+            lines.append(f"  {self.tumour_text()}")
         lines += [f"  Warning: {warning}" for warning in self.warnings]
         return "\n".join([*lines, f"  Model {self.model}. For research use only."])
+
+    def tumour_text(self) -> str:
+        """Say where the tumour was taken to be, and on what grounds."""
+        grounds = _MARKED_BY[str(self.tumour_mark)]
+        return f"Tumour of {self.tumour_diameter_mm:.0f} mm at {self.tumour_point}, {grounds}"
 
     def save(self, folder: Path) -> Path:
         """Write the result as JSON under a name of its own, so that no other is overwritten."""

@@ -30,12 +30,19 @@ def encode_cohort(
     folder, files = cache_folder("features"), []
     for cases in images:
         key = digest([saved.checksum, preprocessor.settings, [case.file.name for case in cases]])
-        files.append({view: folder / f"{key}-{view}.npy" for view in preprocessor.views})
+        views = views_of(preprocessor, cases)
+        files.append({view: folder / f"{key}-{view}.npy" for view in views})
     pairs = zip(images, files, strict=True)
     absent = [(cases, own) for cases, own in pairs if not all(map(_is_whole, own.values()))]
     for done, _ in enumerate(pool.map(_Encode(saved, preprocessor), absent, SCORING), 1):
         progress("Encoding images", done, len(absent))
     return files
+
+
+def views_of(preprocessor: Preprocessor, cases: Sequence[CachedCase]) -> list[str]:
+    """Return the image views that all of a patient's cases have."""
+    absent = {view for case in cases for view in case.details.absent}
+    return [view for view in preprocessor.views if view not in absent]
 
 
 class _Encode:

@@ -10,12 +10,16 @@ from pathlib import Path
 import numpy as np
 
 from mmrnet.execution import TRAINING, Pool
-from mmrnet.model.decision import Decision, fit_decision
 from mmrnet.model.domain_gate import FeatureMoments, Gate, fit_gate, gate_sample
+from mmrnet.model.variants import Variant
 from mmrnet.progress import Progress
 from mmrnet.tables import Fit
+from mmrnet.training.features import views_of
 from mmrnet.training.jobs import Job, carry_out
 from mmrnet.training.networks import Networks
+from mmrnet.training.readings import Readings
+from mmrnet.training.row_views import RowViews, fit_row_views, folds_with
+from mmrnet.training.variants import fit_variants
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +28,14 @@ log = logging.getLogger(__name__)
 class Fitted:
     """One finished fit.
 
-    `weights` are the files of its networks. `scores` gives the view scores of each test patient
-    and the out-of-fold ones of each held-out patient, and `moments` such a patient's for the gate.
+    `weights` are the files of its networks. `scores` gives the view scores of each test reading
+    and the out-of-fold ones of each held-out reading, and `moments` such a reading's for the gate.
     `losses` gives the epochs of each view's networks, fold by fold.
     """
 
-    decision: Decision
+    readings: Readings
+    variants: Sequence[Variant]
+    row_views: RowViews
     gate: Gate
     weights: tuple[Path, ...]
     scores: dict[int, dict[str, float]]
@@ -42,16 +48,27 @@ def fit_all(
     fits: Mapping[str, Fit],
     *,
     subtypes: Sequence[str],
+    clinical: Sequence[Mapping[str, str]],
     work: Path,
     pool: Pool,
     progress: Progress,
 ) -> dict[str, Fitted]:
-    """Carry out each named fit in a folder under `work`. Networks finished there are kept."""
+    """Carry out each named fit in a folder under `work`. Networks finished there are kept.
+
+    The fits' indices, `subtypes` and `clinical` cells are those of the networks' readings.
+    """
+    # These come first because they take seconds, and may show that a view cannot be trained.
+    rows = {
+        name: fit_row_views(networks.readings, networks.labels, clinical, fit)
+        for name, fit in fits.items()
+    }
+    present = [views_of(networks.preprocessor, cases) for cases in networks.images]
+    has = {view: np.array([view in own for own in present]) for view in networks.preprocessor.views}
     places = [
         (name, view, number, fold)
         for name, fit in fits.items()
         for view in networks.preprocessor.views
-        for number, fold in enumerate(fit.folds)
+        for number, fold in enumerate(folds_with(view, has[view], networks.labels, fit))
     ]
     jobs = [
         Job(
@@ -59,7 +76,11 @@ def fit_all(
             view=view,
             number=number,
             fold=fold,
-            unseen=np.concatenate([fold.held_out, *fits[name].test.values()]).tolist(),
+            unseen=[
+                n
+                for n in np.concatenate([fold.held_out, *fits[name].test.values()]).tolist()
+                if has[view][n]
+            ],
             seed=int(np.random.SeedSequence([networks.recipe.seed, index]).generate_state(1)[0]),
         )
         for index, (name, view, number, fold) in enumerate(places)
@@ -84,18 +105,23 @@ def fit_all(
     for _ in pool.map(train, waiting, TRAINING, tick=show):
         show()
     return {
-        name: _gathered(networks, fit, [job for job in jobs if job.folder.name == name], subtypes)
+        name: _gathered(
+            networks, fit, [job for job in jobs if job.folder.name == name], rows[name], subtypes
+        )
         for name, fit in fits.items()
     }
 
 
-def _gathered(networks: Networks, fit: Fit, jobs: list[Job], subtypes: Sequence[str]) -> Fitted:
+def _gathered(
+    networks: Networks, fit: Fit, jobs: list[Job], rows: RowViews, subtypes: Sequence[str]
+) -> Fitted:
     scores: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     offsets: dict[int, dict[str, tuple[Job, int]]] = defaultdict(dict)
     losses = defaultdict(list)
     for job in jobs:
         saved = job.record()
-        losses[job.view].append(saved["losses"])
+        if saved["losses"]:
+            losses[job.view].append(saved["losses"])
         for patient, score, at in zip(job.unseen, saved["scores"], saved["offsets"], strict=True):
             scores[patient][job.view].append(score)
             # The gate sees through the first fold's encoder, which only frozen folds share.
@@ -106,20 +132,27 @@ def _gathered(networks: Networks, fit: Fit, jobs: list[Job], subtypes: Sequence[
         return {view: job.moments(offset) for view, (job, offset) in offsets[patient].items()}
 
     means = {
-        patient: {view: float(np.mean(own[view])) for view in networks.preprocessor.views}
+        patient: {view: float(np.mean(folds)) for view, folds in own.items()}
+        | {view: known[patient] for view, known in rows.scores.items() if patient in known}
         for patient, own in scores.items()
     }
     held_out = np.concatenate([fold.held_out for fold in fit.folds]).tolist()
     new_to_encoder = fit.development if networks.frozen else fit.folds[0].held_out
     sample = new_to_encoder[gate_sample(len(new_to_encoder))].tolist()
-    weights = [*jobs[0].folder.glob("[!.]*.safetensors"), *networks.shared_weights]
+    weights = [
+        *(file for job in jobs for file in job.folder.glob(job.file("*.safetensors").name)),
+        *networks.shared_weights,
+    ]
     return Fitted(
-        decision=fit_decision(
-            np.array([list(means[patient].values()) for patient in held_out]),
-            networks.labels[held_out],
+        readings=networks.readings,
+        variants=fit_variants(
             networks.recipe,
-            subtypes=[subtypes[patient] for patient in held_out],
+            networks.readings,
+            {one: means[one] for one in held_out},
+            networks.labels,
+            subtypes,
         ),
+        row_views=rows,
         gate=fit_gate(
             [case.details.measures for p in fit.development for case in networks.images[p]],
             list(map(networks.frozen_moments if networks.frozen else moments, sample)),

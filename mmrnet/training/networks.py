@@ -20,22 +20,21 @@ from mmrnet.model.domain_gate import feature_moments
 from mmrnet.model.encoder import Encoder, new_encoder, save_weights
 from mmrnet.model.folder import SHARED_ENCODER, weight_names
 from mmrnet.model.head import Head
-from mmrnet.model.modality import Preprocessor
 from mmrnet.model.recipe import AugmentConfig, Recipe
 from mmrnet.progress import Progress
 from mmrnet.tables import Fold
 from mmrnet.training.augmentation import augmented
 from mmrnet.training.batches import BagBatches
-from mmrnet.training.cache import CachedCase
 from mmrnet.training.device import seeded
 from mmrnet.training.features import encode_cohort
+from mmrnet.training.readings import Readings
 from mmrnet.training.trainer import fit
 
 STANDARDISING_PATIENTS = 1000
 
 
 class Networks:
-    """Trains and runs the networks of one cohort. A patient is an index into `images`.
+    """Trains and runs the networks of one cohort. A "patient" here is the index of a reading.
 
     A frozen encoder is saved in `work` and run over the cohort here, once; its networks are then
     heads alone. `strata` gives each patient's level of `training.balance_by`, or "".
@@ -44,8 +43,7 @@ class Networks:
     def __init__(
         self,
         recipe: Recipe,
-        preprocessor: Preprocessor,
-        images: Sequence[Sequence[CachedCase]],
+        readings: Readings,
         labels: np.ndarray,
         *,
         strata: Sequence[str],
@@ -53,12 +51,9 @@ class Networks:
         pool: Pool,
         progress: Progress,
     ) -> None:
-        self.recipe, self.preprocessor, self.images, self.labels = (
-            recipe,
-            preprocessor,
-            images,
-            labels,
-        )
+        self.recipe, self.readings, self.labels = recipe, readings, labels
+        self.preprocessor = preprocessor = readings.preprocessor
+        self.images = readings.images
         self.groups = np.array([f"{y} {s}" for y, s in zip(labels, strata, strict=True)])
         self.frozen = recipe.network.frozen
         self._draws_evenly = recipe.training.balance == "batches" or any(strata)
@@ -69,11 +64,13 @@ class Networks:
                 with seeded(recipe.seed):
                     save_weights(new_encoder(recipe.network, preprocessor.image_shape), weights)
             self._feature_files = encode_cohort(
-                weights, preprocessor, images, pool=pool, progress=progress
+                weights, preprocessor, self.images, pool=pool, progress=progress
             )
 
     def steps(self, fold: Fold) -> int:
         """Return how many steps one network of this fold takes."""
+        if self.recipe.head.penalty:
+            return 1
         return len(self._batches("", fold.fit, 0)) * self.recipe.training.epochs
 
     def train(
@@ -95,6 +92,46 @@ class Networks:
         """
         recipe, shape = self.recipe, self.preprocessor.image_shape
         encoder_name, head_name = weight_names(view, number, frozen=self.frozen)
+        encoder, history = None, list[dict[str, float]]()
+        if recipe.head.penalty:
+            means = np.array([self._features(view, one).mean(axis=0) for one in fold.fit])
+            with seeded(seed):
+                head = Head(recipe.head, means.shape[1])
+            head.solve(means, self.labels[fold.fit], self.readings.weights(fold.fit))
+        else:
+            encoder, head, history = self._descend(view, fold, checkpoint, seed, on_step)
+        if encoder:
+            save_weights(encoder, folder / encoder_name)
+            # Converting a network for OpenVINO would not pay for a single pass.
+            saved = SavedEncoder(weights=folder / encoder_name, checksum="", image_shape=shape)
+            run = open_runtime(saved, torch_runtime())
+        found = {}
+        for patient in patients:
+            bags = []
+            if not self.frozen or recipe.head.pooling == "weighted":
+                bags = [self.preprocessor.bags(case.open())[view] for case in self.images[patient]]
+            parts = (
+                [self._features(view, patient)] if self.frozen else [run(b.images) for b in bags]
+            )
+            features = np.concatenate(parts)
+            found[patient] = ViewLogits([head], features, weights_of(bags))
+            on_moments(feature_moments(features))
+        held_out = [found[patient].logits[head] for patient in fold.held_out.tolist()]
+        head.level_counts(held_out, np.random.default_rng(seed))
+        save_weights(head, folder / head_name)
+        return [found[patient].scores()[0][0] for patient in patients], history
+
+    def frozen_moments(self, patient: int) -> dict[str, np.ndarray]:
+        """Return a patient's moments through the frozen encoder, to which every patient is new."""
+        views = self._feature_files[patient]
+        return {view: feature_moments(self._features(view, patient)) for view in views}
+
+    def _descend(
+        self, view: str, fold: Fold, checkpoint: Path, seed: int, on_step: Callable[[int], None]
+    ) -> tuple[Encoder | None, Head, list[dict[str, float]]]:
+        """Train a head, and its encoder unless that is frozen, by gradient descent."""
+        recipe, shape = self.recipe, self.preprocessor.image_shape
+        encoder = None
         module: nn.Module
         with seeded(seed):
             if self.frozen:
@@ -126,42 +163,22 @@ class Networks:
             device=torch.device("cpu") if self.frozen else best_device(),
             on_step=on_step,
         )
-        if not self.frozen:
-            save_weights(encoder, folder / encoder_name)
-            # Converting a network for OpenVINO would not pay for a single pass.
-            saved = SavedEncoder(weights=folder / encoder_name, checksum="", image_shape=shape)
-            run = open_runtime(saved, torch_runtime())
-        found = {}
-        for patient in patients:
-            bags = []
-            if not self.frozen or recipe.head.pooling == "weighted":
-                bags = [self.preprocessor.bags(case.open())[view] for case in self.images[patient]]
-            parts = (
-                [self._features(view, patient)] if self.frozen else [run(b.images) for b in bags]
-            )
-            features = np.concatenate(parts)
-            found[patient] = ViewLogits([head], features, weights_of(bags))
-            on_moments(feature_moments(features))
-        held_out = [found[patient].logits[head] for patient in fold.held_out.tolist()]
-        head.level_counts(held_out, np.random.default_rng(seed))
-        save_weights(head, folder / head_name)
-        return [found[patient].scores()[0][0] for patient in patients], history
-
-    def frozen_moments(self, patient: int) -> dict[str, np.ndarray]:
-        """Return a patient's moments through the frozen encoder, to which every patient is new."""
-        return {
-            view: feature_moments(self._features(view, patient)) for view in self.preprocessor.views
-        }
+        return encoder, head, history
 
     def _batches(self, view: str, patients: np.ndarray, seed: int) -> BagBatches:
-        _, group, sizes = np.unique(self.groups[patients], return_inverse=True, return_counts=True)
+        # A patient with several readings is drawn as often as a patient with one.
+        weights = self.readings.weights(patients)
+        _, group = np.unique(
+            self.groups[patients] if self._draws_evenly else 0 * patients, return_inverse=True
+        )
+        sizes = np.bincount(group, weights)
         return BagBatches(
             lambda patient, count, rng: self._draw(view, patient, count, rng),
             patients,
             self.labels,
             self.recipe.training,
             seed=seed,
-            shares=len(patients) / len(sizes) / sizes[group] if self._draws_evenly else None,
+            shares=len(patients) / len(sizes) / sizes[group] * weights,
         )
 
     def _draw(self, view: str, patient: int, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -65,6 +65,9 @@ def with_precisions(
     files = {name: file for name, file in files.items() if name not in map(int8_name, encoders)}
     is_large = all(files[name].stat().st_size >= MIN_ENCODER_BYTES for name in encoders)
     rng = np.random.default_rng(recipe.seed)
+    needed = {*manifest.variants[0].views} if manifest.variants else set()
+    held_out = [one for one in held_out if one.views.keys() >= needed]
+    sample = [case for case in sample if not case.details.absent]
     patients = [held_out[index] for index in rng.permutation(len(held_out))[:MAX_PATIENTS]]
     checksums = dict(manifest.checksums)
     checks: dict[RuntimeName, PrecisionCheck] = {}
@@ -141,12 +144,14 @@ def _check(
     progress: Progress,
 ) -> PrecisionCheck:
     decision = manifest.decision
-    exact = np.array([[one.views[view] for view in preprocessor.views] for one in patients])
+    views = manifest.variants[0].views if manifest.variants else preprocessor.views
+    exact = np.array([[one.views[view] for view in views] for one in patients])
     expected, spread = decision.probability(exact), _logits(exact).std(axis=0).clip(min=1e-12)
     scores = []
     for patient in patients:
         bags = [preprocessor.bags(case.open()) for case in patient.cases]
-        scores.append(np.nan_to_num(list(networks.score(bags, patient.fold).views.values())))
+        faster = {**patient.views, **networks.score(bags, patient.fold).views}
+        scores.append(np.nan_to_num([faster[view] for view in views]))
         progress(f"Checking {runtime}", len(scores), len(patients))
         found = decision.probability(np.array(scores))
         shift = float(np.abs(found - expected[: len(scores)]).max())

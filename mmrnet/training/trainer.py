@@ -26,6 +26,7 @@ from mmrnet.training.device import (
     stepping,
     total_memory_bytes,
 )
+from mmrnet.training.muon import Muon
 
 log = logging.getLogger(__name__)
 
@@ -169,7 +170,7 @@ def _optimizer(module: nn.Module, config: TrainingConfig) -> torch.optim.Optimiz
         return torch.optim.SGD(weights, rate, config.momentum, weight_decay=decay, foreach=True)
     if config.optimizer == "rmsprop":
         return torch.optim.RMSprop(weights, rate, config.momentum, weight_decay=decay, foreach=True)
-    adam = torch.optim.Adam if config.optimizer == "adam" else torch.optim.AdamW
+    adam = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "muon": Muon}[config.optimizer]
     return adam(weights, rate, weight_decay=decay, foreach=True)
 
 
@@ -181,7 +182,7 @@ def _settle_batch_norm(
     The running averages trail the weights, and after a short run they are far enough behind to
     spoil every prediction.
     """
-    norms = [part for part in module.modules() if isinstance(part, nn.BatchNorm2d)]
+    norms = [part for part in module.modules() if isinstance(part, nn.BatchNorm2d | nn.BatchNorm3d)]
     if not norms:
         return
     module.eval()

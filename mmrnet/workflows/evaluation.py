@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from mmrnet.errors import RunError, TableError
@@ -52,6 +52,7 @@ def evaluate(
         log.info("%s", note)
     outputs = Outputs(folder, Path(cohort), table, subgroups, model.recipe.decision.by)
     baseline = [outputs.column(name) for name in clinical]
+    cells = outputs.clinical_cells(model.manifest.clinical)
     with locked(folder), cache_in_use(), pool_for(table.patients, folder, scheduler) as pool:
         usable = preprocess_for(model, table, pool, progress, time_limit_s)
         excluded = [*table.excluded, *usable.excluded]
@@ -63,7 +64,7 @@ def evaluate(
             log.info("%s already holds this evaluation.", folder)
             outputs.report_again(model.recipe.modality, usable, baseline)
             return Run(folder)
-        results, runtimes = results_for(model, usable, pool, progress, outputs.subtype)
+        results, runtimes = results_for(model, usable, pool, progress, outputs.subtype, cells)
         results += [(p, model.refusal(path_of(p), reason)) for p, reason in usable.refused]
         tested = [Tested(patient, patient.split or "all", result) for patient, result in results]
         findings = audit(model.recipe.modality, usable, probabilities(tested), baseline)
@@ -106,6 +107,7 @@ def results_for(
     pool: Pool,
     progress: Progress,
     subtype: Callable[[Patient], str] = lambda patient: "",
+    cells: Mapping[tuple[str, str], Mapping[str, str]] | None = None,
 ) -> tuple[list[tuple[Patient, Result]], set[str]]:
     """Return each patient's result, and the runtimes that scored them."""
     results, runtimes = [], set[str]()
@@ -113,5 +115,7 @@ def results_for(
     for patient, cases, scores in zip(usable.patients, usable.images, scored, strict=True):
         runtimes.add(scores.runtime)
         images = [case.details for case in cases]
-        results.append((patient, model.result(path_of(patient), images, scores, subtype(patient))))
+        facts = cells[patient.key] if cells else None
+        result = model.result(path_of(patient), images, scores, subtype(patient), facts)
+        results.append((patient, result))
     return results, runtimes

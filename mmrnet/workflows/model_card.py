@@ -10,7 +10,9 @@ from mmrnet.model.recipe import Recipe
 from mmrnet.report import RunFacts
 from mmrnet.workflows.preprocessing import PreprocessedCohort
 
-_OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSProp"}
+__all__ = ["describe"]
+
+_OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSProp", "muon": "Muon"}
 _POOLINGS = {
     "mean": "the mean of its images' probabilities",
     "weighted": "the weighted mean of its images' probabilities",
@@ -138,6 +140,8 @@ def _counted(counts: Mapping[str, int]) -> str:
 
 
 def _training(recipe: Recipe) -> str:
+    if recipe.head.penalty:
+        return "Each head was a class-balanced ridge logistic regression on the mean features."
     training = recipe.training
     bag = min(training.images_per_bag, training.batch_size)
     images = math.ceil(training.images_per_patient / bag) * bag

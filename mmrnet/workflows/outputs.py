@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from mmrnet.errors import TableError
+from mmrnet.model.clinical import Fact, learn_fact
 from mmrnet.model.result import Result
 from mmrnet.report import REPORT_FILES, RunFacts
 from mmrnet.stats import Analysis, levels_of, measurements, require_categories
@@ -38,12 +39,16 @@ _OWN_COLUMNS = {"fold", "final", *(field.name for field in fields(Result))}
 
 @dataclass(frozen=True)
 class Tested:
-    """A patient, their test cohort, what the model said, and the outer fold if there are any."""
+    """A patient, their test cohort, what the model said, and the outer fold if there are any.
+
+    `unaided` is what a model of the tumour said without the patient's mask or point.
+    """
 
     patient: Patient
     split: str
     result: Result
     fold: str = ""
+    unaided: Result | None = None
 
 
 def path_of(patient: Patient) -> str:
@@ -54,6 +59,11 @@ def path_of(patient: Patient) -> str:
 def probabilities(tested: Iterable[Tested]) -> dict[tuple[str, str], float | None]:
     """Return each test patient's probability, by site and id."""
     return {case.patient.key: case.result.probability for case in tested}
+
+
+def _unaided_cells(result: Result | None) -> dict[str, object]:
+    names = ("status", "probability", "call", "reason_code", "tumour_point")
+    return {f"unaided_{name}": getattr(result, name) for name in names if result}
 
 
 class Outputs:
@@ -88,6 +98,21 @@ class Outputs:
         header = find_column(self._clinical, name)
         measurements(self._clinical[header])  # A stray text among numbers is named now.
         return header
+
+    def clinical_cells(self, facts: Sequence[Fact]) -> dict[tuple[str, str], dict[str, str]]:
+        """Return each patient's cells of a model's clinical facts, by site and id."""
+        headers = {fact: optional_column(self._clinical, fact.name) for fact in facts}
+        cells = {f.name: f.cells(self._clinical[header]) for f, header in headers.items() if header}
+        return {
+            patient.key: {name: own[number] for name, own in cells.items()}
+            for number, patient in enumerate(self.cohort.patients)
+        }
+
+    def fact(self, name: str) -> Fact:
+        """Return a clinical fact as all patients have it, or say at once why it cannot be used."""
+        header = find_column(self._clinical, name)
+        refuse_identifiers([header])
+        return learn_fact(name, self._clinical[header])
 
     def subtype(self, patient: Patient) -> str:
         """Return the patient's level of the column that the cut-offs depend on, if any."""
@@ -144,6 +169,7 @@ class Outputs:
                 **({"fold": case.fold} if case.fold else {}),
                 **case.result.to_row(),
                 **{f"view_{view}": score for view, score in case.result.views.items()},
+                **_unaided_cells(case.unaided),
             }
             for case in tested
         )

@@ -11,6 +11,7 @@ from pathlib import Path
 from mmrnet.codes import Message, Reason
 from mmrnet.errors import ImageError
 from mmrnet.execution import READING, Lost, Pool
+from mmrnet.model.cases import Case
 from mmrnet.model.duplicates import same_study
 from mmrnet.model.folder import Manifest
 from mmrnet.model.modality import CaseFinder, Preprocessor
@@ -32,10 +33,14 @@ COPY = "copy of another patient"
 
 @dataclass(frozen=True, kw_only=True)
 class PreprocessedCohort:
-    """`images[i]` belongs to `patients[i]`. `refused` are those whose images could not be read."""
+    """`images[i]` belongs to `patients[i]`, and was read from their `rows[i]`.
+
+    `refused` are the patients whose images could not be read.
+    """
 
     patients: list[Patient]
     images: list[list[CachedCase]]
+    rows: list[list[CohortRow]]
     refused: list[tuple[Patient, Message]]
     excluded: list[Exclusion]
 
@@ -71,6 +76,7 @@ def preprocess_cohort(
     """
     rows = [(index, row) for index, patient in enumerate(patients) for row in patient.rows]
     images: list[dict[str, CachedCase]] = [{} for _ in patients]
+    sources: list[dict[str, CohortRow]] = [{} for _ in patients]
     faults: list[list[Message]] = [[] for _ in patients]
     excluded: list[Exclusion] = []
 
@@ -101,6 +107,7 @@ def preprocess_cohort(
             exclude(patients[index], row, outcome, UNUSABLE)
         else:
             images[index][outcome.fingerprint] = outcome
+            sources[index][outcome.fingerprint] = row
         progress("Reading images", done, len(rows))
 
     kept = []
@@ -117,10 +124,11 @@ def preprocess_cohort(
             reason = f"The same images as {first.id}, or others of the same study."
             exclude(patient, patient.rows[0], reason, COPY)
         elif own:
-            kept.append((patient, [own[fingerprint] for fingerprint in sorted(own)]))
+            kept.append(index)
     return PreprocessedCohort(
-        patients=[patient for patient, _ in kept],
-        images=[own for _, own in kept],
+        patients=[patients[index] for index in kept],
+        images=[[case for _, case in sorted(images[index].items())] for index in kept],
+        rows=[[row for _, row in sorted(sources[index].items())] for index in kept],
         refused=[
             (p, Message(faults[i][0].code, " ".join(faults[i])))
             for i, p in enumerate(patients)
@@ -166,14 +174,19 @@ def _overlaps(
     return sharing, seen.union(*(sharing[patient] for patient in seen))
 
 
-def _read(finder: CaseFinder, preprocessor: Preprocessor, row: CohortRow) -> CachedCase | Message:
+def case_of(finder: CaseFinder, row: CohortRow) -> Case:
+    """Return the one case that a row names, or raise `ImageError`."""
     options = {name: row.cells[name] for name in finder.options if row.cells.get(name)}
+    cases = finder.find(row.path, options)
+    if len(cases) > 1:
+        text = f"{row.path} holds {len(cases)} studies. Give each row the path of one."
+        raise ImageError(text, Reason.AMBIGUOUS)
+    return cases[0]
+
+
+def _read(finder: CaseFinder, preprocessor: Preprocessor, row: CohortRow) -> CachedCase | Message:
     try:
-        cases = finder.find(row.path, options)
-        if len(cases) > 1:
-            text = f"{row.path} holds {len(cases)} studies. Give each row the path of one."
-            return Message(Reason.AMBIGUOUS, text)
-        return preprocess_once(preprocessor, cases[0])
+        return preprocess_once(preprocessor, case_of(finder, row))
     except ImageError as error:
         return error.reason
 

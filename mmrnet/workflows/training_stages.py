@@ -13,19 +13,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from mmrnet.codes import Message
 from mmrnet.errors import TableError
 from mmrnet.execution import Pool
 from mmrnet.inference.predictor import Predictor
 from mmrnet.inference.scorer import Scores
+from mmrnet.model.cases import Mark
 from mmrnet.model.folder import Manifest, write_model
 from mmrnet.model.modality import CaseFinder, Preprocessor, modality_named, modality_of
 from mmrnet.model.recipe import Recipe, load_recipe
+from mmrnet.model.result import Result
 from mmrnet.progress import Progress
 from mmrnet.storage import checksum, digest
 from mmrnet.tables import TRAIN, Cohort, Fit, SplitPlan, level_key, plan_splits, read_cohort
 from mmrnet.tables.cohorts.splits import FINAL
 from mmrnet.training.precision_checks import Reference, with_precisions
+from mmrnet.training.readings import Localising, Readings
 from mmrnet.workflows.auditing import audit
+from mmrnet.workflows.locating import locate
 from mmrnet.workflows.model_card import describe
 from mmrnet.workflows.outputs import Outputs, Tested, path_of, probabilities
 from mmrnet.workflows.preprocessing import SEEN, PreprocessedCohort, exclusion_of, preprocess_cohort
@@ -42,7 +47,8 @@ class Task:
     """What was asked for, checked as far as that is possible without reading an image.
 
     `intended` gives, by site and id, the test cohort of each patient if all images were usable.
-    `balance_by` and `clinical` are the cohort's own headers of those columns.
+    `balance_by` and `clinical` are the cohort's own headers of those columns. `cells` gives,
+    by site and id, each patient's clinical facts for the model itself.
     """
 
     recipe: Recipe
@@ -53,6 +59,7 @@ class Task:
     intended: Mapping[tuple[str, str], str]
     balance_by: str | None
     clinical: Sequence[str]
+    cells: Mapping[tuple[str, str], Mapping[str, str]]
 
     @property
     def work(self) -> Path:
@@ -107,6 +114,7 @@ def load(
         intended={cohort.patients[index].key: split for _, split, index in plan.tests},
         balance_by=recipe.training.balance_by and outputs.column(recipe.training.balance_by),
         clinical=[outputs.column(name) for name in clinical],
+        cells=outputs.clinical_cells([outputs.fact(name) for name in recipe.clinical]),
     )
 
 
@@ -116,7 +124,7 @@ def preprocess(task: Task, pool: Pool, progress: Progress, time_limit_s: float |
     usable = preprocess_cohort(
         cohort.patients,
         task.finder,
-        preprocessor,
+        preprocessor.survey if isinstance(preprocessor, Localising) else preprocessor,
         pool=pool,
         progress=progress,
         time_limit_s=time_limit_s,
@@ -143,36 +151,72 @@ def preprocess(task: Task, pool: Pool, progress: Progress, time_limit_s: float |
 
 def fit(task: Task, data: Data, pool: Pool, progress: Progress) -> dict[str, "Fitted"]:
     """Train every network, and then each fit's fusion, calibration, cut-offs and domain gate."""
-    from mmrnet.training.folds import fit_all
-    from mmrnet.training.networks import Networks
-
     log.info("%s", data.plan.description)
-    patients, work = data.usable.patients, task.work
-    networks = Networks(
-        task.recipe,
-        task.preprocessor,
-        data.usable.images,
-        np.array([patient.label for patient in patients]),
-        strata=[
-            level_key(one.facts[task.balance_by]) if task.balance_by else "" for one in patients
-        ],
-        work=work,
-        pool=pool,
-        progress=progress,
-    )
-    subtypes = list(map(task.outputs.subtype, patients))
-    fitted = fit_all(
-        networks, data.plan.fits, subtypes=subtypes, work=work, pool=pool, progress=progress
-    )
+    fitted, preprocessor = dict[str, "Fitted"](), task.preprocessor
+    if isinstance(preprocessor, Localising):
+        # Each fit has a locator of its own, which its test patients never trained.
+        for name, one in data.plan.fits.items():
+            readings = locate(
+                task.finder,
+                preprocessor,
+                data.usable,
+                one,
+                folder=task.work / name,
+                pool=pool,
+                progress=progress,
+            )
+            fitted |= _fit(task, data, readings, {name: one}, pool, progress)
+    else:
+        images = data.usable.images
+        readings = Readings(
+            preprocessor=preprocessor, images=images, patients=range(len(images)), refusals={}
+        )
+        fitted = _fit(task, data, readings, data.plan.fits, pool, progress)
     pool.release()
     return fitted
 
 
+def _fit(
+    task: Task,
+    data: Data,
+    readings: Readings,
+    fits: Mapping[str, Fit],
+    pool: Pool,
+    progress: Progress,
+) -> dict[str, "Fitted"]:
+    from mmrnet.training.folds import fit_all
+    from mmrnet.training.networks import Networks
+
+    patients = [data.usable.patients[index] for index in readings.patients]
+    networks = Networks(
+        task.recipe,
+        readings,
+        np.array([patient.label for patient in patients]),
+        strata=[
+            level_key(one.facts[task.balance_by]) if task.balance_by else "" for one in patients
+        ],
+        work=task.work,
+        pool=pool,
+        progress=progress,
+    )
+    return fit_all(
+        networks,
+        {name: readings.split(one) for name, one in fits.items()},
+        subtypes=list(map(task.outputs.subtype, patients)),
+        clinical=[task.cells[patient.key] for patient in patients],
+        work=task.work,
+        pool=pool,
+        progress=progress,
+    )
+
+
 def finalise(task: Task, data: Data, fitted: Mapping[str, "Fitted"], progress: Progress) -> Models:
     """Make a model of each fit, and check which faster number formats the final one may run in."""
-    images, folds = data.usable.images, data.plan.final.folds
+    readings = fitted[FINAL].readings
+    images, folds = readings.images, readings.split(data.plan.final).folds
     assets = [
-        shutil.copyfile(file, task.work / name) for name, file in task.preprocessor.assets.items()
+        shutil.copyfile(file, task.work / name)
+        for name, file in readings.preprocessor.assets.items()
     ]
     manifests = {
         name: _manifest(task, data, fit, fitted[name], assets)
@@ -186,7 +230,7 @@ def finalise(task: Task, data: Data, fitted: Mapping[str, "Fitted"], progress: P
     manifests[FINAL], files = with_precisions(
         manifests[FINAL],
         {file.name: file for file in (*fitted[FINAL].weights, *assets)},
-        task.preprocessor,
+        readings.preprocessor,
         held_out,
         [case for index in folds[0].fit for case in images[index]],
         work=task.work,
@@ -231,14 +275,29 @@ def report(task: Task, data: Data, fitted: Mapping[str, "Fitted"], models: Model
 
 def _tested(task: Task, data: Data, fitted: Mapping[str, "Fitted"], models: Models) -> list[Tested]:
     # Without test patients, the held-out ones give figures that are labelled as apparent.
-    apparent = [(FINAL, TRAIN, index) for index in sorted(fitted[FINAL].scores)]
-    tested = []
-    for name, split, index in data.plan.tests or apparent:
-        patient, cases = data.usable.patients[index], data.usable.images[index]
-        scores = Scores(fitted[name].scores[index], fitted[name].moments(index), {})
-        details, subtype = [case.details for case in cases], task.outputs.subtype(patient)
-        result = models.by_fit[name].result(path_of(patient), details, scores, subtype)
-        tested.append(Tested(patient, split, result, name.partition("-")[2]))
+    apparent = [(FINAL, TRAIN, n) for fold in data.plan.final.folds for n in fold.held_out.tolist()]
+
+    def result(name: str, index: int, mark: Mark | None) -> Result:
+        patient, model, own = data.usable.patients[index], models.by_fit[name], fitted[name]
+        reading = own.readings.find(index, mark)
+        if isinstance(reading, Message):
+            return model.refusal(path_of(patient), reading)
+        details = [case.details for case in own.readings.images[reading]]
+        scores = Scores(own.scores[reading], own.moments(reading), {})
+        subtype, cells = task.outputs.subtype(patient), task.cells[patient.key]
+        return model.result(path_of(patient), details, scores, subtype, cells)
+
+    locates = any(variant.mark == "locator" for one in fitted.values() for variant in one.variants)
+    tested = [
+        Tested(
+            data.usable.patients[index],
+            split,
+            result(name, index, None),
+            name.partition("-")[2],
+            result(name, index, "locator") if locates else None,
+        )
+        for name, split, index in data.plan.tests or sorted(apparent)
+    ]
     for patient, reason in data.usable.refused:
         if split := task.intended.get(patient.key, ""):
             tested.append(
@@ -267,13 +326,23 @@ def _manifest(
     facts = [case.details.facts for case in cases]
     textual = {name for own in facts for name, value in own.items() if isinstance(value, str)}
     fingerprints = {mark for case in cases for mark in case.fingerprints} | task.preprocessor.seen
-    held_out_scores = [list(fitted.scores[n].values()) for fold in fit.folds for n in fold.held_out]
+    main, readings = fitted.variants[0], fitted.readings
+    held_out_scores = [
+        [fitted.scores[one][view] for view in main.views]
+        for fold in fit.folds
+        for one in readings.of(fold.held_out).tolist()
+        if readings.mark(one) == main.mark and fitted.scores[one].keys() >= {*main.views}
+    ]
+    is_plain = not (main.mark or task.recipe.clinical)
     return Manifest(
         mmrnet_version=version("mmrnet"),
         preprocessing_version=task.preprocessor.version,
-        recipe=_stored(task.preprocessor.recipe_for(facts)),
+        recipe=_stored(readings.preprocessor.recipe_for(facts)),
         classes=task.cohort.classes,
-        decision=fitted.decision,
+        decision=main.decision,
+        variants=() if is_plain else tuple(fitted.variants),
+        linear_models=fitted.row_views.models,
+        clinical=fitted.row_views.clinical,
         gate=fitted.gate,
         phantom=any(case.details.phantom for case in cases),
         patients=len(fit.development),
@@ -284,7 +353,7 @@ def _manifest(
             name: Counter(sorted(str(own.get(name, "")) for own in facts))
             for name in sorted(textual)
         },
-        held_out_quantiles=fitted.decision.quantiles(np.array(held_out_scores)),
+        held_out_quantiles=main.decision.quantiles(np.array(held_out_scores)),
         checksums={file.name: checksum(file) for file in (*fitted.weights, *assets)},
     )
 
@@ -304,5 +373,7 @@ def _roles(data: Data, final: "Fitted") -> pd.DataFrame:
             roles.loc[fold.held_out, name] = f"held out in fold {number}"
         for split, indices in fit.test.items():
             roles.loc[indices, name] = split
-    views = pd.DataFrame.from_dict(final.scores, "index")
+    # A patient's first reading is the one with their own marks.
+    scores = {final.readings.patients[one]: final.scores[one] for one in sorted(final.scores)[::-1]}
+    views = pd.DataFrame.from_dict(scores, "index")
     return roles.join(views.add_prefix("view_"))[roles[FINAL] != ""]

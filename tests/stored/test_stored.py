@@ -41,7 +41,7 @@ def test_a_training_patient_still_gives_the_very_pixels_that_the_model_knows(sto
     """If this fails, a step has changed. Keep the old one, under its preprocessing version."""
     model = mmrnet.load_model("run")
     preprocessed = model.preprocessor.preprocess(*model.finder.find(Path("000.nii"), {}))
-    assert fingerprint(preprocessed) in model.manifest.fingerprints
+    assert fingerprint(preprocessed.pixels) in model.manifest.fingerprints
 
 
 @pytest.mark.skipif("openvino-int8" not in faster_runtimes(), reason="needs VNNI")

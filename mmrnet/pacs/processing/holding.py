@@ -194,7 +194,7 @@ def _answer(
     return Inventory(
         slices=_packed({part.uid: here[part.uid] for part in _parts(chosen)}),
         files=files,
-        pixels=fingerprint(preprocessed),
+        pixels=fingerprint(preprocessed.pixels),
         phase=str(preprocessed.facts.get("phase", "")),
         span_mm=_span_mm(chosen),
         scan=_scan(chosen),

@@ -185,7 +185,7 @@ class Score:
             if assessment.awaited and result.status == "ok":
                 warning = Message(Caution.MAY_BE_INCOMPLETE, assessment.awaited)
                 result = replace(result, warnings=(*result.warnings, warning))
-            pixels = fingerprint(preprocessed)
+            pixels = fingerprint(preprocessed.pixels)
             facts = {**preprocessed.facts, "fingerprint": pixels}
         # Rounded, so that another processor's last bits do not count as a change.
         figure = result.probability and round(result.probability, 3)

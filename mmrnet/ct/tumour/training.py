@@ -1,0 +1,131 @@
+"""Training the locators of one fit, and choosing the score from which they report a tumour."""
+
+import json
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from mmrnet.ct.recipe import LOCATOR_FILES
+from mmrnet.ct.steps import Scan
+from mmrnet.ct.tumour.candidates import CLICK_TOLERANCE, candidates
+from mmrnet.ct.tumour.grids import ras_at
+from mmrnet.ct.tumour.network import Locator, dice_and_cross_entropy, tumour_logits
+from mmrnet.ct.tumour.patches import CLICK_REACH, PATCHES_PER_BATCH, Patches, marked_voxel
+from mmrnet.execution import TRAINING, Pool
+from mmrnet.gpus import best_device
+from mmrnet.model.encoder import save_weights
+from mmrnet.model.recipe import TrainingConfig
+from mmrnet.progress import Progress
+from mmrnet.storage import write_json
+from mmrnet.training.cache import CachedCase
+from mmrnet.training.device import seeded
+from mmrnet.training.trainer import fit
+
+log = logging.getLogger(__name__)
+
+STEPS_PER_EPOCH = 100
+# The threshold lets a false finding through in at most this share of the held-out scans.
+FALSE_FINDINGS = 0.05
+MAX_CHECKED = 300
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Job:
+    weights: Path
+    fit: Sequence[CachedCase]
+    held_out: Sequence[CachedCase]
+    diameter_mm: float
+    steps: int
+    seed: int
+
+
+def train_locators(
+    halves: Sequence[Sequence[CachedCase]],
+    folder: Path,
+    *,
+    diameter_mm: float,
+    steps: int,
+    seed: int,
+    pool: Pool,
+    progress: Progress,
+) -> float:
+    """Train a locator on each half of the marked surveys, and return their threshold.
+
+    Each is saved in `folder` under one of `LOCATOR_FILES`, and is kept if it is there already.
+    """
+    jobs = [
+        _Job(
+            weights=folder / name,
+            fit=halves[number],
+            held_out=halves[1 - number][:MAX_CHECKED],
+            diameter_mm=diameter_mm,
+            steps=steps,
+            seed=2 * seed + number,
+        )
+        for number, name in enumerate(LOCATOR_FILES)
+    ]
+
+    def show(job: _Job, step: int) -> None:
+        progress("Training the locator", (job.seed % 2) * steps + min(step, steps), 2 * steps)
+
+    train = partial(_train, show if pool.is_single(TRAINING) else None)
+    return threshold_for(np.concatenate(list(pool.map(train, jobs, TRAINING))))
+
+
+def threshold_for(scores: np.ndarray) -> float:
+    """Choose from each held-out scan's score at its tumour, and its best score elsewhere.
+
+    Away from its tumour, each scan shows what a scan without one would give.
+    """
+    true, false = scores.T
+    least = np.quantile(false, 1 - FALSE_FINDINGS)
+    return float(max(least, (least + np.quantile(true, 0.1)) / 2, 0.5))
+
+
+def _train(show: Callable[[_Job, int], None] | None, job: _Job) -> list[list[float]]:
+    record, checkpoint = (job.weights.with_suffix(ending) for ending in (".json", ".checkpoint"))
+    if record.exists():
+        return json.loads(record.read_bytes())
+    with seeded(job.seed):
+        network = Locator()
+    steps = min(job.steps, STEPS_PER_EPOCH)
+    config = TrainingConfig(
+        epochs=-(-job.steps // steps),
+        batch_size=PATCHES_PER_BATCH,
+        optimizer="muon",
+        learning_rate=0.006,
+        weight_decay=0.03,
+    )
+    fit(
+        network,
+        Patches(job.fit, job.diameter_mm, steps=steps, seed=job.seed),
+        dice_and_cross_entropy,
+        config,
+        held_out=Patches(job.held_out, job.diameter_mm, steps=1, seed=job.seed),
+        seed=job.seed,
+        checkpoint=checkpoint,
+        device=best_device(),
+        on_step=partial(show, job) if show else lambda step: None,
+    )
+    save_weights(network, job.weights)
+    write_json(scores := [_true_and_false_score(job, one) for one in job.held_out], record)
+    checkpoint.unlink(missing_ok=True)
+    return scores
+
+
+def _true_and_false_score(job: _Job, survey: CachedCase) -> list[float]:
+    affine = survey.details.geometry.affine
+    logits = Scan(
+        voxels=tumour_logits([job.weights], survey.open().pixels[0]), affine=affine, name=""
+    )
+    marked = ras_at(affine, marked_voxel(survey))
+    found = [(one.distance_mm(marked), one.score) for one in candidates(logits, job.diameter_mm)]
+    near_mm, far_mm = CLICK_TOLERANCE * job.diameter_mm, CLICK_REACH * job.diameter_mm / 2
+    return [
+        max((score for mm, score in found if mm <= near_mm), default=0),
+        max((score for mm, score in found if mm > far_mm), default=0),
+    ]
