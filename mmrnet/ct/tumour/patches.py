@@ -22,6 +22,8 @@ _GAIN, _ENHANCEMENT = 0.08, (-0.6, 0.3)  # Logarithms of the factors.
 _ZOOM, _STRETCH = (-0.25, 0.08), 0.1
 _LIKE_SURROUNDINGS = 30  # Grey levels.
 _PLACES_TRIED = 4
+_NOISE_GREY = 5
+_NOISE = np.random.default_rng(0).standard_normal(2 * PATCH**3, np.float32)
 
 
 class Patches(Dataset):
@@ -54,15 +56,23 @@ class Patches(Dataset):
 
     def _patch(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         index = int(rng.integers(len(self.surveys)))
-        pixels, size = self._pixels(index), np.full(3, PATCH)
+        pixels = self._pixels(index)
+        size = np.rint(
+            PATCH * np.exp(rng.uniform(-_STRETCH, _STRETCH, 3) + rng.uniform(-_STRETCH, _STRETCH))
+        ).astype(int)
         centre = rng.uniform(0.15, 0.85, 3) * pixels.shape[1:]
         if rng.random() < SHARE_ON_TUMOUR:
             centre = self.centres[index] + rng.uniform(-0.35, 0.35, 3) * PATCH
-        start = np.rint(centre.clip(0, pixels.shape[1:]) - PATCH / 2).astype(int)
-        grey, share = padded_box(pixels, start, size)
+        start = np.rint(centre.clip(0, pixels.shape[1:]) - size / 2).astype(int)
+        grey, share = _stretched(padded_box(pixels, start, size), np.full(3, PATCH))
         target = share / np.float32(255)
         if index not in self.outlined:
-            z, y, x = np.ix_(*(np.arange(PATCH) - at for at in self.centres[index] - start))
+            z, y, x = np.ix_(
+                *(
+                    np.linspace(0, side - 1, PATCH) - at
+                    for side, at in zip(size, self.centres[index] - start, strict=True)
+                )
+            )
             apart = np.sqrt(z**2 + y**2 + x**2) / self.diameter
             target[apart < CLICK_REACH] = UNKNOWN
             target[apart < CLICK_CORE] = 1
@@ -73,17 +83,18 @@ class Patches(Dataset):
         grey, target = _turned(rng, organs, target)
         for _ in range(rng.integers(MAX_PASTED + 1) if self.outlined else 0):
             self._paste(grey, target, rng)
-        return grey, target
+        # Scanners and doses differ in their noise.
+        first = rng.integers(grey.size)
+        noise = _NOISE[first : first + grey.size].reshape(grey.shape) * (
+            _NOISE_GREY * rng.random() ** 2
+        )
+        return np.where(grey > 0, (grey + noise + 0.5).clip(0, 255), 0).astype(np.uint8), target
 
     def _paste(self, grey: np.ndarray, target: np.ndarray, rng: np.random.Generator) -> None:
         tumour = self._tumour(self.outlined[rng.integers(len(self.outlined))])
         zoom = np.exp(rng.uniform(*_ZOOM) + rng.uniform(-_STRETCH, _STRETCH, 3))
-        # The nearest voxel is taken, because interpolation would smooth the tumour's texture.
-        for axis, factor in enumerate(zoom, 1):
-            old = tumour.shape[axis]
-            new = min(round(old * factor), PATCH)
-            tumour = tumour.take(((np.arange(new) + 0.5) * old / new).astype(int), axis)
-        own, share = _turned(rng, *tumour)
+        size = np.rint(tumour.shape[1:] * zoom).clip(1, PATCH).astype(int)
+        own, share = _turned(rng, *_stretched(tumour, size))
         size, share = np.array(own.shape), share / np.float32(255)
         surroundings = np.average(own, weights=1.001 - share)
         starts = rng.integers(0, PATCH - size + 1, (_PLACES_TRIED, 3))
@@ -110,6 +121,15 @@ def marked_voxel(survey: CachedCase) -> np.ndarray:
     details = survey.details
     lps_mm = np.array(details.tumour.point.split() if details.tumour else (), float)
     return voxel_at(details.geometry.affine, lps_mm * [-1, -1, 1])
+
+
+def _stretched(volumes: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """Resize volumes (n, z, y, x) by the nearest voxel, since interpolation would smooth them."""
+    for axis, new in enumerate(size, 1):
+        volumes = volumes.take(
+            ((np.arange(new) + 0.5) * volumes.shape[axis] / new).astype(int), axis
+        )
+    return volumes
 
 
 def _turned(rng: np.random.Generator, *volumes: np.ndarray) -> list[np.ndarray]:
