@@ -15,7 +15,6 @@ from mmrnet.errors import ImageError
 if TYPE_CHECKING:
     from mmrnet.ct.marks import Marks
 
-__all__ = ["Inspection", "inspect"]
 
 log = logging.getLogger(__name__)
 

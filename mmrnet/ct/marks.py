@@ -13,8 +13,6 @@ from mmrnet.dicom.annotations import Annotation, read_annotation
 from mmrnet.dicom.reading.hounsfield import AIR_HU
 from mmrnet.dicom.volume_files.geometry import corners, spacing_mm
 
-__all__ = ["Marks", "place_marks"]
-
 _SIDE_PX = 256
 _CLOSE_UP_MM = 120
 _NEAR_PLANE_MM = 5

@@ -11,8 +11,6 @@ from mmrnet.ct.slices import SIDES, even_indices
 from mmrnet.model.cases import Bag, Evidence
 from mmrnet.storage import atomic_write
 
-__all__ = ["save_heatmaps", "save_views"]
-
 Row = Mapping[str, np.ndarray]  # Images by their captions, which start with the name of the view.
 
 COLUMNS = 6

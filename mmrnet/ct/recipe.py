@@ -7,7 +7,6 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 from mmrnet.dicom import SelectionRules
 from mmrnet.model.recipe import Recipe, Section
 
-
 LOCATOR_FILES = ("locator-1.safetensors", "locator-2.safetensors")
 
 

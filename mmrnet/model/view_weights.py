@@ -2,8 +2,6 @@
 
 import numpy as np
 
-__all__ = ["averaged_weights", "least_squares_weights"]
-
 # The pull of least squares towards equal weights, as the number of patients that it is worth.
 EQUAL_WEIGHTS_PRIOR = 10
 # The prior probabilities that the plain mean is best, that one view alone is, and that a mixture

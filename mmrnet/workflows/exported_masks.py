@@ -8,8 +8,6 @@ from pathlib import Path
 from mmrnet.tables.messages import listed
 from mmrnet.workflows.inclusion import Member
 
-__all__ = ["names_a_segment", "with_exported_masks"]
-
 _LISTED_STUDIES = 5
 
 

@@ -10,8 +10,6 @@ from mmrnet.model.recipe import Recipe
 from mmrnet.report import RunFacts
 from mmrnet.workflows.preprocessing import PreprocessedCohort
 
-__all__ = ["describe"]
-
 _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSProp", "muon": "Muon"}
 _POOLINGS = {
     "mean": "the mean of its images' probabilities",

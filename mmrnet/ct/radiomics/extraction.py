@@ -7,8 +7,6 @@ from scipy import ndimage
 from mmrnet.ct.radiomics import intensity, morphology, texture
 from mmrnet.ct.radiomics.names import IBSI_CODES, REGIONS
 
-__all__ = ["radiomics"]
-
 GREY_LEVELS = 32
 # The margin that is taken off to leave the core, as a share of the depth of the deepest voxel.
 CORE_MARGIN = 1 / 3

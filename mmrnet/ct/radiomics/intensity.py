@@ -3,8 +3,6 @@
 import numpy as np
 from scipy.special import entr
 
-__all__ = ["entropy", "histogram", "ratio", "statistics"]
-
 
 def statistics(values: np.ndarray) -> dict[str, float]:
     """Return the intensity statistics of a region's voxels."""

@@ -9,8 +9,6 @@ from scipy.spatial.distance import pdist
 
 from mmrnet.ct.radiomics.intensity import ratio
 
-__all__ = ["shape"]
-
 CORNERS = np.array(list(product((0, 1), repeat=3)))
 
 

@@ -1,7 +1,5 @@
 """Which features are computed in which region, and the IBSI's permanent code for each."""
 
-__all__ = ["FAMILIES", "IBSI_CODES", "REGIONS"]
-
 FAMILIES = {
     "shape": {
         "volume": "RNU0",

@@ -10,8 +10,6 @@ from scipy import ndimage
 
 from mmrnet.ct.radiomics.intensity import entropy, ratio
 
-__all__ = ["glcm", "glrlm", "glszm", "ngtdm"]
-
 DIRECTIONS = np.array([step for step in product((-1, 0, 1), repeat=3) if step > (0, 0, 0)])
 # The IBSI's value for a region in which no voxel differs from its neighbours.
 MAX_COARSENESS = 1e6

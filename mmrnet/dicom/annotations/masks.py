@@ -10,8 +10,6 @@ from mmrnet.dicom.annotations.identity import Origin
 from mmrnet.dicom.volume_files.geometry import corners, spacing_mm
 from mmrnet.errors import AnnotationError
 
-__all__ = ["Mask", "Segment", "box_around", "choose_segment", "shifted"]
-
 MIN_VOXELS = 16
 MAX_LITRES = 5
 _GAS_HU = -950  # Aerated lung and ground-glass nodules lie above it.

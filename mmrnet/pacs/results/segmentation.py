@@ -19,8 +19,6 @@ from mmrnet.dicom.reading.series import Series
 from mmrnet.errors import AnnotationError
 from mmrnet.pacs.results.summary import RESEARCH_NOTICE
 
-__all__ = ["segmentation"]
-
 
 def segmentation(mask: Mask, series: Series, origin: Dataset, **identity: Any) -> Dataset:
     """Return a binary SEG with a frame for each image from the first that is marked to the last.
