@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 from scipy import ndimage
 
-from mmrnet import load_recipe
+from mmrnet import load_recipe, train
 from mmrnet.ct.modality import CT
+from mmrnet.ct.phantom_cohort import write_phantom_cohort
 
 CHEAP = {
     "network.name": "test_resnet",
@@ -27,6 +28,35 @@ CHEAP = {
     "ct.image_px": 32,
     "ct.slices_per_axis": 4,
 }
+
+
+CHEAP_TUMOUR = {
+    "network.name": "test_resnet",
+    "network.pretrained": False,
+    "split.folds": 2,
+    "clinical": ["age", "sex"],
+    "ct.image_px": 32,
+    "ct.slices_per_axis": 3,
+    "ct.tumour.locator_steps": 80,
+    "ct.tumour.phases": ["arterial"],
+}
+
+
+def lesion_centre(mask):
+    """The centre of a mask file, in DICOM patient millimetres."""
+    image = nibabel.load(mask)
+    centre = np.argwhere(np.asarray(image.dataobj)).mean(axis=0)
+    return nibabel.affines.apply_affine(image.affine, centre) * [-1, -1, 1]
+
+
+def train_tumour_model(folder):
+    file = write_phantom_cohort(folder, patients=30)
+    table = pd.read_csv(file, dtype=str).assign(point="")
+    for row in table.index[3::4]:
+        centre = lesion_centre(folder / table.loc[row, "mask"])
+        table.loc[row, ["mask", "point"]] = "", " ".join(f"{mm:.0f}" for mm in centre)
+    table.to_csv(file, index=False)
+    train(file, folder / "run", recipe="ct-tumour", settings=CHEAP_TUMOUR)
 
 
 def volume(seed, brightness_hu=0):

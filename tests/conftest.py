@@ -19,6 +19,24 @@ def real_data():
     return SHARED_DATA
 
 
+@pytest.fixture(scope="session")
+def tumour_run(tmp_path_factory):
+    """A `ct-tumour` run on DICOM phantoms, trained once for all workers. Do not write into it.
+
+    Its folder lies beside `cohort.csv`, `studies/` and `masks/`. It reads the arterial phase too,
+    and the facts `age` and `sex`. Every fourth patient has a point in place of a mask.
+    """
+    from cohorts import train_tumour_model
+    from filelock import FileLock
+
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "tumour"
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "run" / "run.json").exists():
+            train_tumour_model(folder)
+    return folder / "run"
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """Where the public data is present, a test that needs it may not skip for any reason."""

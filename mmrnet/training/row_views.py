@@ -15,8 +15,9 @@ from mmrnet.tables.cohorts.splits import MIN_FIT
 from mmrnet.training.readings import Readings
 
 # Radiomic features are many and alike, so most should drop out. Clinical facts are few and chosen.
-_MANY_VALUES = {"penalty": 25, "l1_ratio": 0.3}
-_FEW_VALUES = {"penalty": 3, "l1_ratio": 0}
+MANY_VALUES, FEW_VALUES = (25, 0.3), (3, 0)  # The penalty, and the share of it that is L1.
+# A larger penalty would drop every feature of a small cohort, however strong.
+MAX_PENALTY_PER_PATIENT = 1 / 6
 # Of the development patients. With fewer, a view would cost the others more than it gives.
 LEAST_SHARE = 1 / 3
 
@@ -45,12 +46,15 @@ def fit_row_views(
     models, scores = {}, {}
     for view in (*readings.preprocessor.row_views, *[CLINICAL] * bool(facts)):
         has_it = np.array([view in own for own in rows])
-        penalty = _FEW_VALUES if view == CLINICAL else _MANY_VALUES
+        most, l1_ratio = FEW_VALUES if view == CLINICAL else MANY_VALUES
         fitted, found = [], dict[int, float]()
         for fold in folds_with(view, has_it, labels, fit):
             values = np.array([rows[one][view] for one in fold.fit])
             weights = readings.weights(fold.fit)
-            fitted.append(fit_linear(values, labels[fold.fit], weights, **penalty))
+            penalty = min(most, MAX_PENALTY_PER_PATIENT * weights.sum())
+            fitted.append(
+                fit_linear(values, labels[fold.fit], weights, penalty=penalty, l1_ratio=l1_ratio)
+            )
             found |= {n: linear_score(fitted[-1:], rows[n][view]).item() for n in fold.held_out}
         for tested in fit.test.values():
             found |= {n: linear_score(fitted, rows[n][view]).item() for n in tested[has_it[tested]]}

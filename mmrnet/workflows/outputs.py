@@ -111,7 +111,7 @@ class Outputs:
     def fact(self, name: str) -> Fact:
         """Return a clinical fact as all patients have it, or say at once why it cannot be used."""
         header = find_column(self._clinical, name)
-        refuse_identifiers([header])
+        refuse_identifiers(self._clinical[[header]])
         return learn_fact(name, self._clinical[header])
 
     def subtype(self, patient: Patient) -> str:

@@ -134,7 +134,7 @@ def _stretched(volumes: np.ndarray, size: np.ndarray) -> np.ndarray:
 
 def _turned(rng: np.random.Generator, *volumes: np.ndarray) -> list[np.ndarray]:
     """Return the volumes in one of the 48 orientations of a cube."""
-    order, flips = rng.permutation(3), tuple(np.flatnonzero(rng.random(3) < 0.5))
+    order, flips = rng.permutation(3), tuple(np.flatnonzero(rng.random(3) < 0.5).tolist())
     return [np.ascontiguousarray(np.flip(one.transpose(order), flips)) for one in volumes]
 
 
