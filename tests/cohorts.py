@@ -37,7 +37,7 @@ CHEAP_TUMOUR = {
     "clinical": ["age", "sex"],
     "ct.image_px": 32,
     "ct.slices_per_axis": 3,
-    "ct.tumour.locator_steps": 80,
+    "ct.tumour.locator_steps": 100,
     "ct.tumour.phases": ["arterial"],
 }
 

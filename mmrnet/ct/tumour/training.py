@@ -31,6 +31,8 @@ STEPS_PER_EPOCH = 100
 # The threshold lets a false finding through in at most this share of the held-out scans.
 FALSE_FINDINGS = 0.05
 MAX_CHECKED = 300
+# A shorter run needs larger steps to get as far. This is 0.006 for the usual 3,000 steps.
+RATE_OF_ONE_STEP, MAX_RATE = 0.33, 0.04
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +99,7 @@ def _train(show: Callable[[_Job, int], None] | None, job: _Job) -> list[list[flo
         epochs=-(-job.steps // steps),
         batch_size=PATCHES_PER_BATCH,
         optimizer="muon",
-        learning_rate=0.006,
+        learning_rate=min(MAX_RATE, RATE_OF_ONE_STEP / job.steps**0.5),
         weight_decay=0.03,
     )
     fit(
