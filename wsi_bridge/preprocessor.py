@@ -112,7 +112,7 @@ class SlidePreprocessor:
         config = _with_finder(self.config, Path(FINDER_FILE) if self.assets else None)
         return self.recipe.model_copy(update={"slide": config_for_cohort(config, facts)})
 
-    def objection(self, facts: Facts, trained_on: Acquisition) -> None:
+    def rejection_reason(self, facts: Facts, trained_on: Acquisition) -> None:
         """Tiles that are unlike the model's are refused as they are read."""
 
     def _require_like_tiles(self, facts: Facts, name: str) -> None:

@@ -139,8 +139,8 @@ def _text(found: "Inspection") -> str:
             lines.append(f"      Phase: {series.phase}{evidence}")
         if choice and is_chosen:
             lines.append(f"      Chosen: {'; '.join(choice.reasons)}".replace(evidence, ""))
-        elif objection := found.objection(series):
-            lines.append(f"      Not used: {objection}".replace(evidence, ""))
+        elif rejection_reason := found.rejection_reason(series):
+            lines.append(f"      Not used: {rejection_reason}".replace(evidence, ""))
     if marks := found.marks:
         lines += [f"  {sentence}" for sentence in marks.sentences()]
     lines += [f"  Warning: {warning}" for warning in (choice or study).warnings]

@@ -55,7 +55,7 @@ class Inspection:
         """Every series, with what choosing found out about its phase."""
         return self.choice.assessed if self.choice else self.study.series
 
-    def objection(self, series: Series) -> str | None:
+    def rejection_reason(self, series: Series) -> str | None:
         """Return why a series was not chosen, if that is known."""
         return self.choice.passed_over.get(series.id) if self.choice else series.problem
 
@@ -105,7 +105,7 @@ class Inspection:
             "series": [
                 {
                     **{name: getattr(series, name) for name in _SERIES_FIELDS},
-                    "passed_over": self.objection(series),
+                    "passed_over": self.rejection_reason(series),
                 }
                 for series in self.series
             ],

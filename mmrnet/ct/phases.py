@@ -27,10 +27,10 @@ def trained_phases(cases_by_phase: Mapping[str, int]) -> tuple[str, ...]:
     return tuple(sorted(phase for phase, count in counts.items() if count >= needed))
 
 
-def phase_objection(
+def phase_rejection_reason(
     facts: Mapping[str, str | float], trained: Sequence[str], *, wanted: str
 ) -> Message | None:
-    """Say why a case's phase allows no call, or return None. An unknown phase is no objection.
+    """Say why a case's phase allows no call, or return None. An unknown phase allows a call.
 
     Parameters
     ----------

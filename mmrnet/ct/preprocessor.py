@@ -13,7 +13,7 @@ from mmrnet.codes import Message, Reason
 from mmrnet.ct.anatomy_hash import anatomy_hash
 from mmrnet.ct.body import MEASURES
 from mmrnet.ct.image_names import image_names
-from mmrnet.ct.phases import phase_objection, trained_phases
+from mmrnet.ct.phases import phase_rejection_reason, trained_phases
 from mmrnet.ct.recipe import CtRecipe
 from mmrnet.ct.slices import AXES, slice_views, take_slices
 from mmrnet.ct.steps import Scan, orient_lps, steps
@@ -148,6 +148,6 @@ class CtPreprocessor:
     def recipe_for(self, facts: Sequence[Facts]) -> CtRecipe:
         return self.recipe
 
-    def objection(self, facts: Facts, trained_on: Acquisition) -> Message | None:
+    def rejection_reason(self, facts: Facts, trained_on: Acquisition) -> Message | None:
         phases = trained_phases(trained_on.get("phase", {}))
-        return phase_objection(facts, phases, wanted=self.config.selection.phase)
+        return phase_rejection_reason(facts, phases, wanted=self.config.selection.phase)

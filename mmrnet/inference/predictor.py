@@ -130,13 +130,16 @@ class Predictor:
         if not all(map(math.isfinite, views.values())):
             text = f"The networks gave no finite score for {path}."
             return self.refusal(path, Message(Reason.NOT_FINITE, text))
-        objections = [
-            self.preprocessor.objection(one.facts, self.manifest.acquisition) for one in images
+        rejection_reasons = [
+            self.preprocessor.rejection_reason(one.facts, self.manifest.acquisition)
+            for one in images
         ]
         if self.recipe.gate:
             measured = [one.measures for one in images]
-            objections.append(
-                self.manifest.gate.objection(measured, scored.moments, self.preprocessor.measures)
+            rejection_reasons.append(
+                self.manifest.gate.rejection_reason(
+                    measured, scored.moments, self.preprocessor.measures
+                )
             )
         warnings = [
             *self.warnings,
@@ -148,7 +151,7 @@ class Predictor:
             self.manifest.classes,
             self.recipe.decision,
             subtype,
-            list(filter(None, objections)),
+            list(filter(None, rejection_reasons)),
             path=path,
             warnings=tuple(dict.fromkeys(warnings)),
             source=" + ".join(preprocessed.source for preprocessed in images),

@@ -49,12 +49,12 @@ class Decision(BaseModel, frozen=True, extra="forbid"):
         classes: Classes,
         config: DecisionConfig,
         subtype: str = "",
-        objections: Sequence[Message] = (),
+        rejection_reasons: Sequence[Message] = (),
         **about: Any,
     ) -> Result:
         """Return the figures and call for one patient's view scores, and the rest `about`.
 
-        With any `objections` the case is out of domain, and gets no call.
+        With any `rejection_reasons` the case is out of domain, and gets no call.
         """
         scores = np.array([list(views.values())])
         probability = float(self.probability(scores)[0])
@@ -62,8 +62,8 @@ class Decision(BaseModel, frozen=True, extra="forbid"):
         band = self.bands.get(level_key(subtype)) if config.by else self.band
         applied = band if config.rule == "double" else Band(low=self.threshold, high=self.threshold)
         call, reason = "indeterminate", None
-        if objections:
-            reason = Message(objections[0].code, " ".join(dict.fromkeys(objections)))
+        if rejection_reasons:
+            reason = Message(rejection_reasons[0].code, " ".join(dict.fromkeys(rejection_reasons)))
         elif not self.calibration.informative:
             reason = Message(Reason.NO_SIGNAL, "The model cannot tell the classes apart.")
         elif applied is None:
@@ -76,7 +76,7 @@ class Decision(BaseModel, frozen=True, extra="forbid"):
         else:
             call = classes.positive if probability >= applied.high else classes.negative
         return Result(
-            status="out-of-domain" if objections else "ok",
+            status="out-of-domain" if rejection_reasons else "ok",
             target=classes.target,
             probability=probability,
             call=call,

@@ -39,7 +39,7 @@ class Gate(BaseModel, frozen=True, extra="forbid"):
     spread: dict[str, tuple[float, ...]]
     limit: float
 
-    def objection(
+    def rejection_reason(
         self,
         cases: Sequence[Mapping[str, float]],
         moments: FeatureMoments,

@@ -97,7 +97,7 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
     @property
     def id(self) -> str:
         """A hash of the whole model, which is also the checksum of `model.json`."""
-        return seal_of(self)
+        return content_hash(self)
 
     def variant_for(self, mark: Mark | None, views: Collection[str]) -> Variant | None:
         """Return the decision that was validated for a case with this mark and these views."""
@@ -123,7 +123,7 @@ def write_model(manifest: Manifest, weights: Iterable[Path], folder: Path) -> No
         draft.mkdir()
         for file in weights:
             shutil.copyfile(file, draft / file.name)
-        write_sealed(manifest, draft / MANIFEST)
+        write_with_checksum(manifest, draft / MANIFEST)
 
 
 def is_fused(folder: Path) -> bool:
@@ -138,7 +138,7 @@ def read_manifest(folder: Path) -> tuple[str, Manifest]:
             f"{folder} is a fused model, which serves 'mmrnet predict' and load_fused. Here, give "
             "one of the members inside it."
         )
-    model_id, manifest = read_sealed(folder / MANIFEST, Manifest)
+    model_id, manifest = read_with_checksum(folder / MANIFEST, Manifest)
     for name in manifest.checksums:
         if not (folder / name).is_file():
             raise _damaged(folder, f"{name} is missing")
@@ -150,19 +150,19 @@ def read_manifest(folder: Path) -> tuple[str, Manifest]:
     return model_id, manifest
 
 
-def seal_of(content: BaseModel) -> str:
+def content_hash(content: BaseModel) -> str:
     """Return the hash that serves as the id and the checksum of some content."""
     return _id(content.model_dump(mode="json"))
 
 
-def write_sealed(content: BaseModel, file: Path) -> None:
-    """Write content as JSON, with the format version and its seal."""
-    header = {"format_version": FORMAT_VERSION, "id": seal_of(content)}
+def write_with_checksum(content: BaseModel, file: Path) -> None:
+    """Write content as JSON, with the format version and its checksum."""
+    header = {"format_version": FORMAT_VERSION, "id": content_hash(content)}
     write_json({**header, **content.model_dump(mode="json")}, file)
 
 
-def read_sealed(file: Path, kind: type[_Content]) -> tuple[str, _Content]:
-    """Return the id and the content of what `write_sealed` wrote, or raise `ModelError`."""
+def read_with_checksum(file: Path, kind: type[_Content]) -> tuple[str, _Content]:
+    """Return the id and the content of what `write_with_checksum` wrote, or raise `ModelError`."""
     folder = file.parent
     if not file.is_file():
         found = (

@@ -83,7 +83,7 @@ class Head(nn.Module):
             np.average(scores, weights=weights if self.config.pooling == "weighted" else None)
         )
 
-    def level_counts(self, bags: Sequence[np.ndarray], rng: np.random.Generator) -> None:
+    def fit_bag_size_correction(self, bags: Sequence[np.ndarray], rng: np.random.Generator) -> None:
         """Measure, on held-out patients' logits, how the pooled logit grows with the bag's size.
 
         The best of many images beats the best of few even in noise, so without this the number of

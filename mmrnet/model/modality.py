@@ -90,7 +90,7 @@ class Preprocessor(Protocol):
     def recipe_for(self, facts: Sequence[Facts]) -> "Recipe":
         """Return the recipe for a model to store, given the facts of its development cases."""
 
-    def objection(self, facts: Facts, trained_on: Acquisition) -> Message | None:
+    def rejection_reason(self, facts: Facts, trained_on: Acquisition) -> Message | None:
         """Say why a model of cases acquired in these ways must make no call on this one, if so."""
 
 

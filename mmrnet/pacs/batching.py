@@ -182,7 +182,7 @@ class _Run:
             done = changed - {part_of(path, self._root) for path in left.values()}
             stamps = {path: self._stamp(self._parts[path]) for path in done}
             self._ledger.reopen(changed - done)
-            self._ledger.finish(stamps, self._engine.model.id)
+            self._ledger.mark_finished(stamps, self._engine.model.id)
         if left:
             _log.info(
                 "%d studies are still being copied, and are left for the next run.", len(left)
@@ -190,11 +190,11 @@ class _Run:
 
     def _changed(self) -> set[Path]:
         """Return the parts that may hold work."""
-        finishes, model = self._ledger.finishes(), self._engine.model.id
+        finished, model = self._ledger.finished_folders(), self._engine.model.id
         changed = {
             path
             for path, part in self._parts.items()
-            if finishes.get(path, ())[:2] != (model, self._stamp(part))
+            if finished.get(path, ())[:2] != (model, self._stamp(part))
         }
         for path in (*self._engine.overdue(), *self._ledger.waiting()):
             if path.is_relative_to(self._root) and path.exists():
@@ -223,7 +223,9 @@ class _Run:
             orders: set[tuple[str, str]] = set()
             with closing(self._find(changed)) as answers:
                 for done, (path, own) in enumerate(zip(sorted(changed), answers, strict=True), 1):
-                    if any(one.study.key in found or self._may_reach_out(one, path) for one in own):
+                    if any(
+                        one.study.key in found or self._may_span_parts(one, path) for one in own
+                    ):
                         break
                     # Series that were given study UIDs of their own still share these.
                     ordered = {
@@ -250,7 +252,7 @@ class _Run:
         parts = ((path, self._parts[path]) for path in sorted(paths))
         return self._engine.find((path, self._stamp(part), part.files) for path, part in parts)
 
-    def _may_reach_out(self, found: Found, part: Path) -> bool:
+    def _may_span_parts(self, found: Found, part: Path) -> bool:
         """Tell whether a case may have files in other parts too."""
         if not found.study.uid:
             return bool(found.packed)

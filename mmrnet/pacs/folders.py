@@ -57,7 +57,7 @@ def locked(
 
 
 @contextmanager
-def present(folder: Path, how: int = fcntl.LOCK_EX) -> Iterator[None]:
+def liveness_lock(folder: Path, how: int = fcntl.LOCK_EX) -> Iterator[None]:
     """Show that a node works in this spool, by a lock that ends with the block or the process.
 
     It is not the lock of `locked`: a look at that one would turn a starting node away.
@@ -70,10 +70,10 @@ def present(folder: Path, how: int = fcntl.LOCK_EX) -> Iterator[None]:
         os.close(descriptor)
 
 
-def is_present(folder: Path) -> bool | None:
+def is_node_running(folder: Path) -> bool | None:
     """Tell whether a spool's node is running. A batch's folder has no node, and gives None."""
     try:
-        with present(folder, fcntl.LOCK_SH | fcntl.LOCK_NB):
+        with liveness_lock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB):
             return False
     except BlockingIOError:
         return True

@@ -14,7 +14,7 @@ from mmrnet.execution import SERVING, StoppedError
 from mmrnet.inference.predictor import Predictor
 from mmrnet.pacs import defaults
 from mmrnet.pacs.eligibility import Eligibility
-from mmrnet.pacs.folders import arrivals, present
+from mmrnet.pacs.folders import arrivals, liveness_lock
 from mmrnet.pacs.ledger.results_table import write_results
 from mmrnet.pacs.peers import Destination, Tls, parse_destination
 from mmrnet.pacs.processing.engine import Engine, Policy
@@ -78,7 +78,7 @@ def serve(
         queue = _Queue(engine, store, quiet_s=quiet_s, keep_s=3600 * keep_hours)
         with (
             suppress(StoppedError),
-            present(folder),
+            liveness_lock(folder),
             receiving(store, (host, port), ae_title=ae_title, callers=callers, tls=tls) as port,
         ):
             _log.info("Listening as %s on %s:%d with model %s.", ae_title, host, port, model.id)
@@ -118,11 +118,11 @@ class _Queue:
             self._ledger.reopen(one for path in overdue for one in (path, path.parent))
             self._is_policy_new = False
         engine.watcher.review(stop)
-        finishes = self._ledger.finishes()
+        finished = self._ledger.finished_folders()
         waiting = {one for path in self._ledger.waiting() for one in (path, path.parent)}
         quiet: dict[Path, str] = {}
         for folder, at_ns in sorted(folders.items(), key=lambda at: at[1]):
-            finish = None if folder in waiting else finishes.get(folder)
+            finish = None if folder in waiting else finished.get(folder)
             if finish and finish[:2] == (engine.model.id, str(at_ns)):
                 self._expire(folder, at_ns, finish.at)
             elif len(quiet) < _STUDIES_AT_A_TIME and abs(time.time() - at_ns / 1e9) > self._quiet_s:
@@ -168,7 +168,7 @@ class _Queue:
         left = {one.study.path for one in due} - {one.study.path for one in scored}
         left |= {path.parent for path in left}
         done = {folder: stamp for folder, stamp in stamps.items() if folder not in left}
-        self._ledger.finish(done, self._engine.model.id)
+        self._ledger.mark_finished(done, self._engine.model.id)
 
     def _is_late_part(self, found: Found) -> bool:
         """Tell whether these are late images of a deleted study of which only a count is known."""

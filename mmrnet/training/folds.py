@@ -15,7 +15,7 @@ from mmrnet.model.variants import Variant
 from mmrnet.progress import Progress
 from mmrnet.tables import Fit
 from mmrnet.training.features import views_of
-from mmrnet.training.jobs import Job, carry_out
+from mmrnet.training.jobs import Job, run_job
 from mmrnet.training.networks import Networks
 from mmrnet.training.readings import Readings
 from mmrnet.training.row_views import RowViews, fit_row_views, folds_with
@@ -95,13 +95,13 @@ def fit_all(
     shown = dict.fromkeys(totals, 0)
 
     def show() -> None:
-        tallies = np.sum([job.tally() for job in waiting], axis=0).tolist()
-        for stage, done in zip(totals, tallies, strict=True):
+        counts = np.sum([job.progress() for job in waiting], axis=0).tolist()
+        for stage, done in zip(totals, counts, strict=True):
             if done > shown[stage]:
                 shown[stage] = done
                 progress(stage, done, totals[stage])
 
-    train = partial(carry_out, networks, show if pool.is_single(TRAINING) else None)
+    train = partial(run_job, networks, show if pool.is_single(TRAINING) else None)
     for _ in pool.map(train, waiting, TRAINING, tick=show):
         show()
     return {

@@ -15,7 +15,7 @@ from mmrnet.storage import atomic_write, write_json
 from mmrnet.tables import Fold
 from mmrnet.training.networks import Networks
 
-TALLY_EVERY_S = 1
+PROGRESS_EVERY_S = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,35 +45,35 @@ class Job:
             file.seek(offset)
             return np.load(file)
 
-    def tally(self) -> tuple[int, int]:
+    def progress(self) -> tuple[int, int]:
         """Return how many steps it has taken and how many patients it has scored."""
         with suppress(OSError, ValueError):  # Not started, or being written.
-            steps, scored = map(int, self.file("tally").read_text().split())
+            steps, scored = map(int, self.file("progress").read_text().split())
             return steps, scored
         return 0, 0
 
 
-def carry_out(networks: Networks, told: Callable[[], None] | None, job: Job) -> None:
-    """Train, score and save. `told` is called whenever the job's tally has been written."""
+def run_job(networks: Networks, on_progress: Callable[[], None] | None, job: Job) -> None:
+    """Train, score and save. `on_progress` is called after each write of the progress file."""
     if job.is_finished():  # Its first worker was lost before it could say so.
         return
     offsets: list[int] = []
-    tallied_at, steps = -float("inf"), networks.steps(job.fold)
+    written_at, steps = -float("inf"), networks.steps(job.fold)
 
-    def tally(step: int, *, now: bool = False) -> None:
-        nonlocal tallied_at
-        if now or time.monotonic() > tallied_at + TALLY_EVERY_S:
-            job.file("tally").write_text(f"{step} {len(offsets)}")
-            tallied_at = time.monotonic()
-            if told:
-                told()
+    def write_progress(step: int, *, now: bool = False) -> None:
+        nonlocal written_at
+        if now or time.monotonic() > written_at + PROGRESS_EVERY_S:
+            job.file("progress").write_text(f"{step} {len(offsets)}")
+            written_at = time.monotonic()
+            if on_progress:
+                on_progress()
 
     with atomic_write(job.file("looks")) as draft, draft.open("wb") as stream:
 
         def keep(moments: np.ndarray) -> None:
             offsets.append(stream.tell())
             np.save(stream, moments)
-            tally(steps)
+            write_progress(steps)
 
         scores, losses = networks.train(
             job.view,
@@ -83,11 +83,11 @@ def carry_out(networks: Networks, told: Callable[[], None] | None, job: Job) -> 
             folder=job.folder,
             checkpoint=job.file("checkpoint"),
             seed=job.seed,
-            on_step=tally,
+            on_step=write_progress,
             on_moments=keep,
         )
     if not np.isfinite([*scores, *(epoch["held_out"] for epoch in losses)]).all():
         raise RunError(f"The {job.view} network diverged. Lower training.learning_rate.")
-    tally(steps, now=True)
+    write_progress(steps, now=True)
     write_json({"scores": scores, "offsets": offsets, "losses": losses}, job.file("json"))
     job.file("checkpoint").unlink(missing_ok=True)

@@ -117,7 +117,7 @@ class Networks:
             found[patient] = ViewLogits([head], features, weights_of(bags))
             on_moments(feature_moments(features))
         held_out = [found[patient].logits[head] for patient in fold.held_out.tolist()]
-        head.level_counts(held_out, np.random.default_rng(seed))
+        head.fit_bag_size_correction(held_out, np.random.default_rng(seed))
         save_weights(head, folder / head_name)
         return [found[patient].scores()[0][0] for patient in patients], history
 

@@ -18,10 +18,10 @@ from mmrnet.tables.cohorts import id_columns
 from mmrnet.tables.cohorts.clinical import clinical_columns
 from mmrnet.tables.cohorts.cohort import (
     LABEL_TARGET,
-    idle_options,
     image_path,
     names_file,
     patient_sites,
+    unused_option_columns,
 )
 from mmrnet.tables.cohorts.exclusions import Exclusion, Kind
 from mmrnet.tables.cohorts.identifiers import StudyIds, id_key, whole_numbers
@@ -177,7 +177,7 @@ def build_cohort(
     )
     matcher = Matcher(table, id_column, sites, people)
     matches = matcher.match(study_ids)
-    if all(one.objection and one.objection.kind == Kind.NO_ROW for one in matches) and not site:
+    if all(one.rejection and one.rejection.kind == Kind.NO_ROW for one in matches) and not site:
         raise id_columns.no_match(table, study_ids, [id_column])
     if not patient_column:
         refuse_unclear_patients(
@@ -292,11 +292,11 @@ def _option_columns(
     found = {name: optional_column(table, name) for name in sorted(options) if name != "study"}
     columns = {name: table[header] for name, header in found.items() if header}
     is_choice = names_a_segment(columns.get("segment", ()), exported)
-    idle = set() if is_choice else idle_options(columns)
+    unused = set() if is_choice else unused_option_columns(columns)
     return {
         name: header
         for name, header in found.items()
-        if header and header not in skip and name not in idle
+        if header and header not in skip and name not in unused
     }
 
 

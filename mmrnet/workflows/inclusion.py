@@ -13,9 +13,9 @@ from mmrnet.model.modality import CaseFinder
 from mmrnet.tables import Patient, SplitConfig
 from mmrnet.tables.cohorts.clinical import ClinicalColumns, usual_sex
 from mmrnet.tables.cohorts.cohort import MARK_COLUMNS, names_file, site_key
-from mmrnet.tables.cohorts.exclusions import Exclusion, Kind, Objection
+from mmrnet.tables.cohorts.exclusions import Exclusion, Kind, Rejection
 from mmrnet.tables.cohorts.identifiers import StudyIds
-from mmrnet.tables.cohorts.inclusion_criteria import Condition, window_objection
+from mmrnet.tables.cohorts.inclusion_criteria import Condition, window_rejection
 from mmrnet.tables.cohorts.matching import Match, Matcher
 from mmrnet.tables.cohorts.splits import given_parts
 from mmrnet.tables.cohorts.spreadsheet import Record, Spreadsheet
@@ -77,14 +77,14 @@ class Inclusion:
         for study, match in zip(found, matches, strict=True):
             listing = study.listing
             site = (self._sites[match.rows[0]] if match.rows else "") or study.site
-            record = match.objection or self._record(match.rows)
+            record = match.rejection or self._record(match.rows)
             if isinstance(record, Record):
                 own = self._chosen(study.study_ids, listing.date, record.rows)
                 listing = finder.relist(listing, ChainMap(*map(dict, own)))
             if listing.problem and (isinstance(record, Record) or not match.patient_id):
                 kind = kinds.get(listing.problem.code, Kind.UNREADABLE)
-                record = Objection(kind, listing.problem)
-            if isinstance(record, Objection):
+                record = Rejection(kind, listing.problem)
+            if isinstance(record, Rejection):
                 self._exclude(match.patient_id, site, listing.path, record)
                 continue
             date = listing.date or record.scan_date
@@ -102,7 +102,7 @@ class Inclusion:
                 )
             )
 
-    def _record(self, rows: Sequence[int]) -> Record | Objection:
+    def _record(self, rows: Sequence[int]) -> Record | Rejection:
         patient_id = max(self._matcher.patients[row] for row in rows)
         return self._sheet.record(rows, self._rows[self._sites[rows[0]], patient_id])
 
@@ -124,13 +124,13 @@ class Inclusion:
             patient_id = self._matcher.patients[rows[0]] or id_
             if rows[0] in claimed or patient_id in doubted:
                 continue
-            objection = Objection(Kind.NO_IMAGES, f"no images match row {rows[0]}")
+            rejection = Rejection(Kind.NO_IMAGES, f"no images match row {rows[0]}")
             if not patient_id:
-                objection = Objection(Kind.NO_ID, f"row {rows[0]} has no id")
-            elif id_ and isinstance(own := self._sheet.record(rows), Objection):
-                objection = own if own.kind == Kind.FILTERED else objection
+                rejection = Rejection(Kind.NO_ID, f"row {rows[0]} has no id")
+            elif id_ and isinstance(own := self._sheet.record(rows), Rejection):
+                rejection = own if own.kind == Kind.FILTERED else rejection
             image_id = id_ if id_ != patient_id else ""
-            self._exclude(patient_id, self._sites[rows[0]], None, objection, image_id)
+            self._exclude(patient_id, self._sites[rows[0]], None, rejection, image_id)
 
     def require(self, conditions: Iterable[Condition]) -> None:
         """Apply conditions on the facts of each study."""
@@ -140,13 +140,13 @@ class Inclusion:
                 spelled = "|".join(map(usual_sex, condition.value.split("|")))
                 condition = replace(condition, value=spelled)
             cells = pd.Series([one.facts.get(name, "") for one in self.members], name=name)
-            failed = condition.objections(cells)
+            failed = condition.rejections(cells)
             self._drop(map(failed.get, range(len(self.members))))
 
     def require_window(self, header: str, days: int | None) -> None:
         """Keep the studies from at most `days` before their patient's event."""
         self._drop(
-            window_objection(one.date, one.record.events, header, days) for one in self.members
+            window_rejection(one.date, one.record.events, header, days) for one in self.members
         )
 
     def check_patients(self) -> None:
@@ -157,19 +157,19 @@ class Inclusion:
         named = {member.patient for member in self.members if member.is_named}
         first: dict[object, Member] = {}
 
-        def objection(member: Member) -> Objection | None:
+        def rejection(member: Member) -> Rejection | None:
             listing = member.listing
             if len(labels[member.patient]) > 1:
-                return Objection(Kind.CONFLICTING, "this patient's studies have different labels")
+                return Rejection(Kind.CONFLICTING, "this patient's studies have different labels")
             if member.patient in named and not member.is_named:
-                return Objection(Kind.OTHER_STUDY, "the table gives another accession number")
+                return Rejection(Kind.OTHER_STUDY, "the table gives another accession number")
             study = listing.study_uid or (listing.path, *listing.options.values())
             original = first.setdefault((member.patient, member.date, study), member)
             if original is not member:
-                return Objection(Kind.DUPLICATE, f"the same study as {original.listing.path}")
+                return Rejection(Kind.DUPLICATE, f"the same study as {original.listing.path}")
             return None
 
-        self._drop(map(objection, self.members))
+        self._drop(map(rejection, self.members))
 
     def apply_options(self) -> None:
         """Give each study the choices of its rows. Several series make several members."""
@@ -186,9 +186,9 @@ class Inclusion:
         ]
         uses = Counter(mark for own in marks for mark in own)
 
-        def objection(own: Sequence[Mapping[str, str]], own_marks: set) -> Objection | None:
+        def rejection(own: Sequence[Mapping[str, str]], own_marks: set) -> Rejection | None:
             if any(uses[mark] > 1 for mark in own_marks):
-                return Objection(
+                return Rejection(
                     Kind.AMBIGUOUS,
                     "the table gives this mask, point or outline to several studies; give each "
                     "study a row with its own accession number, folder name or scan date",
@@ -196,12 +196,12 @@ class Inclusion:
             if len({one.get("series") for one in own}) < len(own):
                 names = " or ".join(sorted({name for one in own for name in one} - {"series"}))
                 reason = f"the rows of this study differ in {names}; keep one row for each series"
-                return Objection(Kind.AMBIGUOUS, reason)
+                return Rejection(Kind.AMBIGUOUS, reason)
             return None
 
-        objections = list(map(objection, wanted, marks))
-        self._drop(objections)
-        kept = [own for own, against in zip(wanted, objections, strict=True) if not against]
+        rejections = list(map(rejection, wanted, marks))
+        self._drop(rejections)
+        kept = [own for own, against in zip(wanted, rejections, strict=True) if not against]
         self.members = [
             replace(member, choices=one)
             for member, own in zip(self.members, kept, strict=True)
@@ -212,7 +212,7 @@ class Inclusion:
         """Name the part of each (site, id), if the config gives a date or an external site."""
         if config.test_from:
             external = set(map(site_key, config.external_sites))
-            undated = Objection(Kind.NO_DATE, "the images have no date, which the split needs")
+            undated = Rejection(Kind.NO_DATE, "the images have no date, which the split needs")
             self._drop(
                 None if one.date or site_key(one.site) in external else undated
                 for one in self.members
@@ -229,14 +229,14 @@ class Inclusion:
         parts, _ = given_parts(list(patients.values()), config)
         return dict(zip(patients, parts, strict=True))
 
-    def _drop(self, objections: Iterable[Objection | None]) -> None:
-        judged = list(zip(self.members, objections, strict=True))
-        self.members = [member for member, objection in judged if not objection]
-        for member, objection in judged:
-            if objection:
-                self._exclude(member.patient_id, member.site, member.listing.path, objection)
+    def _drop(self, rejections: Iterable[Rejection | None]) -> None:
+        judged = list(zip(self.members, rejections, strict=True))
+        self.members = [member for member, rejection in judged if not rejection]
+        for member, rejection in judged:
+            if rejection:
+                self._exclude(member.patient_id, member.site, member.listing.path, rejection)
 
     def _exclude(
-        self, patient_id: str, site: str, path: Path | None, why: Objection, image_id: str = ""
+        self, patient_id: str, site: str, path: Path | None, why: Rejection, image_id: str = ""
     ) -> None:
         self.left_out.append(Exclusion(patient_id, site, path, why.reason, str(why.kind), image_id))

@@ -84,7 +84,7 @@ def monitor(
         results = pd.DataFrame([row for row in rows if row["model"] == id_])
         results = results.astype(dict.fromkeys(_FIGURES, float))
         stored = baselines.get(id_)
-        baseline = Baseline.model_validate_json(stored) if stored else _implied(results)
+        baseline = Baseline.model_validate_json(stored) if stored else _baseline_from_calls(results)
         models[id_] = model = _by_month(results, baseline)
         if not pathology:
             continue
@@ -132,16 +132,16 @@ def _row(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _sides(results: pd.DataFrame) -> np.ndarray:
+def _call_classes(results: pd.DataFrame) -> np.ndarray:
     """Return each result's call as positive, negative or indeterminate."""
     cut_off = results["band_high"].where(results["rule"] == "double", results["threshold"])
     sides = np.where(results["probability"] >= cut_off, "positive", "negative")
     return np.where(results["call"] == "indeterminate", "indeterminate", sides)
 
 
-def _implied(results: pd.DataFrame) -> Baseline:
+def _baseline_from_calls(results: pd.DataFrame) -> Baseline:
     """Read a model's classes off its calls, since a format 1 ledger kept nothing else of it."""
-    names = dict(zip(_sides(results), results["call"], strict=True))
+    names = dict(zip(_call_classes(results), results["call"], strict=True))
     negative, positive = names.get("negative"), names.get("positive")
     target = results["target"].max()
     if negative and positive:
@@ -160,7 +160,7 @@ def _by_month(results: pd.DataFrame, baseline: Baseline) -> dict[str, Any]:
         **model_warnings(set().union(*results["warning_codes"])),
         "undated": int((~results["is_dated"]).sum()),
         **drift(
-            results.assign(call=_sides(results)),
+            results.assign(call=_call_classes(results)),
             quantiles=baseline.held_out_quantiles,
             held_out=baseline.held_out,
             acquisition=baseline.acquisition,
@@ -178,7 +178,7 @@ def _patients(results: pd.DataFrame, baseline: Baseline, pathology: Pathology) -
         patient=[one.patient or key for one, key in zip(references, results["key"], strict=True)],
         label=[one.label for one in references],
         lacking=[one.lacking for one in references],
-        call=_sides(results),
+        call=_call_classes(results),
     )
     is_seen = studies["uid"].isin(baseline.uids)
     is_seen |= studies["fingerprint"].isin(baseline.fingerprints)

@@ -12,7 +12,13 @@ from mmrnet.codes import NO_SIGNAL_WARNING, PHANTOM_WARNING, Caution, Message
 from mmrnet.errors import ImageError, ModelError, RunError
 from mmrnet.hardware import RuntimeName
 from mmrnet.model.decision import Decision
-from mmrnet.model.folder import FUSED, MANIFEST, read_sealed, seal_of, write_sealed
+from mmrnet.model.folder import (
+    FUSED,
+    MANIFEST,
+    content_hash,
+    read_with_checksum,
+    write_with_checksum,
+)
 from mmrnet.model.modality import modality_of
 from mmrnet.model.recipe import DecisionConfig
 from mmrnet.model.result import Result
@@ -38,7 +44,7 @@ class MultimodalModel:
         self.manifest = MultimodalManifest(
             members={name: one.id for name, one in members.items()}, decision=decision
         )
-        self.id = model_id or seal_of(self.manifest)
+        self.id = model_id or content_hash(self.manifest)
         self.classes = next(iter(members.values())).manifest.classes
 
     @property
@@ -121,7 +127,7 @@ class MultimodalModel:
                 (draft / name).mkdir(parents=True)
                 for file in (member.folder / MANIFEST, *member.files.values()):
                     shutil.copyfile(file, draft / name / file.name)  # Its id must stay the same.
-            write_sealed(self.manifest, draft / FUSED)
+            write_with_checksum(self.manifest, draft / FUSED)
             shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -129,7 +135,7 @@ def load_fused(folder: str | os.PathLike[str], *, runtime: RuntimeName = "auto")
     """Open the folder of a model that `fuse` made, or the run folder around it."""
     path = Path(folder)
     path = path / "model" if (path / "model" / FUSED).is_file() else path
-    model_id, manifest = read_sealed(path / FUSED, MultimodalManifest)
+    model_id, manifest = read_with_checksum(path / FUSED, MultimodalManifest)
     members = {name: load_model(path / name, runtime=runtime) for name in manifest.members}
     if {name: member.id for name, member in members.items()} != manifest.members:
         raise ModelError(f"The model in {path} is damaged: a member was replaced. Copy it again.")

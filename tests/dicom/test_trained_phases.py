@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from mmrnet.ct.phases import phase_objection, trained_phases
+from mmrnet.ct.phases import phase_rejection_reason, trained_phases
 
 VENOUS = "portal venous"
 
@@ -37,6 +37,6 @@ def test_stray_scans_are_not_training(counts, expected):
 )
 def test_only_a_phase_known_to_differ_is_objected_to(trained, wanted, refused):
     for phase in "unenhanced", "enhanced", "arterial", VENOUS, "delayed":
-        objection = phase_objection({"phase": phase}, trained, wanted=wanted)
-        assert phase in objection if phase in refused else objection is None
-    assert phase_objection({}, trained, wanted=wanted) is None
+        rejection_reason = phase_rejection_reason({"phase": phase}, trained, wanted=wanted)
+        assert phase in rejection_reason if phase in refused else rejection_reason is None
+    assert phase_rejection_reason({}, trained, wanted=wanted) is None

@@ -57,7 +57,7 @@ def test_a_cluster_gives_the_local_results_though_a_worker_is_killed(
             mmrnet.train, "in/cohort.csv", "there", scheduler=cluster.address, **options
         )
         victim = psutil.Process(cluster.workers[0].pid)
-        wait_for(lambda: there.done() or any(tmp_path.glob("there/unfinished/final/*.tally")))
+        wait_for(lambda: there.done() or any(tmp_path.glob("there/unfinished/final/*.progress")))
         assert victim.children()
         victim.kill()
         there.result()

@@ -25,7 +25,9 @@ def noise_aucs(pooling, labels, counts):
         return roc_auc_score(np.tile(labels, 10), scores)
 
     before = area()
-    head.level_counts([np.repeat(rng.normal(size=(n, 1)), 2, axis=1) for n in counts[::5]], rng)
+    head.fit_bag_size_correction(
+        [np.repeat(rng.normal(size=(n, 1)), 2, axis=1) for n in counts[::5]], rng
+    )
     return before, area()
 
 

@@ -10,7 +10,7 @@ from nodes import Node, Pacs, push, study, until
 from prometheus_client.parser import text_string_to_metric_families
 
 import mmrnet
-from mmrnet.pacs.folders import is_present, locked, present
+from mmrnet.pacs.folders import is_node_running, liveness_lock, locked
 
 
 def figures(file):
@@ -41,7 +41,7 @@ def test_a_batch_has_no_node_and_fails_only_for_its_disk(out):
 
 def test_a_study_that_nobody_has_read_for_hours_fails_the_check(out):
     (out / "incoming/study").mkdir(parents=True)
-    with present(out):
+    with liveness_lock(out):
         assert not mmrnet.check(out, min_free_gb=0).alarms
         os.utime(out / "incoming/study", (time.time() - 3 * 3600,) * 2)
         health = mmrnet.check(out, min_free_gb=0)
@@ -55,15 +55,15 @@ def test_checks_neither_turn_a_starting_node_away_nor_take_each_other_for_one(ou
 
     def look():
         while not stop.is_set():
-            is_present(out)
+            is_node_running(out)
 
     looker = threading.Thread(target=look)
     looker.start()
     try:
         for _ in range(200):
-            assert is_present(out) is False
-            with locked(out, wait_s=0), present(out):
-                assert is_present(out)
+            assert is_node_running(out) is False
+            with locked(out, wait_s=0), liveness_lock(out):
+                assert is_node_running(out)
     finally:
         stop.set()
         looker.join()

@@ -104,6 +104,6 @@ def test_a_limit_meets_a_condition_only_if_all_that_it_can_mean_does(condition, 
 
 
 def test_a_limit_that_straddles_a_bound_is_not_put_on_either_side():
-    assert "may or may not" in Condition.parse("CEA<200").objections(LABORATORY)[5].reason
+    assert "may or may not" in Condition.parse("CEA<200").rejections(LABORATORY)[5].reason
     assert levels_of(LABORATORY, [5]).tolist()[:7] == ["≤ 5"] * 3 + ["> 5"] * 4
     assert levels_of(LABORATORY, [200]).tolist() == ["≤ 200"] * 5 + ["(missing)"] * 3

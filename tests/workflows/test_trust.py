@@ -130,5 +130,5 @@ def test_a_mask_beside_a_scan_is_not_another_case(site, tmp_path):
 def test_the_gate_declines_a_scan_that_stops_short(usual_mm, passed_mm, declined_mm):
     name, look = next(iter(MEASURES)), {"axial": np.ones((2, 3))}
     gate = fit_gate([{name: mm} for mm in np.linspace(*usual_mm, 80)], [look], MEASURES)
-    assert gate.objection([{name: passed_mm}], look, MEASURES) is None
-    assert "length" in gate.objection([{name: declined_mm}], look, MEASURES)
+    assert gate.rejection_reason([{name: passed_mm}], look, MEASURES) is None
+    assert "length" in gate.rejection_reason([{name: declined_mm}], look, MEASURES)

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from mmrnet.codes import Caution, Message, Reason
+from mmrnet.dicom.reading.acquisitions import grouped
 from mmrnet.dicom.reading.dicomdir import listed_images
 from mmrnet.dicom.reading.files import Skipped, Source, list_files, stamp_of
 from mmrnet.dicom.reading.header import Header
 from mmrnet.dicom.reading.index import Index, read_records
-from mmrnet.dicom.reading.passes import grouped
 from mmrnet.dicom.reading.series import Series
 from mmrnet.dicom.reading.split_off import LoneFiles
 from mmrnet.dicom.reading.studies import Study, build_study

@@ -9,10 +9,10 @@ import numpy as np
 
 from mmrnet.codes import Caution, Message, Reason
 from mmrnet.dicom.reading import geometry, limits
+from mmrnet.dicom.reading.acquisitions import grouped, split_acquisitions
 from mmrnet.dicom.reading.files import Source
 from mmrnet.dicom.reading.header import Frame, Header, SeriesTags
 from mmrnet.dicom.reading.image_kind import ImageKind
-from mmrnet.dicom.reading.passes import grouped, split_passes
 from mmrnet.dicom.reading.phase_tags import Phase, ap_is_arterial, phase_from_tags
 
 _SCOUT = re.compile(r"LOCALI[SZ]ER|SCOUT|SURVIEW|TOPOGRAM")
@@ -168,7 +168,7 @@ def _series_of(headers: list[Header], name: str) -> Iterator[Series]:
     slices = [f for f in frames if geometry.has_geometry(f) and not _is_scout_or_screenshot(f)]
     stacks, copies = [], 0
     for parallel in _parallel_sets(slices):
-        passes, dropped = split_passes(parallel)
+        passes, dropped = split_acquisitions(parallel)
         stacks += passes
         copies += dropped
     kept = [stack for stack in stacks if len(stack) >= _MIN_STACK]

@@ -124,9 +124,9 @@ def choose_series(
 
 
 def _warn_if_unusual(candidates: Candidates, best: Series, wanted: str) -> None:
-    if objection := why_not_routine(best.kind, best.kev):
+    if rejection_reason := why_not_routine(best.kind, best.kev):
         candidates.warn(
-            Caution.PIXEL_VALUES, f"Series {best.id} is read as asked, though {objection}."
+            Caution.PIXEL_VALUES, f"Series {best.id} is read as asked, though {rejection_reason}."
         )
     elif best.kev:
         candidates.warn(

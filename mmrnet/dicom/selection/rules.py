@@ -77,9 +77,9 @@ class Candidates:
     def warn(self, code: Caution, text: str) -> None:
         self.warnings.append(Message(code, text))
 
-    def require(self, objection: Callable[[Series], str | None]) -> None:
-        """Drop each series for which `objection` returns a reason."""
-        self.passed_over |= {one.id: why for one in self.left if (why := objection(one))}
+    def require(self, rejection_reason: Callable[[Series], str | None]) -> None:
+        """Drop each series for which `rejection_reason` returns a reason."""
+        self.passed_over |= {one.id: why for one in self.left if (why := rejection_reason(one))}
         self.left = [one for one in self.left if one.id not in self.passed_over]
 
     def prefer(self, test: Callable[[Series], bool], reason: str, otherwise: str) -> None:

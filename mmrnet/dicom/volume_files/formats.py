@@ -15,7 +15,7 @@ from mmrnet.codes import Reason
 from mmrnet.dicom.reading import limits
 from mmrnet.dicom.reading.files import NIFTI_ENDINGS, Source, brief
 from mmrnet.dicom.reading.geometry import LPS_TO_RAS
-from mmrnet.dicom.volume_files.geometry import forms_fault, grid_fault
+from mmrnet.dicom.volume_files.geometry import grid_fault, qform_sform_mismatch
 from mmrnet.errors import ImageError, RunError
 from mmrnet.extras import require
 
@@ -133,7 +133,7 @@ def _nifti_geometry(header: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, st
     for form in forms:
         form[:3] *= _MM_PER_UNIT[_NIFTI_UNITS.get(int(header["xyzt_units"]) % 8, "mm")]
     fault = grid_fault(forms[-1], shape)
-    return forms[-1], fault or (forms_fault(*forms) if len(forms) == 2 else None)
+    return forms[-1], fault or (qform_sform_mismatch(*forms) if len(forms) == 2 else None)
 
 
 def _open_nrrd(file: Source) -> VolumeFile:

@@ -46,7 +46,7 @@ def grid_fault(affine: np.ndarray, shape: tuple[int, ...]) -> str | None:
     return None
 
 
-def forms_fault(qform: np.ndarray, sform: np.ndarray) -> str | None:
+def qform_sform_mismatch(qform: np.ndarray, sform: np.ndarray) -> str | None:
     """Say how a NIfTI file's two affines disagree, beyond the shear that a qform cannot hold."""
     from nibabel import aff2axcodes
 

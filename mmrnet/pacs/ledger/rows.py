@@ -116,7 +116,7 @@ class Watch(NamedTuple):
         return Message(Reason.WORKER_LOST if self.kills else Reason.INCOMPLETE, self.reason)
 
 
-class Finish(NamedTuple):
+class FinishedFolder(NamedTuple):
     """Nothing was left for this model to do under a folder, at a time when it had this stamp."""
 
     model: str

@@ -10,7 +10,7 @@ from typing import Any
 from mmrnet.migration import with_warning_codes
 from mmrnet.pacs.eligibility import Order
 from mmrnet.pacs.ledger.deliveries import Deliveries
-from mmrnet.pacs.ledger.rows import Entry, Finish, Inventory, Outcome, StudyRecord, Watch
+from mmrnet.pacs.ledger.rows import Entry, FinishedFolder, Inventory, Outcome, StudyRecord, Watch
 
 _STUDY = "key, path, stamp, uid, images, image_count, date, changed_ns, sample, asked"
 _UNDER = "(path = :path OR path BETWEEN :first AND :last)"
@@ -109,7 +109,7 @@ class Ledger(Deliveries):
             self._run("INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
             self._run("UPDATE studies SET waiting = 0 WHERE key = ?", (key,))
 
-    def let_stand(self, study: StudyRecord) -> None:
+    def mark_results_current(self, study: StudyRecord) -> None:
         """Let a study's results answer for its present files too."""
         with self.transaction():
             self._run("UPDATE results SET stamp = ? WHERE study = ?", (study.stamp, study.key))
@@ -216,10 +216,13 @@ class Ledger(Deliveries):
 
     # Folders of images
 
-    def finishes(self) -> dict[Path, Finish]:
-        return {_path(path): Finish(*rest) for path, *rest in self._run("SELECT * FROM finished")}
+    def finished_folders(self) -> dict[Path, FinishedFolder]:
+        return {
+            _path(path): FinishedFolder(*rest)
+            for path, *rest in self._run("SELECT * FROM finished")
+        }
 
-    def finish(self, stamps: dict[Path, str], model: str) -> None:
+    def mark_finished(self, stamps: dict[Path, str], model: str) -> None:
         with self.transaction():
             for path, stamp in stamps.items():
                 row = os.fsencode(path), model, stamp, time.time()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmrnet.pacs import defaults
-from mmrnet.pacs.folders import is_present
+from mmrnet.pacs.folders import is_node_running
 from mmrnet.pacs.ledger.studies import Ledger
 from mmrnet.pacs.operations.status import Status, arriving, status
 
@@ -93,7 +93,7 @@ def check(
         }
     now = time.time()
     waits_s = {state: now - min([now, *times]) for state, times in since.items()}
-    is_running, disk = is_present(folder), shutil.disk_usage(folder)
+    is_running, disk = is_node_running(folder), shutil.disk_usage(folder)
     if min_free_gb is None:
         min_free_gb = min(defaults.MIN_FREE_GB, _SMALL_DISK_SHARE * disk.total / _GIB)
 

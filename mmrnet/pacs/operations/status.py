@@ -103,9 +103,9 @@ def status(folder: str | os.PathLike[str]) -> Status:
 
 def arriving(folder: Path, ledger: Ledger) -> dict[Path, float]:
     """Return each study in a spool with images yet to be read, and the time of the last."""
-    finishes = ledger.finishes()
+    finished = ledger.finished_folders()
     return {
         path: at_ns / 1e9
         for path, at_ns in arrivals(folder / INCOMING).items()
-        if path not in finishes or finishes[path].stamp != str(at_ns)
+        if path not in finished or finished[path].stamp != str(at_ns)
     }

@@ -110,7 +110,7 @@ class Watcher:
         with self._checking:
             return self._check_counts(study, arrival.counts)
 
-    def take_back(self, key: str) -> bool:
+    def cancel_unconfirmed_result(self, key: str) -> bool:
         """Forget a result that still awaits the archive's word, and tell if there was one."""
         with self._ledger.transaction():
             last = self._ledger.last_delivery(key)
@@ -175,7 +175,7 @@ class Watcher:
                 count >= FEWEST_SLICES and count > inventory.files.get(uid, 0)
                 for uid, count in (counts or {}).items()
             )
-            if has_more and is_here and self.take_back(key):
+            if has_more and is_here and self.cancel_unconfirmed_result(key):
                 return False
             if (last := ledger.last_delivery(key)) and last.confirm_by:
                 ledger.confirm(last)

@@ -210,7 +210,7 @@ class Engine(ExitStack):
 
     def _task(self, found: Found) -> Score:
         study = found.study
-        self.watcher.take_back(study.key)
+        self.watcher.cancel_unconfirmed_result(study.key)
         folder = self.outbox.folder / f"{study.key}-{secrets.token_hex(4)}"
         return Score(
             found=found,
@@ -240,7 +240,7 @@ class Engine(ExitStack):
                 return False
             self.watcher.follow(study, task.arrival, hold=scored.hold)
             if scored.result is None:
-                ledger.let_stand(study)
+                ledger.mark_results_current(study)
             else:
                 state = "held" if scored.hold else scored.result.status
                 if assessment.was_partial:
@@ -294,7 +294,7 @@ class Engine(ExitStack):
             outcome = Outcome(study.stamp, "set-aside" if state == "killed" else state, "")
             result = self.model.refusal(str(study.path), reason, found.identifiers)
             if state == "held" and self.ledger.scored_pixels(study.key):
-                self.ledger.let_stand(study)
+                self.ledger.mark_results_current(study)
             else:
                 self.ledger.record(study.key, self.model.id, outcome, result.to_json(), {})
         _log.warning("Study %s: %s.", study.key, outcome.state)

@@ -148,8 +148,8 @@ def assess_arrival(
     if fault := deleted if is_fragment else shortfall(inventory, arrival.counts) or transfer:
         return assessment._replace(fault=fault)
     acquisition = model.manifest.acquisition
-    objection = model.preprocessor.objection(preprocessed.facts, acquisition)
-    awaited = _NO_USABLE_SERIES if objection else ""
+    rejection_reason = model.preprocessor.rejection_reason(preprocessed.facts, acquisition)
+    awaited = _NO_USABLE_SERIES if rejection_reason else ""
     is_early = (inventory.phase, rules.phase) == ("arterial", "portal venous")
     if not awaited and is_early and rules.phase in acquisition.get("phase", {}):
         awaited = "Its arterial series has come, and no portal venous one."

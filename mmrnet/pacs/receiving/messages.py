@@ -80,7 +80,7 @@ class MessageHandler:
             _log.warning("%r sent a message that is not a valid request.", self._transfer.title)
             ending = "broken"
         if self._command:
-            self._spool.note_cut(b"".join(self._parts), self._transfer)
+            self._spool.note_truncated_image(b"".join(self._parts), self._transfer)
         return "broken" if self._parts else ending
 
     def close(self, ending: Ending) -> None:

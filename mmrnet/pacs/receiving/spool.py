@@ -73,7 +73,7 @@ class Spool:
             raise
         self.transfers.note_stored(transfer, arrival)
 
-    def note_cut(self, start: bytes, transfer: Transfer) -> None:
+    def note_truncated_image(self, start: bytes, transfer: Transfer) -> None:
         """Remember an image of which only the start came, if that includes its whole header."""
         parsed = Parsed(Elements(), Dataset())
         with suppress(ValueError):

@@ -27,7 +27,7 @@ Loss = Literal["not-stored", "unreadable", "cut-short"]
 
 _SENDERS = "senders.json"
 _MOVED_ON_S = 60
-_HABIT_STUDIES, _HABIT_S = 3, 600
+_NO_RELEASE_STUDIES, _NO_RELEASE_S = 3, 600
 _ORPHAN_S = 7 * 86400
 _ENDINGS = {
     "aborted": "was aborted by the sender",
@@ -63,12 +63,12 @@ class Transfer:
     address: str
     token: str = field(default_factory=lambda: secrets.token_hex(8))
     began_at: float = field(default_factory=time.time)
-    folders: dict[str, "_Mark"] = field(default_factory=dict)
+    folders: dict[str, "_StudyTransfer"] = field(default_factory=dict)
     is_in_order: bool = True  # It has never gone back to an earlier study.
     strays: list[tuple[str, str]] = field(default_factory=list)
 
 
-class _Mark(BaseModel):
+class _StudyTransfer(BaseModel):
     """One association's part in one study. While it is open, `ending` is None."""
 
     title: str = ""
@@ -85,7 +85,7 @@ class _Mark(BaseModel):
 
 
 class _Study(BaseModel):
-    marks: dict[str, _Mark] = {}
+    marks: dict[str, _StudyTransfer] = {}
     lost: dict[str, Loss] = {}
 
 
@@ -128,7 +128,7 @@ class Transfers:
                 count = list(study.lost.values()).count(loss)
                 return f"{count} of the study's images {_LOSSES[loss]}, and must be sent again."
             for mark in study.marks.values():
-                if mark.ending and not self._is_habit(mark):
+                if mark.ending and not self._sender_never_releases(mark):
                     return (
                         f"The transfer from {mark.title or 'the sender'} {_ENDINGS[mark.ending]}, "
                         "so images may be missing."
@@ -146,7 +146,7 @@ class Transfers:
             study, changed = self._studies.setdefault(name, _Study()), set()
             if name in transfer.folders and name != next(reversed(transfer.folders)):
                 transfer.is_in_order = False
-            mark = transfer.folders.pop(name, None) or _Mark(
+            mark = transfer.folders.pop(name, None) or _StudyTransfer(
                 title=transfer.title,
                 address=transfer.address,
                 patient_id=arrival.patient_id,
@@ -163,7 +163,7 @@ class Transfers:
             mark.at, mark.is_in_order, mark.is_taken_up = now, transfer.is_in_order, False
             for token, earlier in list(study.marks.items()):
                 if earlier.at < transfer.began_at and earlier.series[-1] in ("", arrival.series):
-                    changed |= self._take_up(token, earlier)
+                    changed |= self._mark_resumed(token, earlier)
             while transfer.strays:
                 file, patient_id = transfer.strays.pop()
                 if patient_id in ("", arrival.patient_id):
@@ -206,7 +206,7 @@ class Transfers:
             for name, mark in transfer.folders.items():
                 mark.ending = ending
                 self._learn(mark, ending, name)
-                if ending == "released" or mark.is_taken_up or self._is_habit(mark):
+                if ending == "released" or mark.is_taken_up or self._sender_never_releases(mark):
                     self._studies.get(name, _Study()).marks.pop(transfer.token, None)
                 self._save(name)
                 self._audit(mark, ending)
@@ -217,7 +217,7 @@ class Transfers:
             self._studies.pop(folder, None)
             self._save(folder)
 
-    def _take_up(self, token: str, mark: _Mark) -> set[str]:
+    def _mark_resumed(self, token: str, mark: _StudyTransfer) -> set[str]:
         """Let go of a mark, and of those on the studies that its association had finished."""
         changed = set()
         for name, study in self._studies.items():
@@ -229,26 +229,26 @@ class Transfers:
                     changed.add(name)
         return changed
 
-    def _learn(self, mark: _Mark, ending: Ending, folder: str) -> None:
+    def _learn(self, mark: _StudyTransfer, ending: Ending, folder: str) -> None:
         if ending in ("broken", "interrupted"):
             return
         key = f"{mark.title}@{mark.address}"
         sender = self._senders.get(key)
         if not sender or sender.ending not in (ending, "released"):
             sender = self._senders[key] = _Sender(ending=ending, since=time.time())
-        if folder not in sender.folders and len(sender.folders) < _HABIT_STUDIES:
+        if folder not in sender.folders and len(sender.folders) < _NO_RELEASE_STUDIES:
             sender.folders.append(folder)
             with suppress(OSError):  # It is learned again.
                 self._write(_SENDERS, _SENDER_TABLE.dump_json(self._senders))
 
-    def _is_habit(self, mark: _Mark) -> bool:
+    def _sender_never_releases(self, mark: _StudyTransfer) -> bool:
         """Tell whether this sender ends every association so. One outage must not teach that."""
         sender = self._senders.get(f"{mark.title}@{mark.address}")
         return (
             sender is not None
             and sender.ending == mark.ending
-            and len(sender.folders) == _HABIT_STUDIES
-            and time.time() - sender.since > _HABIT_S
+            and len(sender.folders) == _NO_RELEASE_STUDIES
+            and time.time() - sender.since > _NO_RELEASE_S
         )
 
     def _forget_orphans(self) -> None:
@@ -261,7 +261,7 @@ class Transfers:
                     del self._studies[name]
                     self._save(name)
 
-    def _audit(self, mark: _Mark, ending: str, *, is_counted: bool = True) -> None:
+    def _audit(self, mark: _StudyTransfer, ending: str, *, is_counted: bool = True) -> None:
         audit.record(
             self._spool,
             "received",
@@ -277,7 +277,7 @@ class Transfers:
         try:
             study = _Study.model_validate_json(file.read_bytes())
         except ValueError:  # See `_save`.
-            study = _Study(marks={file.name: _Mark(ending="broken")})
+            study = _Study(marks={file.name: _StudyTransfer(ending="broken")})
         self._studies[file.name] = study
         for mark in study.marks.values():
             if not mark.ending:

@@ -163,8 +163,8 @@ def read_cohort(
 
     used = (headers["patient_id"], headers["path"], headers.get(LABEL_TARGET), *sources)
     others = {header: "_".join(words(header)) or header for header in table if header not in used}
-    idle = idle_options({name: table[header] for header, name in others.items()})
-    others |= {header: f"table_{name}" for header, name in others.items() if name in idle}
+    unused = unused_option_columns({name: table[header] for header, name in others.items()})
+    others |= {header: f"table_{name}" for header, name in others.items() if name in unused}
     patients, excluded = [], []
     for entries in by_patient.values():
         left_out = _exclusions(entries)
@@ -194,7 +194,7 @@ def read_cohort(
     )
 
 
-def idle_options(columns: Mapping[str, pd.Series]) -> set[str]:
+def unused_option_columns(columns: Mapping[str, pd.Series]) -> set[str]:
     """Return the columns that are clinical facts, because the one that they refine is absent."""
     # Without a mask or a list of points, a segment is one of the colon or the liver.
     has_lists = any(names_file("point", text) for text in columns.get("point", ()))

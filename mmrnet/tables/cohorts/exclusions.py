@@ -23,7 +23,7 @@ class Kind(StrEnum):
 
 
 @dataclass(frozen=True)
-class Objection:
+class Rejection:
     """A reason to leave something out. `reason` may hold an identifier, and `kind` never does."""
 
     kind: str

@@ -76,24 +76,24 @@ def id_column(
         if any(without_zeros(id_key(cell)) in keys for cell in set(column))
     ]
     searches = {header: search_ids(IdIndex(cells[header]), studies) for header in candidates}
-    reach = {header: found.reach for header, found in searches.items()}
+    matched_ids = {header: found.matched_ids for header, found in searches.items()}
 
     def is_credible(header: str) -> bool:
         """Row numbers, ages and the like match numbered folders by chance."""
         if header in titled:
-            return reach[header] > 0
+            return matched_ids[header] > 0
         if not all(map(is_short_number, filter(None, cells[header]))):
-            return 4 * reach[header] >= min(len(studies), len(set(cells[header])))
+            return 4 * matched_ids[header] >= min(len(studies), len(set(cells[header])))
         return not titled and 2 * sum(map(bool, searches[header].hits)) > len(studies)
 
     credible = list(filter(is_credible, candidates))
     if not credible:
         raise no_match(table, studies, sorted(candidates, key=lambda one: one not in titled))
-    most = max(reach[header] for header in credible)
+    most = max(matched_ids[header] for header in credible)
     best, *rivals = sorted(
-        (header for header in credible if 2 * reach[header] >= most),
+        (header for header in credible if 2 * matched_ids[header] >= most),
         key=lambda one: (
-            -reach[one],
+            -matched_ids[one],
             _is_counter(cells[one]),
             not matches(one, headers.PATIENT),
             one not in titled,
@@ -107,7 +107,9 @@ def id_column(
     if is_row_number and len(rivals) == 1 and rivals[0] in titled:
         best, rivals = rivals[0], [best]
     for rival in rivals:
-        is_weaker = best in titled and rival not in titled and reach[rival] < reach[best]
+        is_weaker = (
+            best in titled and rival not in titled and matched_ids[rival] < matched_ids[best]
+        )
         is_decoy = (is_weaker or _is_counter(cells[rival])) and not _is_counter(cells[best])
         if not is_decoy:
             raise TableError(
@@ -134,18 +136,18 @@ def no_match(
         found = search_ids(IdIndex(ids), studies)
         loose = search_ids(IdIndex(ids, any_zeros=True), studies)
         where = f"{source_of(table)}, column {header!r}"
-        if found.shared and not found.reach:
+        if found.shared and not found.matched_ids:
             return TableError(
                 f"{where}: all the images bear the id {listed(one[2] for one in found.shared)}, as "
                 "after anonymisation. Name each patient's folder after their id."
             )
-        if loose.reach > found.reach:
+        if loose.matched_ids > found.matched_ids:
             example = next(id_ for hits in loose.hits for id_ in hits.values())
             return TableError(
                 f"{where}: ids such as {example!r} match the images only if leading zeros are "
                 f"ignored. {ZEROS_REMEDY}"
             )
-        if found.reach:
+        if found.matched_ids:
             return TableError(
                 f"{where} matches some images, but could do so by chance. "
                 "Name the column that identifies the images with --id COLUMN."

@@ -82,21 +82,23 @@ def mistyped(ids: Sequence[Iterable[str]], names: Sequence[Iterable[str]]) -> li
     [0, 0, None, 1]
     """
 
-    def slips(key: str) -> set[str]:
+    def typo_variants(key: str) -> set[str]:
         shorter = {key[:place] + key[place + 1 :] for place in range(len(key))}
         return {key, without_zeros(key), *shorter} - {""}
 
     owners = defaultdict(list)
     for patient, own in enumerate(ids):
-        for slip in {slip for id_ in own for slip in slips(id_key(id_))}:
-            owners[slip].append(patient)
+        for variant in {variant for id_ in own for variant in typo_variants(id_key(id_))}:
+            owners[variant].append(patient)
     spellings: dict[int, str] = {}
 
     def owner(own: Iterable[str]) -> int | None:
         parts = [_ENDING.sub("", part) for name in own for part in name.split("/")]
         keys = (key for part in parts for key in _keys_within(part))
         for key in (key for key in keys if not key.isalpha()):
-            for patient in sorted({one for slip in slips(key) for one in owners.get(slip, ())}):
+            for patient in sorted(
+                {one for variant in typo_variants(key) for one in owners.get(variant, ())}
+            ):
                 if spellings.setdefault(patient, key) == key:
                     return patient
         return None
@@ -207,7 +209,7 @@ class IdSearch:
     shared: set[tuple[str, str, str]]
 
     @property
-    def reach(self) -> int:
+    def matched_ids(self) -> int:
         """How many different ids are named."""
         return len({id_ for hits in self.hits for id_ in hits.values()})
 

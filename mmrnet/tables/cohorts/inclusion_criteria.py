@@ -10,7 +10,7 @@ from typing import Self
 import pandas as pd
 
 from mmrnet.errors import TableError
-from mmrnet.tables.cohorts.exclusions import Kind, Objection
+from mmrnet.tables.cohorts.exclusions import Kind, Rejection
 from mmrnet.tables.cohorts.labels import value_key
 from mmrnet.tables.values import parse_dates, parse_numbers, parse_ranges
 
@@ -55,14 +55,14 @@ class Condition:
         """Test each cell. A blank one is neither less nor greater, and differs from any value."""
         return list(map(all, self._at_each_end(cells)))
 
-    def objections(self, cells: pd.Series) -> dict[int, Objection]:
-        """Return an objection under the index of each cell that fails."""
+    def rejections(self, cells: pd.Series) -> dict[int, Rejection]:
+        """Return a rejection under the index of each cell that fails."""
         found = {}
         for (row, cell), ends in zip(cells.items(), self._at_each_end(cells), strict=True):
             if not all(ends):
                 verb = "may or may" if any(ends) else "does"
                 reason = f"{cell or 'a blank'!r} {verb} not meet {self}"
-                found[row] = Objection(Kind.FILTERED, reason)
+                found[row] = Rejection(Kind.FILTERED, reason)
         return found
 
     def _at_each_end(self, cells: pd.Series) -> list[list[bool]]:
@@ -88,16 +88,16 @@ class Condition:
         raise ValueError(f"{str(self)!r} needs a number or a date (YYYY-MM-DD) to compare with.")
 
 
-def window_objection(
+def window_rejection(
     date: datetime.date | None, events: Sequence[datetime.date], name: str, days: int | None
-) -> Objection | None:
-    """Object unless `date` is on the day of one of the events, or at most `days` before it."""
+) -> Rejection | None:
+    """Reject `date` unless it is on the day of one of the events, or at most `days` before it."""
     if not date or not events:
         lacking = f"{name!r} is blank" if date else "the images have no date"
-        return Objection(Kind.NO_DATE, f"{lacking}, so the date window cannot be checked")
+        return Rejection(Kind.NO_DATE, f"{lacking}, so the date window cannot be checked")
     gaps = [(event - date).days for event in events]
     if any(gap >= 0 and (days is None or gap <= days) for gap in gaps):
         return None
     gap = min(gaps, key=abs)
     side = "before" if gap > 0 else "after"
-    return Objection(Kind.OUTSIDE_WINDOW, f"taken on {date}, {abs(gap)} day(s) {side} {name!r}")
+    return Rejection(Kind.OUTSIDE_WINDOW, f"taken on {date}, {abs(gap)} day(s) {side} {name!r}")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from mmrnet.tables import headers
-from mmrnet.tables.cohorts.exclusions import Kind, Objection
+from mmrnet.tables.cohorts.exclusions import Kind, Rejection
 from mmrnet.tables.cohorts.id_columns import ZEROS_REMEDY
 from mmrnet.tables.cohorts.identifiers import (
     ACCESSION,
@@ -32,7 +32,7 @@ _PLACEHOLDER = re.compile(r"anon[a-z]*|unknown|none|patient|0*", re.IGNORECASE)
 
 @dataclass(frozen=True, kw_only=True)
 class Match:
-    """A study's patient and the numbers of their rows, or else an objection.
+    """A study's patient and the numbers of their rows, or else a rejection.
 
     `by` says what matched. `is_named` is true if a row gives this study's accession number.
     `lacks_zeros` is true if it would match a row but for leading zeros.
@@ -43,7 +43,7 @@ class Match:
     by: str = ""
     is_named: bool = False
     lacks_zeros: bool = False
-    objection: Objection | None = None
+    rejection: Rejection | None = None
 
 
 class Matcher:
@@ -148,9 +148,9 @@ class Matcher:
             return matches
         cells = self._table[headers.matching(self._table.columns, headers.ACCESSION)]
         naming = set(cells.index[cells.ne("").any(axis=1)])
-        other = Objection(Kind.OTHER_STUDY, "the table gives another accession number")
+        other = Rejection(Kind.OTHER_STUDY, "the table gives another accession number")
         return [
-            replace(match, objection=other)
+            replace(match, rejection=other)
             if match.rows
             and set(match.rows) <= naming
             and study_ids.accession
@@ -168,8 +168,8 @@ class Matcher:
             reason = "many patients' images bear this PatientID, and no folder names a row"
         elif near:
             reason = f"the table has {near[0]!r}, which differs in its zeros. {ZEROS_REMEDY}"
-        objection = Objection(Kind.AMBIGUOUS if shared else Kind.NO_ROW, reason)
-        return Match(patient_id=study_ids.patient_id, lacks_zeros=bool(near), objection=objection)
+        rejection = Rejection(Kind.AMBIGUOUS if shared else Kind.NO_ROW, reason)
+        return Match(patient_id=study_ids.patient_id, lacks_zeros=bool(near), rejection=rejection)
 
     def _contradiction(self, study_ids: StudyIds, hits: IdHits, check_patient_id: bool) -> str:
         is_stranger = (
@@ -187,21 +187,21 @@ class Matcher:
         sites = self._rows[id_]
         if study_ids.site:
             rows = sites.get(study_ids.site) or sites.get("")
-            objection = Objection(Kind.NO_ROW, f"the table has this id only at {listed(sites)}")
+            rejection = Rejection(Kind.NO_ROW, f"the table has this id only at {listed(sites)}")
         else:
             rows = next(iter(sites.values())) if len(sites) == 1 else None
             reason = f"the table has this id at {listed(sites)}; give the folder as SITE=FOLDER"
-            objection = Objection(Kind.AMBIGUOUS, reason)
+            rejection = Rejection(Kind.AMBIGUOUS, reason)
         if not rows:
             known = self.patients[next(iter(sites.values()))[0]]
-            return Match(patient_id=known or id_, objection=objection)
+            return Match(patient_id=known or id_, rejection=rejection)
         owners = sorted({self.patients[row] for row in rows} - {""})
         if len(owners) > 1:
             reason = f"the table gives {id_!r} to several patients: {listed(owners)}"
             return _ambiguous(owners[0], reason)
         if not owners:
-            objection = Objection(Kind.NO_ID, f"row {rows[0]} names no patient")
-            return Match(patient_id=id_, rows=tuple(rows), objection=objection)
+            rejection = Rejection(Kind.NO_ID, f"row {rows[0]} names no patient")
+            return Match(patient_id=id_, rows=tuple(rows), rejection=rejection)
         # An id that names a study must not make two patients of one.
         by_accession = self._index.whole(study_ids.accession) == id_ and PATIENT_ID not in hits
         by_tag = by_accession and personal and not self._names_patients
@@ -214,7 +214,7 @@ class Matcher:
 
 
 def _ambiguous(patient_id: str, reason: str) -> Match:
-    return Match(patient_id=patient_id, objection=Objection(Kind.AMBIGUOUS, reason))
+    return Match(patient_id=patient_id, rejection=Rejection(Kind.AMBIGUOUS, reason))
 
 
 def _source_name(source: str) -> str:

@@ -76,18 +76,18 @@ class Pathology:
         for person, label in zip(people.ids, mapped.labels, strict=True):
             in_table[person] |= {label} - {None}
         for match in matches:
-            if not match.objection:
+            if not match.rejection:
                 of_patient[match.patient_id] |= in_table[people.ids[match.rows[0]]]
         references = []
         for match in matches:
             patient, labels = match.patient_id, of_patient[match.patient_id]
-            if match.objection or len(labels) != 1:
+            if match.rejection or len(labels) != 1:
                 kind = Kind.CONFLICTING if labels else Kind.NO_LABEL
-                lacking = match.objection.kind if match.objection else kind
+                lacking = match.rejection.kind if match.rejection else kind
                 references.append(Reference(patient=patient, lacking=str(lacking)))
             else:
                 references.append(Reference(patient=patient, label=min(labels)))
-        matched = sum(not match.objection for match in matches)
+        matched = sum(not match.rejection for match in matches)
         note = f"Column {id_column!r} matched {matched} of {len(studies)} studies."
         return references, (note, *mapped.notes)
 

@@ -118,7 +118,9 @@ def find_patients(
     titled = [one for one in patient_columns(table) if one not in skip]
     if not names_images(id_column):
         titled = [
-            one for one in titled if not _joins_strangers(table[one], own, table, sites, labels)
+            one
+            for one in titled
+            if not _is_shared_by_different_patients(table[one], own, table, sites, labels)
         ]
     is_trusted = id_column in titled[:1] or names_patients(id_column)
     main = patient_column or (id_column if is_trusted else next(iter(titled), id_column))
@@ -240,7 +242,7 @@ def refuse_unclear_patients(
             )
 
 
-def _joins_strangers(
+def _is_shared_by_different_patients(
     column: pd.Series, ids: pd.Series, table: pd.DataFrame, sites: pd.Series, labels: pd.Series
 ) -> bool:
     """Tell whether different people at one site share a column's values, as they share initials.

@@ -9,7 +9,7 @@ import pandas as pd
 
 from mmrnet.errors import TableError
 from mmrnet.tables import headers
-from mmrnet.tables.cohorts.exclusions import Kind, Objection
+from mmrnet.tables.cohorts.exclusions import Kind, Rejection
 from mmrnet.tables.cohorts.identifiers import IdIndex, StudyIds
 from mmrnet.tables.cohorts.ihc import PROTEINS
 from mmrnet.tables.cohorts.inclusion_criteria import Condition
@@ -63,9 +63,9 @@ class Spreadsheet:
         conditions: Sequence[Condition],
         before: str | None,
     ) -> None:
-        self._failed: dict[int, Objection] = {}
+        self._failed: dict[int, Rejection] = {}
         for condition in conditions:
-            failed = condition.objections(table[find_column(table, condition.column)])
+            failed = condition.rejections(table[find_column(table, condition.column)])
             if len(failed) == len(table):
                 example = next(iter(failed.values())).reason
                 raise TableError(f"No row is left: for one, {example}. Change --where.")
@@ -85,7 +85,7 @@ class Spreadsheet:
                 except TableError as error:
                     self.notes += (f"Not used for images without a date: {error}",)
 
-    def record(self, rows: Sequence[int], others: Sequence[int] = ()) -> Record | Objection:
+    def record(self, rows: Sequence[int], others: Sequence[int] = ()) -> Record | Rejection:
         """Join the rows of some images, taking each fact from the first that has it.
 
         `others` are the rows of the same patient's other images, which share their label.
@@ -97,9 +97,9 @@ class Spreadsheet:
         labels = {self._labels[row] for row in everyone} - {None}
         numbers = ", ".join(map(str, sorted(everyone)))
         if not labels:
-            return Objection(Kind.NO_LABEL, f"no label in row {numbers}")
+            return Rejection(Kind.NO_LABEL, f"no label in row {numbers}")
         if len(labels) > 1:
-            return Objection(Kind.CONFLICTING, f"rows {numbers} have conflicting labels")
+            return Rejection(Kind.CONFLICTING, f"rows {numbers} have conflicting labels")
         scan_dates = set(filter(None, map(self._scan_dates.get, kept)))
         events = tuple(filter(None, map(self._events.get, kept)))
         return Record(

@@ -30,7 +30,7 @@ def grouped(items: Iterable[_T], key: Callable[[_T], Hashable]) -> list[list[_T]
     return list(groups.values())
 
 
-def split_passes(frames: Sequence[Frame]) -> tuple[list[list[Frame]], int]:
+def split_acquisitions(frames: Sequence[Frame]) -> tuple[list[list[Frame]], int]:
     """Return the passes in order of acquisition, each sorted by depth, and the count of copies.
 
     Frames that overlap and that nothing tells apart stay in one pass, for the caller to refuse.
