@@ -8,7 +8,8 @@ import pandas as pd
 
 from mmrnet.model.modality import modality_named
 from mmrnet.stats.audit import acquisition_audit, clinical_audit, finding
-from mmrnet.workflows.preprocessing import COPY, SEEN, PreprocessedCohort
+from mmrnet.tables.cohorts.exclusions import Kind
+from mmrnet.workflows.preprocessing import PreprocessedCohort
 
 
 def audit(
@@ -39,12 +40,16 @@ def audit(
         findings.append(clinical_audit(labels, columns, scores))
 
     counts = Counter(one.kind for one in usable.excluded)
-    copies = f"{counts[COPY]} patient(s) have the same images as another, and were left out."
+    copies = f"{counts[Kind.COPY_OF_PATIENT]} patient(s) have the same images as another, and were left out."
     none = "No two patients have the same images."
-    findings.append(finding("duplicates", COPY in counts, copies if COPY in counts else none))
-    if SEEN in counts:
-        message = (
-            f"The model was made with the images of {counts[SEEN]} patient(s), who were left out."
+    findings.append(
+        finding(
+            "duplicates",
+            Kind.COPY_OF_PATIENT in counts,
+            copies if Kind.COPY_OF_PATIENT in counts else none,
         )
+    )
+    if Kind.USED_FOR_MODEL in counts:
+        message = f"The model was made with the images of {counts[Kind.USED_FOR_MODEL]} patient(s), who were left out."
         findings.append(finding("overlap with training", True, message))
     return findings

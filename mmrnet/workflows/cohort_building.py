@@ -28,7 +28,7 @@ from mmrnet.tables.cohorts.identifiers import StudyIds, id_key, whole_numbers
 from mmrnet.tables.cohorts.inclusion_criteria import Condition
 from mmrnet.tables.cohorts.label_columns import named_label_columns, usual_label_columns
 from mmrnet.tables.cohorts.labels import is_msi_low
-from mmrnet.tables.cohorts.matching import Match, Matcher
+from mmrnet.tables.cohorts.matching import Match, Matcher, source_name
 from mmrnet.tables.cohorts.patients import (
     Patients,
     find_patients,
@@ -363,7 +363,7 @@ def _excluded_table(left_out: Sequence[Exclusion], folder: Path) -> pd.DataFrame
 
 
 def _how_matched(id_column: str, site: str | None, matches: Sequence[Match]) -> str:
-    ways = Counter(match.by for match in matches if match.rows)
+    ways = Counter(source_name(match.source) for match in matches if match.source)
     counts = ", ".join(f"{count} by {way}" for way, count in ways.most_common())
     sites = f" Sites are in {site!r}." if site else ""
     return (

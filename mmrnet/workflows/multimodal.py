@@ -24,6 +24,7 @@ from mmrnet.tables import (
     plan_splits,
     same_target,
 )
+from mmrnet.tables.cohorts.exclusions import Kind
 from mmrnet.training.cache_limit import cache_in_use
 from mmrnet.workflows.evaluation import preprocess_for, read_cohort_for, results_for
 from mmrnet.workflows.multimodal_model import MultimodalModel
@@ -80,9 +81,9 @@ def fuse(
         pairs = {}
         for key, (patient, result) in {**second, **first}.items():
             if key not in first or key not in second:
-                why = ("There is no usable case of the other modality.", "one modality only")
+                why = ("There is no usable case of the other modality.", Kind.ONE_MODALITY)
             elif second[key][0].label != patient.label:
-                why = ("The two tables give different labels.", "conflicting labels")
+                why = ("The two tables give different labels.", Kind.CONFLICTING)
             else:
                 pairs[key] = (replace(patient, split=None), [result, second[key][1]])
                 continue

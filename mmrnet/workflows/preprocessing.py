@@ -18,6 +18,7 @@ from mmrnet.model.modality import CaseFinder, Preprocessor
 from mmrnet.progress import Progress
 from mmrnet.storage import digest
 from mmrnet.tables import CohortRow, Exclusion, Patient
+from mmrnet.tables.cohorts.exclusions import Kind
 from mmrnet.training.cache import CachedCase, preprocess_once
 
 log = logging.getLogger(__name__)
@@ -26,9 +27,6 @@ LOGGED_EXCLUSIONS = 5
 SAMPLED_PATHS = 20
 READING_LIMIT_S = 600
 FINDING_LIMIT_S = 3600  # Where a network looks for the tumour as the images are read.
-UNUSABLE = "unusable images"
-SEEN = "used to make the model"
-COPY = "copy of another patient"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +80,7 @@ def preprocess_cohort(
 
     def exclude(patient: Patient, row: CohortRow, reason: str, kind: str) -> None:
         if len(excluded) < LOGGED_EXCLUSIONS:
-            what = "a study of " * (kind == UNUSABLE and len(patient.rows) > 1)
+            what = "a study of " * (kind == Kind.UNUSABLE_IMAGES and len(patient.rows) > 1)
             log.warning("Left out %s%s: %s", what, patient.id, reason)
         excluded.append(
             Exclusion(
@@ -104,7 +102,7 @@ def preprocess_cohort(
             outcome = Message(Reason.WORKER_LOST, text)
         if isinstance(outcome, Message):
             faults[index].append(outcome)
-            exclude(patients[index], row, outcome, UNUSABLE)
+            exclude(patients[index], row, outcome, Kind.UNUSABLE_IMAGES)
         else:
             images[index][outcome.fingerprint] = outcome
             sources[index][outcome.fingerprint] = row
@@ -116,13 +114,13 @@ def preprocess_cohort(
         others = [patients[other] for other in sorted(sharing[index])]
         if index in seen:
             reason = "The model was made with these images, or others of the same study."
-            exclude(patient, patient.rows[0], reason, SEEN)
+            exclude(patient, patient.rows[0], reason, Kind.USED_FOR_MODEL)
         elif rival := next((other for other in others if other.label != patient.label), None):
             reason = f"The same images as {rival.id}, who has the other label."
-            exclude(patient, patient.rows[0], reason, COPY)
+            exclude(patient, patient.rows[0], reason, Kind.COPY_OF_PATIENT)
         elif (first := min([patient, *others], key=_precedence)) is not patient:
             reason = f"The same images as {first.id}, or others of the same study."
-            exclude(patient, patient.rows[0], reason, COPY)
+            exclude(patient, patient.rows[0], reason, Kind.COPY_OF_PATIENT)
         elif own:
             kept.append(index)
     return PreprocessedCohort(

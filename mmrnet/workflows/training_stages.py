@@ -26,6 +26,7 @@ from mmrnet.model.result import Result
 from mmrnet.progress import Progress
 from mmrnet.storage import checksum, digest
 from mmrnet.tables import TRAIN, Cohort, Fit, SplitPlan, level_key, plan_splits, read_cohort
+from mmrnet.tables.cohorts.exclusions import Kind
 from mmrnet.tables.cohorts.splits import FINAL
 from mmrnet.training.precision_checks import Reference, with_precisions
 from mmrnet.training.readings import Localising, Readings
@@ -33,7 +34,7 @@ from mmrnet.workflows.auditing import audit
 from mmrnet.workflows.locating import locate
 from mmrnet.workflows.model_card import describe
 from mmrnet.workflows.outputs import Outputs, Tested, path_of, probabilities
-from mmrnet.workflows.preprocessing import SEEN, PreprocessedCohort, exclusion_of, preprocess_cohort
+from mmrnet.workflows.preprocessing import PreprocessedCohort, exclusion_of, preprocess_cohort
 from mmrnet.workflows.run_folder import WORK, finish
 
 if TYPE_CHECKING:
@@ -248,7 +249,9 @@ def report(task: Task, data: Data, fitted: Mapping[str, "Fitted"], models: Model
     reason = "The tumour finder was trained on this patient, who therefore cannot be tested."
     excluded = [*task.cohort.excluded, *usable.excluded]
     excluded += [
-        exclusion_of(one, reason, SEEN) for n, one in enumerate(usable.patients) if n not in used
+        exclusion_of(one, reason, Kind.USED_FOR_MODEL)
+        for n, one in enumerate(usable.patients)
+        if n not in used
     ]
     listed = [*(usable.patients[index] for index in used), *(case.patient for case in tested)]
     facts = describe(

@@ -20,6 +20,10 @@ class Kind(StrEnum):
     OUTSIDE_WINDOW = "outside the date window"
     OTHER_STUDY = "another study is named"
     DUPLICATE = "duplicate"
+    UNUSABLE_IMAGES = "unusable images"
+    USED_FOR_MODEL = "used to make the model"
+    COPY_OF_PATIENT = "copy of another patient"
+    ONE_MODALITY = "one modality only"
 
 
 @dataclass(frozen=True)

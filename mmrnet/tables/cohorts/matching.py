@@ -25,7 +25,7 @@ from mmrnet.tables.cohorts.identifiers import (
 from mmrnet.tables.cohorts.patients import Patients, joined
 from mmrnet.tables.messages import listed
 
-_FILE_NAME = "folder or file name"
+_HEADER_SOURCES = (PATIENT_ID, ACCESSION)
 _MAX_IDS_OF_A_PATIENT = 2
 _PLACEHOLDER = re.compile(r"anon[a-z]*|unknown|none|patient|0*", re.IGNORECASE)
 
@@ -34,16 +34,21 @@ _PLACEHOLDER = re.compile(r"anon[a-z]*|unknown|none|patient|0*", re.IGNORECASE)
 class Match:
     """A study's patient and the numbers of their rows, or else a rejection.
 
-    `by` says what matched. `is_named` is true if a row gives this study's accession number.
-    `lacks_zeros` is true if it would match a row but for leading zeros.
+    `source` is the key of `IdHits` that matched. `is_named` is true if a row gives this study's
+    accession number. `lacks_zeros` is true if it would match a row but for leading zeros.
     """
 
     patient_id: str
     rows: tuple[int, ...] = ()
-    by: str = ""
+    source: str = ""
     is_named: bool = False
     lacks_zeros: bool = False
     rejection: Rejection | None = None
+
+    @property
+    def is_by_path(self) -> bool:
+        """Whether a folder or file name matched, and not an id in the images' headers."""
+        return bool(self.source) and self.source not in _HEADER_SOURCES
 
 
 class Matcher:
@@ -179,7 +184,7 @@ class Matcher:
             and self._any_zeros.whole(study_ids.patient_id) not in hits.values()
         )
         claims = {PATIENT_ID: study_ids.patient_id, **hits} if is_stranger else hits
-        said = (f"the {_source_name(source)} says {id_!r}" for source, id_ in claims.items())
+        said = (f"the {source_name(source)} says {id_!r}" for source, id_ in claims.items())
         return " but ".join(dict.fromkeys(said)) if len(set(claims.values())) > 1 else ""
 
     def _at_site(self, study_ids: StudyIds, hits: IdHits, personal: bool) -> Match:
@@ -208,7 +213,7 @@ class Matcher:
         return Match(
             patient_id=study_ids.patient_id if by_tag else owners[0],
             rows=tuple(rows),
-            by=_source_name(source),
+            source=source,
             is_named=ACCESSION in hits,
         )
 
@@ -217,8 +222,9 @@ def _ambiguous(patient_id: str, reason: str) -> Match:
     return Match(patient_id=patient_id, rejection=Rejection(Kind.AMBIGUOUS, reason))
 
 
-def _source_name(source: str) -> str:
-    return source if source in (PATIENT_ID, ACCESSION) else _FILE_NAME
+def source_name(source: str) -> str:
+    """Return what a message calls the place where an id was found."""
+    return source if source in _HEADER_SOURCES else "folder or file name"
 
 
 def _common_patient_ids(studies: Sequence[StudyIds]) -> set[tuple[str, str]]:
@@ -238,7 +244,7 @@ def _one_person_each(
     """Refuse a row whose folder gathers images that bear several people's PatientIDs."""
     people = defaultdict(set)
     for match, study_ids in zip(matches, studies, strict=True):
-        if match.by == _FILE_NAME and (study_ids.export, study_ids.patient_id) not in common:
+        if match.is_by_path and (study_ids.export, study_ids.patient_id) not in common:
             people[match.rows].add(id_key(study_ids.patient_id))
     reason = "the images under this name bear several PatientIDs; put each patient in one folder"
     return [

@@ -21,7 +21,6 @@ MIN_HELD_OUT = 3
 """Patients of each class that are held out, over all folds."""
 CROSS_VALIDATION = "cross-validation"
 FINAL = "final"
-_AT_RANDOM = "at random, stratified by label,"
 
 
 class SplitConfig(BaseModel, frozen=True, extra="forbid"):
@@ -152,11 +151,12 @@ def plan_splits(
     names = np.array(parts, dtype=object)[everyone]
     development = everyone[names == TRAIN]
     test = {name: everyone[names == name] for name in sorted(set(parts) - {TRAIN})}
-    if not rule and not config.outer_folds:
+    is_random = not rule and not config.outer_folds
+    if is_random:
         development, test["test"] = splitter.set_test_aside(development)
-        rule = _AT_RANDOM
+        rule = "at random, stratified by label,"
     if test and barred.size:
-        if rule == _AT_RANDOM:
+        if is_random:
             development = np.concatenate([development, np.intersect1d(test["test"], barred)])
         test = {name: new for name, part in test.items() if (new := _without(part, barred)).size}
     final = Fit(folds=splitter.folds(development, "the training part"), test=test)
