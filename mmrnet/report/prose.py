@@ -8,6 +8,7 @@ from mmrnet.codes import Caution
 from mmrnet.report.cells import Number, Table, cut_off, leading_auc, p_value, percent
 from mmrnet.report.facts import RunFacts
 from mmrnet.report.tables import Metrics
+from mmrnet.stats.cut_offs import CutOffSource
 
 # Riley and others, and Collins and others, advise this many of each class for a validation.
 ENOUGH_OF_A_CLASS = 100
@@ -118,10 +119,10 @@ def cut_off_source(metrics: Metrics, facts: RunFacts) -> str:
     if facts.cut_offs_from:
         frozen = f"{fitted} {facts.cut_offs_from}, and was frozen before testing."
     sources = {
-        "given": "The cut-off was given by the user.",
-        "table": frozen,
-        "development": f"{fitted} the training cohort, and was frozen for the other cohorts.",
-        "same patients": f"{fitted} the patients on whom it is judged, which is optimistic.",
+        CutOffSource.GIVEN: "The cut-off was given by the user.",
+        CutOffSource.TABLE: frozen,
+        CutOffSource.DEVELOPMENT: f"{fitted} the training cohort, and was frozen for the other cohorts.",
+        CutOffSource.SAME_PATIENTS: f"{fitted} the patients on whom it is judged, which is optimistic.",
     }
     return sources[next(iter(metrics["cohorts"].values()))["cut_off"]["source"]]
 

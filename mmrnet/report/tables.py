@@ -16,6 +16,7 @@ from mmrnet.report.cells import (
     p_value,
     percent,
 )
+from mmrnet.stats.cut_offs import CutOffSource
 
 Metrics = Mapping[str, Any]
 
@@ -28,10 +29,10 @@ _FIGURES = {
     "f1": "F1",
 }
 _SOURCES = {
-    "given": "Given by the user",
-    "table": "Frozen beforehand",
-    "development": "Fitted on the training cohort",
-    "same patients": "Fitted on these patients",
+    CutOffSource.GIVEN: "Given by the user",
+    CutOffSource.TABLE: "Frozen beforehand",
+    CutOffSource.DEVELOPMENT: "Fitted on the training cohort",
+    CutOffSource.SAME_PATIENTS: "Fitted on these patients",
 }
 
 

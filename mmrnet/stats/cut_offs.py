@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from enum import StrEnum
 from typing import Self
 
 import numpy as np
@@ -14,6 +15,15 @@ from mmrnet.tables import level_key
 
 MIN_LEVEL_CLASS = 5
 """Patients of each class that a level needs for an AUC or a band of its own."""
+
+
+class CutOffSource(StrEnum):
+    """Where a cut-off came from. `metrics.json` stores these values."""
+
+    GIVEN = "given"
+    TABLE = "table"
+    DEVELOPMENT = "development"
+    SAME_PATIENTS = "same patients"
 
 
 class Targets(BaseModel, frozen=True, extra="forbid"):

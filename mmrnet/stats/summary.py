@@ -11,7 +11,14 @@ import pandas as pd
 from mmrnet.stats.accuracy import accuracy, calls, screening
 from mmrnet.stats.characteristics import characteristic
 from mmrnet.stats.comparisons import compare
-from mmrnet.stats.cut_offs import Band, Targets, bands_by_level, double_threshold, youden_threshold
+from mmrnet.stats.cut_offs import (
+    Band,
+    CutOffSource,
+    Targets,
+    bands_by_level,
+    double_threshold,
+    youden_threshold,
+)
 from mmrnet.stats.guarantee import CONFIDENCE, patients_needed, rule_out_cut_off
 from mmrnet.stats.proportions import Confusion, predictive_values, wilson
 from mmrnet.stats.reliability import reliability
@@ -127,25 +134,26 @@ def summarise(predictions: Predictions, analysis: Analysis | None = None) -> dic
 
 def _with_cut_offs(
     patients: pd.DataFrame, by: pd.Series | None, analysis: Analysis
-) -> tuple[pd.DataFrame, dict[str, str]]:
+) -> tuple[pd.DataFrame, dict[str, CutOffSource]]:
     """Fill in each patient's threshold and band, and say where each came from."""
     patients = patients.copy()
     scored = patients[patients["score"].notna()]
     development = scored[scored["split"] == TRAIN]
-    fitted = "development" if development["label"].nunique() == 2 else "same patients"
+    has_development = development["label"].nunique() == 2
+    fitted = CutOffSource.DEVELOPMENT if has_development else CutOffSource.SAME_PATIENTS
     sources = {
-        "threshold": "table" if scored["threshold"].notna().any() else fitted,
-        "band": "table" if scored["band_low"].notna().any() else fitted,
+        "threshold": CutOffSource.TABLE if scored["threshold"].notna().any() else fitted,
+        "band": CutOffSource.TABLE if scored["band_low"].notna().any() else fitted,
     }
     if analysis.threshold is not None:
-        sources["threshold"] = "given"
+        sources["threshold"] = CutOffSource.GIVEN
         patients["threshold"], patients["call"] = analysis.threshold, ""
     if analysis.band:
-        sources["band"] = "given"
+        sources["band"] = CutOffSource.GIVEN
         patients["band_low"], patients["band_high"] = analysis.band.low, analysis.band.high
 
     pairs = [(development, patients.index)]
-    if fitted != "development":
+    if not has_development:
         pairs = [(own, own.index) for _, own in scored.groupby("split")]
     for fit, rows in pairs:
         if fit["label"].nunique() < 2:
@@ -165,9 +173,11 @@ def _with_cut_offs(
     return patients, sources
 
 
-def _source(source: str, cohort: str) -> dict[str, Any]:
-    same = source == "same patients" or (cohort == TRAIN and source != "given")
-    return {"source": source, "optimistic": same}
+def _source(source: CutOffSource, cohort: str) -> dict[str, Any]:
+    same = source == CutOffSource.SAME_PATIENTS or (
+        cohort == TRAIN and source != CutOffSource.GIVEN
+    )
+    return {"source": source.value, "optimistic": same}
 
 
 def _rule_out(scored: pd.DataFrame, targets: Targets) -> dict[str, Any] | None:
