@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mmrnet.codes import Reason
 from mmrnet.errors import ImageError, RunError
 from mmrnet.execution import SCORING, StoppedError
 from mmrnet.inference.predictor import Predictor, Subtype
@@ -110,7 +111,9 @@ def batch(
     """
     root, out = Path(os.path.abspath(root)), Path(os.path.abspath(out))  # noqa: PTH100
     if not root.exists():
-        raise ImageError(f"{root} does not exist. Give the folder that holds the studies.")
+        raise ImageError(
+            f"{root} does not exist. Give the folder that holds the studies.", Reason.NOT_FOUND
+        )
     if out.resolve().is_relative_to(root.resolve()):
         raise RunError(f"{out} lies within {root}, which is only read. Choose another --out.")
     if root.is_dir():

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mmrnet.codes import Reason
 from mmrnet.errors import ImageError, TableError
 from mmrnet.model.cases import Listing
 from mmrnet.model.modality import CaseFinder
@@ -52,7 +53,9 @@ def exports_of(folders: Folders) -> list[Export]:
         # A link may be named after its patient, so it is not resolved.
         path = Path(os.path.abspath(Path(folder).expanduser()))  # noqa: PTH100
         if not path.exists():
-            raise ImageError(f"{folder} does not exist. Give the folder that holds the images.")
+            raise ImageError(
+                f"{folder} does not exist. Give the folder that holds the images.", Reason.NOT_FOUND
+            )
         exports.append(Export(spellings.setdefault(site_key(site), site.strip()), path))
     return list(dict.fromkeys(exports))
 

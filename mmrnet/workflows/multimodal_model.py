@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from mmrnet.codes import NO_SIGNAL_WARNING, PHANTOM_WARNING, Caution, Message
+from mmrnet.codes import NO_SIGNAL_WARNING, PHANTOM_WARNING, Caution, Message, Reason
 from mmrnet.errors import ImageError, ModelError, RunError
 from mmrnet.hardware import RuntimeName
 from mmrnet.model.decision import Decision
@@ -64,7 +64,7 @@ class MultimodalModel:
         results: dict[str, Result] = {}
         for path in map(Path, paths):
             if not path.exists():
-                raise ImageError(f"{path} does not exist.")
+                raise ImageError(f"{path} does not exist.", Reason.NOT_FOUND)
             kind = modality_of([path])
             name = next((n for n, one in self.members.items() if one.modality is kind), None)
             found = self.members[name].predict(path, out=out) if name else []
@@ -76,7 +76,10 @@ class MultimodalModel:
             results[name] = found[0]
         ids = {id_key(one.identifiers.get("patient_id", "")) for one in results.values()} - {""}
         if len(ids) > 1:
-            raise ImageError("The images bear different patient ids. Give one patient's.")
+            raise ImageError(
+                "The images have different patient ids. Give the images of one patient.",
+                Reason.AMBIGUOUS,
+            )
         result = self.combined([results[name] for name in self.members if name in results])
         if out:
             result.save(Path(out))
