@@ -90,7 +90,8 @@ def main() -> None:
 def run_script(function: Callable[..., None], help_text: str | None) -> None:
     """Run a function as a script, whose options and errors behave as the commands' do."""
     script = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    script.command(cls=StrictCommand, help=help_text)(function)
+    settings = {"obj": typer.main.get_command(app)}
+    script.command(cls=StrictCommand, help=help_text, context_settings=settings)(function)
     _run(script)
 
 

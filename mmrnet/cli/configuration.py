@@ -51,10 +51,9 @@ def _key(parameter: Any) -> str:
     return parameter.opts[0].removeprefix("--")
 
 
-def _known_keys() -> set[str]:
-    from mmrnet.cli import app
-
-    group: Any = typer.main.get_command(app)
+def _known_keys(context: typer.Context) -> set[str]:
+    # A script belongs to no group, so `run_script` puts mmrnet's commands in its context.
+    group: Any = context.obj or context.find_root().command
     shared = {_key(one) for name in _COMMANDS for one in group.commands[name].params}
     return {*_PULL_OPTIONS, *shared} - {"config"}
 
@@ -70,7 +69,7 @@ def _set_defaults(context: typer.Context, path: Path | None) -> None:
         return prefix + str(path.absolute().parent / Path(text.removeprefix(prefix)).expanduser())
 
     with usage_errors():
-        values = _read(path, _known_keys())
+        values = _read(path, _known_keys(context))
     types = get_type_hints(context.command.callback)
     parameters: dict[str, Any] = {_key(one): one for one in context.command.params}
     context.default_map = {}
