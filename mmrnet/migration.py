@@ -1,6 +1,7 @@
-"""Gives codes to the warnings that format 1 stored as sentences only."""
+"""Brings what format 1 stored up to date: warnings without codes, and an unfinished run."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from mmrnet.codes import Caution
@@ -24,3 +25,9 @@ def with_warning_codes(stored: Mapping[str, Any]) -> dict[str, Any]:
     warnings = stored.get("warnings", ())
     codes = [code.value for code, text in _FORMAT_1_WARNINGS.items() if text in warnings]
     return {"warning_codes": codes, **stored}
+
+
+def rename_moment_files(work: Path) -> None:
+    """Give the feature moments of an unfinished run the ending that they have now."""
+    for file in list(work.glob("*/*.looks")):
+        file.replace(file.with_suffix(".moments"))

@@ -41,7 +41,7 @@ class Job:
 
     def moments(self, offset: int) -> np.ndarray:
         """Read one patient's moments. A whole cohort's would take gigabytes."""
-        with self.file("looks").open("rb") as file:
+        with self.file("moments").open("rb") as file:
             file.seek(offset)
             return np.load(file)
 
@@ -68,7 +68,7 @@ def run_job(networks: Networks, on_progress: Callable[[], None] | None, job: Job
             if on_progress:
                 on_progress()
 
-    with atomic_write(job.file("looks")) as draft, draft.open("wb") as stream:
+    with atomic_write(job.file("moments")) as draft, draft.open("wb") as stream:
 
         def keep(moments: np.ndarray) -> None:
             offsets.append(stream.tell())

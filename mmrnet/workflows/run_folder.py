@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mmrnet.errors import RunError
-from mmrnet.migration import with_warning_codes
+from mmrnet.migration import rename_moment_files, with_warning_codes
 from mmrnet.storage import write_json
 
 FORMAT_VERSION = 2
@@ -73,6 +73,7 @@ def claim(folder: Path, key: str, outputs: Sequence[str], *, overwrite: bool) ->
     """
     work = folder / WORK
     if read_record(work / _STARTED).get("key") == key:
+        rename_moment_files(work)
         return False
     present = [name for name in (RECORD, *outputs, WORK) if (folder / name).exists()]
     for name in _MARKS.keys() & present:
