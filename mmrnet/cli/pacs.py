@@ -115,7 +115,8 @@ def serve(
     model: ModelFolder = None,
     port: Annotated[int, Option(min=0, max=65535, help="The port to listen on.")] = defaults.PORT,
     host: Annotated[
-        str, Option(help="The address to listen on. All but loopback need --allow.")
+        str,
+        Option(help="The address to listen on. If other machines can reach it, also give --allow."),
     ] = defaults.HOST,
     ae_title: AeTitle = defaults.AE_TITLE,
     allow: Annotated[

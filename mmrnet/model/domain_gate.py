@@ -48,14 +48,17 @@ class Gate(BaseModel, frozen=True, extra="forbid"):
         """Say how a patient's cases depart from the model's, or return None."""
         faults = [
             f"{measures[name].name} is {own[name]:.0f}{measures[name].unit}, "
-            f"against {low:.0f} to {high:.0f}"
+            f"outside the allowed range of {low:.0f} to {high:.0f}"
             for own in cases
             for name, (low, high) in self.ranges.items()
             if name in own and not low <= own[name] <= high
         ]
         distance = _distance(moments, self.centre, self.spread)
         if distance > self.limit:
-            faults.append(f"its features lie {distance / self.limit:.2f} times as far as allowed")
+            faults.append(
+                "the network's features differ from the usual ones by "
+                f"{distance / self.limit:.2f} times the allowed amount"
+            )
         text = f"Unlike the model's training images: {'; '.join(faults)}."
         return Message(Reason.OUT_OF_DOMAIN, text) if faults else None
 

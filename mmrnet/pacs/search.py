@@ -107,9 +107,9 @@ def studies_between(archive: Archive, first: datetime.date, last: datetime.date)
             len(reply.rows) == longest and _is_at_limit(archive, window, reply, found)
         ):
             raise PeerError(
-                f"{archive.peer} cuts its list of studies short at {len(reply.rows)}, however "
-                f"narrow the query, so studies of {window.first} may be missing. Raise its limit, "
-                "or pull by accession number."
+                f"{archive.peer} cuts its list of studies short at {len(reply.rows)} results. "
+                f"Narrower queries did not help, so some studies of {window.first} may be missing. "
+                "Raise the PACS's limit on query results, or pull by accession number."
             )
     span = f"{first:%Y%m%d}", f"{last:%Y%m%d}"
     return {key: row for key, row in found.items() if span[0] <= row["StudyDate"] <= span[1]}

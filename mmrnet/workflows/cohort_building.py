@@ -381,7 +381,7 @@ def _how_grouped(
     for match in matches:
         ids[match.patient_id].update(matcher.patients[row] for row in match.rows)
     notes += [
-        f"The images of {listed(sorted(own))} bear one PatientID, and count as one patient."
+        f"The images of {listed(sorted(own))} have one PatientID, and count as one patient."
         for own in ids.values()
         if len(own) > 1 and people.columns
     ]

@@ -88,7 +88,7 @@ def _mixed_passes(series: Series) -> str | None:
     unnamed = replace(series, phase_is_named=False)
     if match_at_seam(with_stack(unnamed, frames[:at]), with_stack(unnamed, frames[at:])):
         return None
-    return f"it passes into another phase where {absent} images are missing"
+    return f"{absent} images are missing, and the images after them are of another phase"
 
 
 def _common_value(series: Series, name: str) -> float:

@@ -147,8 +147,8 @@ def _late_start(end: _End, others: Sequence[Series]) -> str | None:
         room_mm = end.overhang_mm(_heights(other)) if len(_heights(other)) else 0
         if room_mm > _SAME_END_MM and absent_mm <= room_mm + _SAME_END_MM:
             return (
-                f"the {end.absent} images before its first are missing, and series {other.id} "
-                "shows the stretch where they belong"
+                f"its first {end.absent} images are missing, and series {other.id} covers the "
+                "part of the body that they would show"
             )
     return None
 
@@ -162,7 +162,8 @@ def _short_of_other_part(end: _End, opposite: _End, others: Sequence[Series]) ->
             gap_mm = end.overhang_mm(other.z_positions) - np.ptp(other.z_positions)
             if max(_SAME_END_MM, 3 * (series.step_mm or 0)) < gap_mm < _UPPER_ABDOMEN_MM:
                 return (
-                    f"{gap_mm:.0f} mm are missing between it and series {other.id}, its other part"
+                    f"{gap_mm:.0f} mm are missing between it and series {other.id}, "
+                    "which is another part of the same scan"
                 )
     return None
 

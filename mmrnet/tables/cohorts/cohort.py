@@ -185,8 +185,8 @@ def read_cohort(
     if repeated := sum(count > 1 for count in Counter(one.id for one in patients).values()):
         if not holds_places(column["site"].tolist()):
             raise TableError(
-                f"{path.name}: 'site' seems to hold organs, which would make two patients of one. "
-                "Keep 'site' for hospitals, and rename this column to 'location'."
+                f"{path.name}: 'site' seems to hold organs, but mmrnet reads it as the hospital. "
+                "One id at two sites would count as two patients. Rename the column to 'location'."
             )
         notes += (f"{repeated} id(s) occur at several sites and count as separate patients.",)
     return Cohort(

@@ -138,7 +138,7 @@ def no_match(
         where = f"{source_of(table)}, column {header!r}"
         if found.shared and not found.matched_ids:
             return TableError(
-                f"{where}: all the images bear the id {listed(one[2] for one in found.shared)}, as "
+                f"{where}: all the images have the id {listed(one[2] for one in found.shared)}, as "
                 "after anonymisation. Name each patient's folder after their id."
             )
         if loose.matched_ids > found.matched_ids:
@@ -153,11 +153,12 @@ def no_match(
                 "Name the column that identifies the images with --id COLUMN."
             )
     first = studies[0]
-    bears = filter(None, (first.patient_id, first.accession, *first.names[1:]))
+    examples = filter(None, (first.patient_id, first.accession, *first.names[1:]))
     return TableError(
-        f"No id in {source_of(table)} matches the images, one of which bears {listed(bears)}. "
-        "Add a column of PatientIDs, accession numbers, or folder or file names, or give --id "
-        f"one of {listed(table.columns, limit=20)}."
+        f"No id in {source_of(table)} matches the images. For example, one study could be "
+        f"matched by {listed(examples)}. Add a column of PatientIDs, accession numbers, or folder "
+        "or file names. If the table has such a column, name it with --id. Its columns are "
+        f"{listed(table.columns, limit=20)}."
     )
 
 

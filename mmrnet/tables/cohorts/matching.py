@@ -170,7 +170,7 @@ class Matcher:
         near = [id_ for source, id_ in loose.items() if source not in exact and not shared]
         reason = f"no id in column {self._header!r} matches"
         if shared:
-            reason = "many patients' images bear this PatientID, and no folder names a row"
+            reason = "many patients' images have this PatientID, and no folder name matches a row"
         elif near:
             reason = f"the table has {near[0]!r}, which differs in its zeros. {ZEROS_REMEDY}"
         rejection = Rejection(Kind.AMBIGUOUS if shared else Kind.NO_ROW, reason)
@@ -246,7 +246,7 @@ def _one_person_each(
     for match, study_ids in zip(matches, studies, strict=True):
         if match.is_by_path and (study_ids.export, study_ids.patient_id) not in common:
             people[match.rows].add(id_key(study_ids.patient_id))
-    reason = "the images under this name bear several PatientIDs; put each patient in one folder"
+    reason = "the images under this name have several PatientIDs; put each patient in one folder"
     return [
         _ambiguous(match.patient_id, reason) if len(people[match.rows]) > 1 else match
         for match in matches

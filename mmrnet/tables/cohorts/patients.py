@@ -52,6 +52,7 @@ _MEASURE = re.compile(
 )
 _MAX_YEARS_BETWEEN_IMAGES = 10
 _MIN_PATIENTS = 6
+_WHY_IT_MATTERS = "A patient's images must not be used for both training and testing."
 """Fewer different values than this, if they do not look like ids, are a category."""
 
 
@@ -223,8 +224,8 @@ def refuse_unclear_patients(
         (*_, header), shared = max(suspects.items())
         raise TableError(
             f"{source_of(table)}: {listed(shared, limit=3)} share a value in the column "
-            f"{header!r}, and may be one patient, whom a split must not part. If that column "
-            f"names the patient, give --patient {header!r}. {other_answer}"
+            f"{header!r}, and may be one patient. {_WHY_IT_MATTERS} If that column "
+            f"identifies the patient, give --patient {header!r}. {other_answer}"
         )
     pieces = ids.map(lambda text: re.findall(r"\d+|[^\W\d_]+", text))
     signs = [("lie in one folder", pd.Series(folders, table.index, dtype=str).fillna(""), True)]
@@ -237,8 +238,9 @@ def refuse_unclear_patients(
         is_code = is_likely and all(text[-1].isdigit() for text in set(cells) - {""})
         if shared := _may_group(cells, ids, labels, is_code=is_code, is_likely=is_likely):
             raise TableError(
-                f"{source_of(table)}: {listed(shared, limit=3)} {sign}, and may be one patient, "
-                f"whom a split must not part. If so, add a column 'patient_id'. {other_answer}"
+                f"{source_of(table)}: {listed(shared, limit=3)} {sign}, and may be one patient. "
+                f"{_WHY_IT_MATTERS} If they are one patient, add a column 'patient_id'. "
+                f"{other_answer}"
             )
 
 
