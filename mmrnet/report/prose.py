@@ -121,8 +121,12 @@ def cut_off_source(metrics: Metrics, facts: RunFacts) -> str:
     sources = {
         CutOffSource.GIVEN: "The cut-off was given by the user.",
         CutOffSource.TABLE: frozen,
-        CutOffSource.DEVELOPMENT: f"{fitted} the training cohort, and was frozen for the other cohorts.",
-        CutOffSource.SAME_PATIENTS: f"{fitted} the patients on whom it is judged, which is optimistic.",
+        CutOffSource.DEVELOPMENT: (
+            f"{fitted} the training cohort, and was frozen for the other cohorts."
+        ),
+        CutOffSource.SAME_PATIENTS: (
+            f"{fitted} the patients on whom it is judged, which is optimistic."
+        ),
     }
     return sources[next(iter(metrics["cohorts"].values()))["cut_off"]["source"]]
 
@@ -132,7 +136,7 @@ def band_source(metrics: Metrics, facts: RunFacts) -> str:
     source = next(iter(metrics["cohorts"].values()))["double_threshold"]["source"]
     targets = metrics["targets"]
     sentence = "Patients between the two cut-offs would go on to a molecular test."
-    if source == "given" or (source == "table" and not facts.cut_offs_from):
+    if source == CutOffSource.GIVEN or (source == CutOffSource.TABLE and not facts.cut_offs_from):
         return sentence
     each = f", for each level of {targets['by']}" if targets["by"] else ""
     return (

@@ -40,16 +40,11 @@ def audit(
         findings.append(clinical_audit(labels, columns, scores))
 
     counts = Counter(one.kind for one in usable.excluded)
-    copies = f"{counts[Kind.COPY_OF_PATIENT]} patient(s) have the same images as another, and were left out."
+    copies, seen = counts[Kind.COPY_OF_PATIENT], counts[Kind.USED_FOR_MODEL]
+    some = f"{copies} patient(s) have the same images as another, and were left out."
     none = "No two patients have the same images."
-    findings.append(
-        finding(
-            "duplicates",
-            Kind.COPY_OF_PATIENT in counts,
-            copies if Kind.COPY_OF_PATIENT in counts else none,
-        )
-    )
-    if Kind.USED_FOR_MODEL in counts:
-        message = f"The model was made with the images of {counts[Kind.USED_FOR_MODEL]} patient(s), who were left out."
+    findings.append(finding("duplicates", copies > 0, some if copies else none))
+    if seen:
+        message = f"The model was made with the images of {seen} patient(s), who were left out."
         findings.append(finding("overlap with training", True, message))
     return findings

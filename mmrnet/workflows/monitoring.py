@@ -21,6 +21,7 @@ from mmrnet.pacs.ledger.studies import Ledger
 from mmrnet.report.facts import model_warnings
 from mmrnet.report.monitoring import render_monitoring
 from mmrnet.stats import Analysis, summarise
+from mmrnet.stats.cut_offs import CutOffSource
 from mmrnet.stats.drift import ACQUISITION, drift
 from mmrnet.storage import digest
 from mmrnet.tables import Classes, Predictions, map_labels
@@ -214,6 +215,6 @@ def _patients(results: pd.DataFrame, baseline: Baseline, pathology: Pathology) -
 def _accuracy(patients: Predictions, codes: Sequence[str]) -> dict[str, Any]:
     metrics = summarise(patients, Analysis(cut_offs=Caution.NO_SIGNAL not in codes))
     band = metrics["cohorts"][_COHORT]["double_threshold"]
-    if band["source"] != "table":  # It was fitted just now, and never made a call.
+    if band["source"] != CutOffSource.TABLE:  # It was fitted just now, and never made a call.
         metrics["cohorts"][_COHORT]["double_threshold"] = {"bands": []}
     return metrics | model_warnings(codes) | {"notes": list(patients.notes)}

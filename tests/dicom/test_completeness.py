@@ -86,14 +86,17 @@ PARTS = {
     ),
     "a reformat": (lambda: scan(3, 0, -390)[:30] + coronal(5, 0, -390), "series 5 .* 100 mm"),
     "the scout": (lambda: scout(0, -290) + scan(3, 0, -290)[:12], "scout"),
-    "a late start": (lambda: scout(80, -500) + scan(3, 0, -390)[10:], "10 images before"),
+    "a late start": (
+        lambda: scout(80, -500) + scan(3, 0, -390)[10:],
+        "first 10 images are missing",
+    ),
     "a late start after a pass": (
         lambda: (
             scout(80, -500)
             + scan(2, -200, -390, phase="unenhanced", SeriesDescription="Plain")
             + scan(3, 0, -390, first=21)[10:]
         ),
-        "10 images before",
+        "first 10 images are missing",
     ),
     "a stub beside another phase": (
         lambda: scan(2, 0, -390, phase="delayed", SeriesDescription="Delayed") + scan(3, 0, 0),
@@ -120,7 +123,7 @@ PARTS = {
     ),
     "the end of a second pass": (
         lambda: one_series(scan(3, 0, -190, phase="arterial"), scan(3, 0, -390, first=21)[20:]),
-        "another phase where 20 images",
+        "20 images are missing, and the images after them are of another phase",
     ),
     "a gap": (lambda: (slices := scan(3, 0, -390))[:10] + slices[20:], "gap of 110"),
     "an end in the liver": (lambda: through_liver(scan(3, 0, -110, lungs=[0])), "within the liver"),

@@ -7,6 +7,7 @@ import typer
 from mmrnet.cli import app
 
 PIPELINES = Path(__file__).parents[2] / "pipelines"
+GROUP = typer.main.get_command(app)
 SITE = """
 model: models/current
 spool: /var/lib/node
@@ -24,7 +25,7 @@ days: 7
 
 
 def options_of(name, *line):
-    return typer.main.get_command(app).commands[name].make_context(name, [*map(str, line)]).params
+    return GROUP.commands[name].make_context(name, [*map(str, line)], typer.Context(GROUP)).params
 
 
 SCRIPT = runpy.run_path(str(PIPELINES / "pacs_batch.py"))
@@ -37,7 +38,7 @@ def script_command():
 
 
 def script_context(*line):
-    return script_command().make_context("pacs_batch", [*map(str, line)])
+    return script_command().make_context("pacs_batch", [*map(str, line)], obj=GROUP)
 
 
 @pytest.fixture
