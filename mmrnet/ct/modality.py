@@ -18,6 +18,29 @@ def _preprocessor(recipe: CtRecipe, model: Path | None) -> CtPreprocessor:
     return kind(recipe, model)
 
 
+def _remedy(recipe: CtRecipe) -> str:
+    if recipe.ct.focus == "tumour" or recipe.ct.roi:
+        return ""
+    return (
+        "This model reads the whole body, of which a tumour is a very small part, so more patients "
+        "alone may not help. Mark the tumours with masks or points (the column 'mask' or 'point'), "
+        "and train with --recipe ct-tumour, which learns to find the tumour and reads it closely."
+    )
+
+
+def _card(recipe: CtRecipe) -> dict[str, str]:
+    tumour = recipe.ct.tumour
+    if recipe.ct.focus != "tumour" or not tumour.locate:
+        return {}
+    return {
+        "Locator": f"Each of the locator's two networks was trained for {tumour.locator_steps:,} "
+        f"steps, for tumours of about {tumour.diameter_mm:g} mm, and a new patient gets the mean "
+        "of their logits. Unaided, it reports a region whose smoothed probability reaches "
+        f"{tumour.threshold:g}, a threshold that was fixed before testing. With no such region, "
+        "or several, there is no score."
+    }
+
+
 def _write_demo(folder: Path, progress: Progress) -> None:
     from mmrnet.ct.phantom_cohort import write_phantom_cohort
 
@@ -39,6 +62,8 @@ CT = Modality(
         "scan_length_mm": AcquisitionFact("scan length"),
         "slices": AcquisitionFact("number of slices", is_summed=True),
     },
+    remedy=_remedy,
+    card=_card,
     recognises=lambda path: path.name.lower().endswith((".nii", ".nii.gz", ".nrrd", ".mha")),
     finder=CtFinder,
     preprocessor=_preprocessor,

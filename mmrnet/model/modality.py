@@ -122,6 +122,10 @@ class Modality:
         What the audit and the model card say of a case's `facts`, by their names.
     exclusion_kinds
         By reason code, how `mmrnet cohort` counts a case that it leaves out, if not as unreadable.
+    remedy
+        Given a recipe, says what to try if its model does no better than chance, or nothing.
+    card
+        Given a model's recipe, returns further rows of its card, which are also in the methods.
     recognises
         Tells at a glance whether a file or folder is plainly of this kind.
     finder, preprocessor
@@ -137,6 +141,8 @@ class Modality:
     demo_recipe: str
     acquisition_facts: Mapping[str, AcquisitionFact]
     exclusion_kinds: Mapping[str, str] = field(default_factory=dict)
+    remedy: Callable[[Any], str] = lambda recipe: ""
+    card: Callable[[Any], Mapping[str, str]] = lambda recipe: {}
     recognises: Callable[[Path], bool]
     finder: Callable[[Any], CaseFinder]
     preprocessor: Callable[[Any, Path | None], Preprocessor]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -51,7 +52,7 @@ def discrimination(predictions: Predictions, metrics: Metrics) -> Figure | None:
     for name, cohort, labels, scores in cohorts:
         name = shortened(name)
         colour = _draw_roc(roc, labels, scores, f"{name}: AUC {leading_auc(cohort['auc'])}")
-        if cohort["thresholds"]:
+        if None not in (cohort["specificity"]["value"], cohort["sensitivity"]["value"]):
             point = 1 - cohort["specificity"]["value"], cohort["sensitivity"]["value"]
             roc.plot(*point, "o", color=colour)
         _, tp, fp = roc_counts(labels, scores)
@@ -66,11 +67,14 @@ def discrimination(predictions: Predictions, metrics: Metrics) -> Figure | None:
     return figure
 
 
-def compared_curves(predictions: Predictions, metrics: Metrics, kind: str) -> Figure | None:
-    """Draw, for each cohort, the ROC curves of the `views` or of the table's scores."""
-    scores = predictions.with_views() if kind == "views" else predictions.scores
+def compared_curves(
+    predictions: Predictions, scores: pd.DataFrame, metrics: Metrics, kind: str
+) -> Figure | None:
+    """Draw, for each cohort, the ROC curves of the scores that its figures compare as `kind`."""
     cohorts = {
-        name: one[kind] for name, one in metrics["cohorts"].items() if one[kind] and not one["note"]
+        name: one[kind]
+        for name, one in metrics["cohorts"].items()
+        if one.get(kind) and not one["note"]
     }
     if scores.shape[1] < 2 or not cohorts:
         return None
@@ -82,7 +86,7 @@ def compared_curves(predictions: Predictions, metrics: Metrics, kind: str) -> Fi
             if figures["auc"]["value"] is None:
                 axes.plot([], [])  # Each score keeps its colour in every panel.
                 continue
-            label = f"{shortened(score)}: AUC {Number(figures['auc']['value'])}"
+            label = f"{shortened(score, 36)}: AUC {Number(figures['auc']['value'])}"
             _draw_roc(axes, own["label"][values.index].to_numpy(), values.to_numpy(), label)
         _frame_roc(axes)
         axes.set_title(shortened(cohort_name(name, metrics)))

@@ -12,6 +12,7 @@ from mmrnet.report.canvas import COLOURS, GREY, GUIDE, WIDTH_IN, legend_below, p
 from mmrnet.report.cells import UNDEFINED, leading_auc, p_value
 from mmrnet.report.facts import RunFacts
 from mmrnet.report.tables import Metrics, class_names, cohort_name, why_no_auc
+from mmrnet.tables import TRAIN
 
 ROW_IN = 0.19
 FOREST_ROWS = 42  # What fits on a printed page.
@@ -56,6 +57,8 @@ def flow(metrics: Metrics) -> Figure:
         lines += [f"{count:,} {shortened(side, 14)}" for count, side in sides]
         if failed := metrics["cohorts"].get(name, {}).get("refused"):
             lines.append(f"({failed:,} with no score)")
+        elif name == TRAIN and (unread := metrics.get("development_without_reading")):
+            lines.append(f"({unread:,} not located)")
         line([middle, x, x], [y, y, y + 0.3])
         box(x, y + 0.3, lines)
     return figure

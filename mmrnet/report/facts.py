@@ -31,6 +31,14 @@ class RunFacts(BaseModel, frozen=True, extra="forbid"):
         How many patients never reached the table, by reason.
     audit
         Findings, each with its `check`, whether it is `flagged`, and a `message`.
+    view_groups
+        The views of each part of the model that is compared with the whole.
+    odds_ratios
+        Those of the clinical facts in the development patients, as `metrics.json` holds them.
+    development_without_reading
+        How many development patients could not be used, because no single tumour was found.
+    remedy
+        What to try, beside more patients, if the model does no better than chance.
     """
 
     classes: Classes | None = None
@@ -44,6 +52,10 @@ class RunFacts(BaseModel, frozen=True, extra="forbid"):
     losses: dict[str, list[list[dict[str, float]]]] = {}
     excluded: dict[str, int] = {}
     audit: tuple[dict[str, Any], ...] = ()
+    view_groups: dict[str, tuple[str, ...]] = {}
+    odds_ratios: dict[str, Any] = {}
+    development_without_reading: int = 0
+    remedy: str = ""
 
 
 def model_warnings(codes: Collection[str]) -> dict[str, Any]:

@@ -57,9 +57,32 @@ def title(metrics: Metrics) -> str:
     return f"Predicting {': '.join(subject)}" if subject else "Accuracy of the predictions"
 
 
-def summary(metrics: Metrics) -> list[str]:
-    """Return a plain paragraph for each cohort."""
-    return [" ".join(_cohort(name, one, metrics)) for name, one in metrics["cohorts"].items()]
+def summary(metrics: Metrics, facts: RunFacts) -> list[str]:
+    """Return a plain paragraph for each cohort, and then any that is about the whole run."""
+    cohorts = metrics["cohorts"]
+    paragraphs = [" ".join(_cohort(name, one, metrics)) for name, one in cohorts.items()]
+    if unread := facts.development_without_reading:
+        paragraphs.append(
+            f"No single tumour was found in {unread:,} development patient(s), so the classifier "
+            "could not learn from them. A mask or point would let it."
+        )
+    areas = [leading_auc(one["auc"]) for one in cohorts.values() if not one["note"]]
+    is_chance = any((one.low or 0) <= 0.5 <= (one.high or 0) for one in areas)
+    if facts.remedy and (is_chance or Caution.NO_SIGNAL in metrics["warning_codes"]):
+        paragraphs.append(facts.remedy)
+    return paragraphs
+
+
+def _unaided(locator: Metrics) -> Iterator[str]:
+    lost = locator["none_found"]["count"] + locator["several_found"]["count"]
+    yield f"Unaided, the locator finds no tumour or several in {lost:,} of {locator['n']:,}."
+    if (hits := locator["hit_rate"])["n"]:
+        yield f"It hits {hits['count']:,} of the {hits['n']:,} marked tumours."
+    if (auc := leading_auc(locator["auc_with_median"])).value is not None:
+        counted = ", with refusals counted at the median probability" * bool(locator["no_score"])
+        yield f"The unaided AUC is {auc}{counted}."
+    if locator["no_call"]:
+        yield f"Unaided, {locator['no_call']:,} get no call."
 
 
 def _cohort(name: str, cohort: Metrics, metrics: Metrics) -> Iterator[str]:
@@ -87,6 +110,12 @@ def _cohort(name: str, cohort: Metrics, metrics: Metrics) -> Iterator[str]:
             yield "That cannot be told from chance."
         elif auc.value == 1 and Caution.PHANTOM_MODEL not in metrics["warning_codes"]:
             yield "The classes are perfectly separated, which is rare in patients: look for a leak."
+    yield from _calls(cohort, metrics)
+    if "locator" in cohort:
+        yield from _unaided(cohort["locator"])
+
+
+def _calls(cohort: Metrics, metrics: Metrics) -> Iterator[str]:
     figures = [
         f"{figure} is {percent(cohort[figure])}"
         for figure in ("sensitivity", "specificity")
@@ -100,6 +129,13 @@ def _cohort(name: str, cohort: Metrics, metrics: Metrics) -> Iterator[str]:
         yield f"At {which} {cut_off(cohort['thresholds'])}, {' and '.join(figures)}."
         if cohort["cut_off"]["optimistic"]:
             yield "That cut-off was fitted on these same patients, which is optimistic."
+        if uncalled := cohort.get("without_signal"):
+            yield f"Those two figures leave out {uncalled:,} patient(s), who have no cut-off."
+    if "without_signal" in cohort:
+        yield (
+            f"For {cohort['without_signal']:,} patient(s), the model has shown no signal with "
+            "their kind of mark and their views."
+        )
     if undecided := sum(counts["indeterminate"] for counts in cohort["calls"].values()):
         yield f"The model makes no call for {undecided:,}." if figures else "There is no cut-off."
     if inside := cohort["in_domain"]:
@@ -194,6 +230,15 @@ def statistical_methods(metrics: Metrics, facts: RunFacts) -> str:
         )
     if any(one["delong"] for one in compared):
         sentences.append("Scores were compared by DeLong's paired test, with Holm's correction.")
+    if any("models" in one or "situations" in one for one in cohorts):
+        sentences.append(
+            "Parts of the model, and its answers with a mark or views withheld, were compared with "
+            "its full answer in the same patients by DeLong's paired test."
+        )
+    if any("locator" in one for one in cohorts):
+        sentences.append("The mean Dice coefficient has Student's interval.")
+    if "odds_ratios" in metrics:
+        sentences.append("Odds ratios have Wald's intervals and tests.")
     if any(one["folds"] and one["folds"]["lsd"] for one in compared):
         sentences.append("AUCs over folds were compared by Fisher's least significant difference.")
     if any(one["columns"] for one in metrics["characteristics"].values()):

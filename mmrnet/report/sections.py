@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from matplotlib.figure import Figure
 
-from mmrnet.report import curves, diagrams, prose, tables
+from mmrnet.report import curves, diagrams, parts, prose, tables
 from mmrnet.report.cells import Table
 from mmrnet.report.facts import RunFacts
 from mmrnet.report.tables import Metrics
+from mmrnet.stats.comparisons import grouped_scores
 from mmrnet.tables import Predictions
 
 
@@ -31,6 +32,7 @@ def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dic
     """Return the parts under each heading. Empty ones are left out of the report."""
     double = tables.double_threshold(metrics)
     card = [list(row) for row in facts.card.items()]
+    grouped = grouped_scores(predictions, facts.view_groups)
     return {
         "Accuracy": [
             roc_picture(predictions, metrics),
@@ -46,6 +48,16 @@ def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dic
             ),
             tables.prevalence(metrics),
         ],
+        "Parts of the model": [
+            parts.models(metrics),
+            Picture(
+                "models",
+                "ROC curves of each part of the model, and of the combined model.",
+                curves.compared_curves(predictions, grouped, metrics, "models"),
+            ),
+            parts.odds_ratios(metrics),
+        ],
+        "With less to go on": [parts.locator(metrics), *parts.situations(metrics)],
         "Double threshold": [prose.band_source(metrics, facts), double, *prose.guarantees(metrics)]
         if double
         else [],
@@ -94,6 +106,8 @@ def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dic
 
 def roc_picture(predictions: Predictions, metrics: Metrics) -> Picture:
     caption = "ROC and precision-recall curves. A dot marks any cut-off, a dotted line chance."
+    if any(len(one["thresholds"]) > 1 for one in metrics["cohorts"].values()):
+        caption += " Where patients have different cut-offs, the dot may lie off the curve."
     return Picture("roc", caption, curves.discrimination(predictions, metrics))
 
 
@@ -103,7 +117,8 @@ def _comparisons(predictions: Predictions, metrics: Metrics) -> Iterator[Part]:
         "comparison": "each score",
     }
     for kind, what in subjects.items():
-        figure = curves.compared_curves(predictions, metrics, kind)
+        scores = predictions.with_views() if kind == "views" else predictions.scores
+        figure = curves.compared_curves(predictions, scores, metrics, kind)
         yield Picture(kind, f"ROC curves of {what}.", figure)
         yield from tables.side_by_side(metrics, kind)
     yield Picture("matrix", "The AUC of each model in each test cohort.", diagrams.matrix(metrics))

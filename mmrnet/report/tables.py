@@ -47,7 +47,7 @@ def _cohorts(metrics: Metrics) -> Iterator[tuple[str, Metrics]]:
 
 def cohorts_with(key: str, metrics: Metrics) -> dict[str, Metrics]:
     """Return one part of each cohort's figures, for the cohorts that have it."""
-    return {name: cohort[key] for name, cohort in _cohorts(metrics) if cohort[key]}
+    return {name: cohort[key] for name, cohort in _cohorts(metrics) if cohort.get(key)}
 
 
 def class_names(metrics: Metrics) -> tuple[str, str]:
@@ -59,7 +59,7 @@ def _source(rule: Metrics) -> str:
     return _SOURCES[rule["source"]] + ": optimistic" * rule["optimistic"]
 
 
-def _by_column(
+def by_column(
     name: str, caption: str, columns: Mapping[str, Mapping[str, Cell]], note: str
 ) -> Table:
     """Make a table with a column for each cohort, which suits many figures of few cohorts."""
@@ -93,7 +93,9 @@ def accuracy(metrics: Metrics) -> Table:
         if cohorts_with("thresholds", metrics)
         else "There is no cut-off, so there are no figures that depend on one."
     )
-    return _by_column("Accuracy", "Accuracy, with 95% intervals", columns, note)
+    if cohorts_with("without_signal", metrics):
+        note = note.replace("every scored patient", "every scored patient who has a cut-off")
+    return by_column("Accuracy", "Accuracy, with 95% intervals", columns, note)
 
 
 def in_domain(metrics: Metrics) -> Table:
@@ -129,6 +131,8 @@ def calls(metrics: Metrics) -> Table:
     called = [f"Called {classes[side]}" for side in ("positive", "negative")]
     headers = ["Cohort", "Reference", *called, "Indeterminate", "Failed"]
     note = "A failed case has no score, for instance because its images could not be read."
+    if cohorts_with("locator", metrics):
+        note += " So has one without a mark, in which the locator found no tumour or several."
     return Table("Calls", "Calls against the reference standard", headers, rows, note)
 
 
@@ -228,7 +232,7 @@ def side_by_side(metrics: Metrics, kind: str) -> Iterator[Table]:
             for name, one in compared.items()
         }
         what = "each view and of their fusion" if kind == "views" else "each score in each cohort"
-        yield _by_column(title, f"AUC of {what}", columns, "")
+        yield by_column(title, f"AUC of {what}", columns, "")
 
     def pair(name: str, test: Metrics) -> list[Cell]:
         return [name, f"{test['first']} − {test['second']}", estimate(test), p_value(test["p"])]
@@ -313,4 +317,6 @@ def flow(metrics: Metrics) -> Table:
         *([f"Excluded: {reason}", count] for reason, count in metrics["exclusions"].items()),
         *([f"Cohort {name}", sum(one["n"])] for name, one in metrics["characteristics"].items()),
     ]
+    if unread := metrics.get("development_without_reading"):
+        rows.append(["Development patients in whom no single tumour was found", unread])
     return Table("Flow", "Flow of patients", ["Group", "Patients"], rows)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import pandas as pd
 
 from mmrnet.codes import Caution
 from mmrnet.errors import RunError
@@ -29,27 +30,36 @@ REPORT_FILES = ("metrics.json", "report.html", "tables.xlsx")
 
 @house_style()
 def render(
-    predictions: Predictions, folder: Path, *, analysis: Analysis, facts: RunFacts, overwrite: bool
+    predictions: Predictions,
+    folder: Path,
+    *,
+    analysis: Analysis,
+    facts: RunFacts,
+    overwrite: bool,
+    cells: pd.DataFrame | None = None,
 ) -> None:
     """Write `report.html`, `metrics.json`, `tables.xlsx` and `figures/`.
 
     None of them holds a patient's id. An earlier report is replaced. Any other file of one of
-    these names is a `RunError`, unless `overwrite` is set.
+    these names is a `RunError`, unless `overwrite` is set. `cells` are as for `summarise`.
     """
     exclusions = Counter(facts.excluded) + predictions.excluded
-    metrics = summarise(predictions, analysis) | {
+    analysis = replace(analysis, view_groups=facts.view_groups)
+    metrics = summarise(predictions, analysis, cells) | {
         "audit": list(facts.audit),
         "exclusions": dict(exclusions),
         "warnings": list(facts.warnings),
         "warning_codes": list(facts.warning_codes),
         "notes": [*facts.notes, *predictions.notes],
     }
-    metrics["summary"] = prose.summary(metrics)
+    known = {"odds_ratios", "development_without_reading"}
+    metrics |= facts.model_dump(include=known, exclude_defaults=True)
+    metrics["summary"] = prose.summary(metrics, facts)
     shown = metrics
     has_own_cut_off = analysis.threshold is not None or analysis.band
     if Caution.NO_SIGNAL in facts.warning_codes and not has_own_cut_off:
         # A sensitivity on the page would be read as that of calls which the model never makes.
-        shown = metrics | summarise(predictions, replace(analysis, cut_offs=False))
+        shown = metrics | summarise(predictions, replace(analysis, cut_offs=False), cells)
     content = sections(predictions, shown, facts)
     title, sheet = prose.title(metrics), tables.flow(metrics)
     publish(metrics, content, folder, title=title, kind="cohorts", sheet=sheet, overwrite=overwrite)

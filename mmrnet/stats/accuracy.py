@@ -16,8 +16,8 @@ def accuracy(patients: pd.DataFrame, *, min_class: int = 1) -> dict[str, Any]:
     """Return the AUC and the figures at the cut-off, with None for what is undefined.
 
     `patients` has `label`, `score` and `threshold`. `n` counts those with a score, and `refused`
-    the others. Each is called at their own threshold: `thresholds` lists the distinct ones, and
-    `threshold` is None unless there is one. `note` says why there is no AUC.
+    the others. Each who has a threshold is called at their own: `thresholds` lists the distinct
+    ones, and `threshold` is None unless there is one. `note` says why there is no AUC.
     """
     scored = patients[patients["score"].notna()]
     labels, scores, cuts = (scored[name].to_numpy() for name in ("label", "score", "threshold"))
@@ -28,8 +28,9 @@ def accuracy(patients: pd.DataFrame, *, min_class: int = 1) -> dict[str, Any]:
         note = f"Too few for an AUC: under {min_class} patients of a class."
         if rarer == 0:
             note = "One class only, so there is no AUC." if len(labels) else "Nobody has a score."
-    counts = None if np.isnan(cuts).any() else confusion(labels, scores, cuts)
-    thresholds = np.unique(cuts).tolist() if counts else []
+    has = ~np.isnan(cuts)
+    counts = confusion(labels[has], scores[has], cuts[has]) if has.any() or not has.size else None
+    thresholds = np.unique(cuts[has]).tolist()
     return {
         "n": len(labels),
         "positives": positives,

@@ -1,5 +1,6 @@
 """Several scores of the same patients, side by side."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from itertools import combinations
 from typing import Any
@@ -10,8 +11,44 @@ import pandas as pd
 from mmrnet.stats.proportions import Estimate
 from mmrnet.stats.roc import auc, paired_delong
 from mmrnet.stats.subgroups import add_holm
+from mmrnet.tables import Predictions
 
 MAX_SCORES_IN_ALL_PAIRS = 6
+COMBINED = "combined"
+
+
+def area_of(labels: pd.Series, scores: pd.Series) -> dict[str, Any]:
+    """Return how many patients have a score, and their AUC."""
+    has = scores.notna()
+    area = auc(labels[has], scores[has]) if labels[has].nunique() == 2 else Estimate()
+    return {"n": int(has.sum()), "auc": asdict(area)}
+
+
+def paired(labels: pd.Series, first: pd.Series, second: pd.Series) -> dict[str, Any] | None:
+    """Return DeLong's test on the patients who have both scores, and the second's AUC in them."""
+    both = first.notna() & second.notna()
+    if labels[both].nunique() < 2:
+        return None
+    difference = asdict(paired_delong(labels[both], first[both], second[both]))
+    return {"n": int(both.sum()), "second_auc": auc(labels[both], second[both]).value} | difference
+
+
+def grouped_scores(predictions: Predictions, groups: Mapping[str, Sequence[str]]) -> pd.DataFrame:
+    """Return each group's mean of the views that a patient has, and last the main score."""
+    views = predictions.views
+    means = {name: views.reindex(columns=own).mean(axis=1) for name, own in groups.items()}
+    return pd.DataFrame(means | {COMBINED: predictions.scores.iloc[:, 0]})
+
+
+def against_combined(labels: pd.Series, scores: pd.DataFrame) -> dict[str, Any]:
+    """Return the AUC of each of `grouped_scores`, and its paired test against the main score."""
+    tests = [
+        {"first": name, "second": COMBINED} | test
+        for name in scores.columns.drop(COMBINED)
+        if (test := paired(labels, scores[name], scores[COMBINED]))
+    ]
+    add_holm(tests)
+    return {"scores": {name: area_of(labels, scores[name]) for name in scores}, "delong": tests}
 
 
 def compare(labels: pd.Series, scores: pd.DataFrame, folds: pd.Series) -> dict[str, Any]:
@@ -20,11 +57,7 @@ def compare(labels: pd.Series, scores: pd.DataFrame, folds: pd.Series) -> dict[s
     A pair is compared on the patients who have both scores. Past six scores, each is compared
     only with the first.
     """
-    areas = {}
-    for name in scores:
-        has = scores[name].notna()
-        area = auc(labels[has], scores[name][has]) if labels[has].nunique() == 2 else Estimate()
-        areas[name] = {"n": int(has.sum()), "auc": asdict(area)}
+    areas = {name: area_of(labels, scores[name]) for name in scores}
     pairs = list(combinations(scores, 2))
     if len(areas) > MAX_SCORES_IN_ALL_PAIRS:
         pairs = pairs[: len(areas) - 1]

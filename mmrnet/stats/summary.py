@@ -10,7 +10,7 @@ import pandas as pd
 
 from mmrnet.stats.accuracy import accuracy, calls, screening
 from mmrnet.stats.characteristics import characteristic
-from mmrnet.stats.comparisons import compare
+from mmrnet.stats.comparisons import against_combined, compare, grouped_scores
 from mmrnet.stats.cut_offs import (
     Band,
     CutOffSource,
@@ -23,6 +23,7 @@ from mmrnet.stats.guarantee import CONFIDENCE, patients_needed, rule_out_cut_off
 from mmrnet.stats.proportions import Confusion, predictive_values, wilson
 from mmrnet.stats.reliability import reliability
 from mmrnet.stats.roc import average_precision
+from mmrnet.stats.situations import locator, situations, without_signal
 from mmrnet.stats.subgroups import (
     add_holm,
     by_level,
@@ -41,7 +42,8 @@ class Analysis:
     """What to compute beyond the defaults. Column names are those of `Predictions.facts`.
 
     `subgroups` gives each column's cut points, if any. `threshold` and `band` override the
-    table's own cut-offs. Without `cut_offs`, nothing is judged at any cut-off.
+    table's own cut-offs. Without `cut_offs`, nothing is judged at any cut-off. `view_groups` names
+    sets of views, each of which is compared with the main score as a model of its own.
     """
 
     subgroups: Mapping[str, Sequence[float]] = field(default_factory=dict)
@@ -50,6 +52,7 @@ class Analysis:
     cut_offs: bool = True
     targets: Targets = field(default_factory=Targets)
     prevalences: Sequence[float] = (0.05, 0.15, 0.3)
+    view_groups: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not np.isfinite(self.threshold or 0):
@@ -58,8 +61,13 @@ class Analysis:
             raise ValueError(f"a prevalence must lie between 0 and 1, got {self.prevalences}")
 
 
-def summarise(predictions: Predictions, analysis: Analysis | None = None) -> dict[str, Any]:
-    """Return JSON values, with None for what is undefined. The manual describes each key."""
+def summarise(
+    predictions: Predictions, analysis: Analysis | None = None, cells: pd.DataFrame | None = None
+) -> dict[str, Any]:
+    """Return JSON values, with None for what is undefined. The manual describes each key.
+
+    `cells` is the table as text, if it may have the further columns that a run writes.
+    """
     analysis = analysis or Analysis()
     facts, scores = predictions.facts, predictions.scores
     patients = predictions.patients.assign(score=scores.iloc[:, 0])
@@ -67,12 +75,18 @@ def summarise(predictions: Predictions, analysis: Analysis | None = None) -> dic
     if by is not None:
         require_categories(by)
     patients, sources = _with_cut_offs(patients, by, analysis)
+    cells = (pd.DataFrame() if cells is None else cells).reindex(patients.index)
+    is_uncalled = without_signal(cells) & (sources["threshold"] == CutOffSource.TABLE)
+    patients.loc[is_uncalled, "threshold"] = np.nan
+    if sources["band"] == CutOffSource.TABLE:
+        patients.loc[is_uncalled, ["band_low", "band_high"]] = np.nan
     if not analysis.cut_offs:
         patients[["threshold", "band_low", "band_high"]] = np.nan
     levels = {name: levels_of(facts[name], cuts) for name, cuts in analysis.subgroups.items()}
     numbers = {name: measurements(facts[name]) for name in facts}
     described = {n: levels_of(facts[n]) if v is None else v for n, v in numbers.items()}
     views = predictions.with_views()
+    models = grouped_scores(predictions, analysis.view_groups)
     are_probabilities = patients["score"].dropna().between(0, 1).all()
 
     cohorts, characteristics = {}, {}
@@ -95,7 +109,8 @@ def summarise(predictions: Predictions, analysis: Analysis | None = None) -> dic
         tests = {column: heterogeneity(figures) for column, figures in subgroups.items()}
         add_holm([*tests.values()])
         groups = () if by is None else own.groupby(levels_of(by)[own.index], observed=True)
-        counts = Confusion(**cohort["confusion"]) if has_auc and cohort["confusion"] else None
+        has_both = None not in (cohort["sensitivity"]["value"], cohort["specificity"]["value"])
+        counts = Confusion(**cohort["confusion"]) if has_both else None
         cohort |= {
             "apparent": name == TRAIN,
             "cut_off": _source(sources["threshold"], str(name)),
@@ -122,6 +137,14 @@ def summarise(predictions: Predictions, analysis: Analysis | None = None) -> dic
             "views": compared(views.loc[own.index]) if views.shape[1] else None,
             "worst_errors": _worst_errors(scored),
         }
+        parts = {
+            "models": analysis.view_groups
+            and against_combined(own["label"], models.loc[own.index]),
+            "locator": locator(own, cells.loc[own.index], predictions.classes),
+            "situations": situations(own, cells.loc[own.index], predictions.classes),
+            "without_signal": int(is_uncalled[own.index].sum()),
+        }
+        cohort |= {key: part for key, part in parts.items() if part}
     return {
         "cohorts": cohorts,
         "score": scores.columns[0],

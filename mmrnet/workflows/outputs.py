@@ -1,8 +1,8 @@
 """The tables that `train` and `evaluate` both write, and the report made from them."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
 import pandas as pd
@@ -12,6 +12,7 @@ from mmrnet.model.clinical import Fact, learn_fact
 from mmrnet.model.result import Result
 from mmrnet.report import REPORT_FILES, RunFacts
 from mmrnet.stats import Analysis, levels_of, measurements, require_categories
+from mmrnet.stats.situations import UNAIDED
 from mmrnet.tables import (
     Cohort,
     Exclusion,
@@ -34,14 +35,16 @@ from mmrnet.workflows.run_folder import PREDICTIONS, RECORD, SPLITS, read_record
 
 OUTPUTS = (PREDICTIONS, "excluded.csv", *REPORT_FILES)
 _MISTYPED = "possibly mistyped id"
-_OWN_COLUMNS = {"fold", "final", *(field.name for field in fields(Result))}
+_OWN_COLUMNS = {"fold", "final", *(one.name for one in fields(Result))}
 
 
 @dataclass(frozen=True)
 class Tested:
     """A patient, their test cohort, what the model said, and the outer fold if there are any.
 
-    `unaided` is what a model of the tumour said without the patient's mask or point.
+    `unaided` is what a model of the tumour said without the patient's mask or point. `is_hit` and
+    `dice` compare the place that it found with that mark. `withheld` has its answers without some
+    views, by the start of their columns' names.
     """
 
     patient: Patient
@@ -49,6 +52,9 @@ class Tested:
     result: Result
     fold: str = ""
     unaided: Result | None = None
+    is_hit: bool | None = None
+    dice: float | None = None
+    withheld: Mapping[str, Result] = field(default_factory=dict)
 
 
 def path_of(patient: Patient) -> str:
@@ -61,9 +67,15 @@ def probabilities(tested: Iterable[Tested]) -> dict[tuple[str, str], float | Non
     return {case.patient.key: case.result.probability for case in tested}
 
 
-def _unaided_cells(result: Result | None) -> dict[str, object]:
-    names = ("status", "probability", "call", "reason_code", "tumour_point")
-    return {f"unaided_{name}": getattr(result, name) for name in names if result}
+def _other_answers(case: Tested) -> dict[str, object]:
+    names, cells = ("status", "probability", "call"), {}
+    if case.unaided:
+        own = {n: getattr(case.unaided, n) for n in (*names, "reason_code", "tumour_point")}
+        own |= {"hit": "" if case.is_hit is None else int(case.is_hit), "dice": case.dice}
+        cells = {f"{UNAIDED}_{name}": value for name, value in own.items()}
+    for situation, result in case.withheld.items():
+        cells |= {f"{situation}_{name}": getattr(result, name) for name in names}
+    return cells
 
 
 class Outputs:
@@ -85,7 +97,7 @@ class Outputs:
         named = {find_column(clinical, name): cuts for name, cuts in asked.items()}
         refuse_identifiers(clinical[list(named)])
         for name, cuts in named.items():
-            if name.casefold() in _OWN_COLUMNS or name.startswith("view_"):
+            if name.casefold() in _OWN_COLUMNS or name.startswith(("view_", f"{UNAIDED}_")):
                 raise TableError(f"{source.name}: results have their own {name!r}. Rename it.")
             levels_of(clinical[name], cuts)
         self._by = find_column(clinical, by) if by else None
@@ -169,7 +181,7 @@ class Outputs:
                 **({"fold": case.fold} if case.fold else {}),
                 **case.result.to_row(),
                 **{f"view_{view}": score for view, score in case.result.views.items()},
-                **_unaided_cells(case.unaided),
+                **_other_answers(case),
             }
             for case in tested
         )
@@ -208,4 +220,5 @@ class Outputs:
         added = {column: [one[column] for one in own] for column in columns}
         table = table.assign(**added)
         write_table(table, self.folder / name)
+        table.index = pd.RangeIndex(2, len(table) + 2)  # As a spreadsheet numbers the rows.
         return table.astype(object).map(str).where(table.notna(), "")

@@ -158,6 +158,8 @@ def render_table(
         ),
         facts=facts,
         overwrite=overwrite,
+        # A run's further columns belong to its own probability, and to no other score.
+        cells=frame if predictions.scores.columns[0] == "probability" else None,
     )
 
 

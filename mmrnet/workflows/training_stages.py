@@ -5,7 +5,7 @@ import logging
 import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,6 @@ from mmrnet.model.cases import Mark
 from mmrnet.model.folder import Manifest, write_model
 from mmrnet.model.modality import CaseFinder, Preprocessor, modality_named, modality_of
 from mmrnet.model.recipe import Recipe, load_recipe
-from mmrnet.model.result import Result
 from mmrnet.progress import Progress
 from mmrnet.storage import checksum, digest
 from mmrnet.tables import TRAIN, Cohort, Fit, SplitPlan, level_key, plan_splits, read_cohort
@@ -31,11 +30,13 @@ from mmrnet.tables.cohorts.splits import FINAL
 from mmrnet.training.precision_checks import Reference, with_precisions
 from mmrnet.training.readings import Localising, Readings
 from mmrnet.workflows.auditing import audit
+from mmrnet.workflows.clinical_odds import clinical_odds
 from mmrnet.workflows.locating import locate
 from mmrnet.workflows.model_card import describe
 from mmrnet.workflows.outputs import Outputs, Tested, path_of, probabilities
 from mmrnet.workflows.preprocessing import PreprocessedCohort, exclusion_of, preprocess_cohort
 from mmrnet.workflows.run_folder import WORK, finish
+from mmrnet.workflows.withholding import Reading, answers
 
 if TYPE_CHECKING:
     from mmrnet.training.folds import Fitted
@@ -254,11 +255,14 @@ def report(task: Task, data: Data, fitted: Mapping[str, "Fitted"], models: Model
         if n not in used
     ]
     listed = [*(usable.patients[index] for index in used), *(case.patient for case in tested)]
+    development = [usable.patients[index] for index in data.plan.final.development]
+    unread = _unread(data.plan.final, fitted[FINAL].readings)
     facts = describe(
-        final, usable, notes=task.cohort.notes, split=data.plan.description
+        final, usable, notes=task.cohort.notes, split=data.plan.description, unread=len(unread)
     ).model_copy(
         update={
             "losses": fitted[FINAL].losses,
+            "odds_ratios": clinical_odds(final.manifest.clinical, development, task.cells),
             "audit": tuple(
                 audit(task.recipe.modality, usable, probabilities(tested), task.clinical)
             ),
@@ -276,31 +280,36 @@ def report(task: Task, data: Data, fitted: Mapping[str, "Fitted"], models: Model
         task.outputs.write(tested, excluded, facts, _roles(data, fitted[FINAL]))
 
 
+def _unread(fit: Fit, readings: Readings) -> list[int]:
+    """Return the development patients of whom there is no reading at all."""
+    return sorted({*fit.development.tolist()} - {*readings.patients})
+
+
 def _tested(task: Task, data: Data, fitted: Mapping[str, "Fitted"], models: Models) -> list[Tested]:
     # Without test patients, the held-out ones give figures that are labelled as apparent.
     apparent = [(FINAL, TRAIN, n) for fold in data.plan.final.folds for n in fold.held_out.tolist()]
 
-    def result(name: str, index: int, mark: Mark | None) -> Result:
-        patient, model, own = data.usable.patients[index], models.by_fit[name], fitted[name]
-        reading = own.readings.find(index, mark)
-        if isinstance(reading, Message):
-            return model.refusal(path_of(patient), reading)
-        details = [case.details for case in own.readings.images[reading]]
-        scores = Scores(own.scores[reading], own.moments(reading), {})
-        subtype, cells = task.outputs.subtype(patient), task.cells[patient.key]
-        return model.result(path_of(patient), details, scores, subtype, cells)
+    def reading(own: "Fitted", index: int, mark: Mark | None) -> Reading:
+        found = own.readings.find(index, mark)
+        if isinstance(found, Message):
+            return found
+        details = [case.details for case in own.readings.images[found]]
+        return details, Scores(own.scores[found], own.moments(found), {})
 
-    locates = any(variant.mark == "locator" for one in fitted.values() for variant in one.variants)
-    tested = [
-        Tested(
-            data.usable.patients[index],
+    preprocessor, tested = fitted[FINAL].readings.preprocessor, []
+    has_locator = isinstance(preprocessor, Localising) and preprocessor.assets
+    for name, split, index in data.plan.tests or sorted(apparent):
+        patient = data.usable.patients[index]
+        case = answers(
+            models.by_fit[name],
+            patient,
             split,
-            result(name, index, None),
-            name.partition("-")[2],
-            result(name, index, "locator") if locates else None,
+            reading(fitted[name], index, None),
+            reading(fitted[name], index, "locator") if has_locator else None,
+            subtype=task.outputs.subtype(patient),
+            cells=task.cells[patient.key],
         )
-        for name, split, index in data.plan.tests or sorted(apparent)
-    ]
+        tested.append(replace(case, fold=name.partition("-")[2]))
     for patient, reason in data.usable.refused:
         if split := task.intended.get(patient.key, ""):
             tested.append(
@@ -376,6 +385,7 @@ def _roles(data: Data, final: "Fitted") -> pd.DataFrame:
             roles.loc[fold.held_out, name] = f"held out in fold {number}"
         for split, indices in fit.test.items():
             roles.loc[indices, name] = split
+    roles.loc[_unread(data.plan.final, final.readings), FINAL] = "no single tumour found"
     # A patient's first reading is the one with their own marks.
     scores = {final.readings.patients[one]: final.scores[one] for one in sorted(final.scores)[::-1]}
     views = pd.DataFrame.from_dict(scores, "index")
