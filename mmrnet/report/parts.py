@@ -11,7 +11,7 @@ _PROBLEMS = {
 }
 _MEDIAN = (
     "Where refusals are counted, a patient without a score has the median probability of the "
-    "cohort's other patients in that situation, so that refusing hard cases cannot raise the AUC."
+    "cohort's other patients in that situation, so that hard cases do not drop out of the AUC."
 )
 
 
@@ -34,7 +34,8 @@ def models(metrics: Metrics) -> Table:
     note = (
         "The combined model is the one that answers. Each other row is the mean score of some of "
         "its views, in the patients whose answer used them, and is compared with the combined "
-        "model in those same patients by DeLong's paired test."
+        "model in those same patients by DeLong's paired test. There is no test where the two "
+        "rank the patients alike."
     )
     caption = "Each part of the model against the combined model, with 95% intervals"
     return Table("Models", caption, [*headers, "p", "p, Holm"], rows, note)

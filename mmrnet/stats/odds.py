@@ -1,5 +1,6 @@
 """Odds ratios from an unpenalised logistic regression, which may not have a finite one for all."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -32,7 +33,9 @@ def odds_ratios(labels: Sequence[int] | np.ndarray, values: np.ndarray) -> list[
     is_distinct, is_finite = _determined(design), _determined(design[overlap])
     ratios = [OddsRatio(problem="separation" if one else "collinear") for one in is_distinct[:-1]]
     if is_finite[:-1].any():
-        fit = GLM(truth[overlap], design[overlap], Binomial()).fit(tol=1e-12, wls_method="pinv")
+        # The columns that are not determined are kept, and their coefficients are not read.
+        with warnings.catch_warnings(action="ignore"):
+            fit = GLM(truth[overlap], design[overlap], Binomial()).fit(tol=1e-12, wls_method="pinv")
         logs = np.column_stack([fit.params, fit.conf_int()])
         for n in np.flatnonzero(is_finite[:-1]):
             value, low, high = np.exp(logs[n].clip(-700, 700)).tolist()

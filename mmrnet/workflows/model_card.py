@@ -7,6 +7,7 @@ from importlib.metadata import version
 from statistics import fmean
 
 from mmrnet.inference.predictor import Predictor
+from mmrnet.model.cases import Mark
 from mmrnet.model.clinical import CLINICAL
 from mmrnet.model.decision import Decision
 from mmrnet.model.recipe import Recipe
@@ -15,7 +16,7 @@ from mmrnet.report import RunFacts
 from mmrnet.workflows.preprocessing import PreprocessedCohort
 
 _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSProp", "muon": "Muon"}
-_MARKS = {"mask": "from a mask", "point": "from a point", "locator": "unaided"}
+_MARKS: dict[Mark, str] = {"mask": "from a mask", "point": "from a point", "locator": "unaided"}
 _POOLINGS = {
     "mean": "the mean of its images' probabilities",
     "weighted": "the weighted mean of its images' probabilities",
@@ -60,7 +61,8 @@ def describe(
     own_rows = model.modality.card(recipe) | _linear_models(model)
     variants = {_situation(model, one): one for one in manifest.variants}
     decisions = {
-        f"Decision {name}": f"Fitted on {one.patients} held-out patients. "
+        f"Decision {name}": f"Fitted on {one.patients} held-out patients"
+        f"{f', read {_MARKS[one.mark]}' if one.mark else ''}. "
         f"{_rule(one.decision, recipe).rstrip('.')}. {one.decision.fusion.note}"
         for name, one in variants.items()
     } or {"Fusion": decision.fusion.note, "Decision": _rule(decision, recipe)}
@@ -145,13 +147,14 @@ def _rule(decision: Decision, recipe: Recipe) -> str:
 
 
 def _situation(model: Predictor, variant: Variant) -> str:
-    """Say which cases a variant is for, as in "with a point, without the clinical facts"."""
+    """Say which cases a variant is for, as in "from a point, without the clinical facts"."""
     optional = dict(model.preprocessor.optional_views)
     if model.manifest.clinical:
         optional["the clinical facts"] = (CLINICAL,)
     lacking = " or ".join(what for what, own in optional.items() if own[0] not in variant.views)
     views = f"without {lacking}" if lacking else "with every view"
-    return f"{_MARKS[variant.mark]}, {views}" if variant.mark else views
+    served = [m for m in _MARKS if model.manifest.variant_for(m, variant.views) is variant]
+    return f"{' or '.join(map(_MARKS.__getitem__, served))}, {views}" if variant.mark else views
 
 
 def _variants(model: Predictor) -> str:

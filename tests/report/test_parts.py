@@ -48,7 +48,7 @@ def test_the_locators_refusals_count_as_misses_and_at_the_median(tmp_path):
     assert locator["dice_of_single_findings"]["value"] == pytest.approx(np.nanmean(dice))
     filled, both = np.where(refused, np.nanmedian(unaided), unaided), ~refused & (n < 30)
     assert locator["auc_with_median"]["value"] == pytest.approx(roc_auc_score(labels, filled))
-    undecided = (0.5 <= unaided[:30]) & (unaided[:30] <= 0.6)
+    undecided = (unaided[:30] >= 0.5) & (unaided[:30] <= 0.6)
     assert (paired["n"], paired["no_score"], paired["no_call"]) == (30, 4, 4 + undecided.sum())
     for key, scores, own in (("paired", unaided, both), ("paired_with_median", filled, n < 30)):
         first, second = (roc_auc_score(labels[own], one[own]) for one in (scores, given))
