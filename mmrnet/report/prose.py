@@ -57,9 +57,9 @@ def title(metrics: Metrics) -> str:
     return f"Predicting {': '.join(subject)}" if subject else "Accuracy of the predictions"
 
 
-def summary(metrics: Metrics, facts: RunFacts) -> list[str]:
+def summary(metrics: Metrics, facts: RunFacts | None = None) -> list[str]:
     """Return a plain paragraph for each cohort, and then any that is about the whole run."""
-    cohorts = metrics["cohorts"]
+    cohorts, facts = metrics["cohorts"], facts or RunFacts()
     paragraphs = [" ".join(_cohort(name, one, metrics)) for name, one in cohorts.items()]
     if unread := facts.development_without_reading:
         paragraphs.append(

@@ -58,7 +58,7 @@ def describe(
     calibration = (
         "" if manifest.recalibration else f"Probabilities come from Platt scaling of the {scores}."
     )
-    own_rows = model.modality.card(recipe) | _linear_models(model)
+    own_rows = {**model.modality.card(recipe), **_linear_models(model)}
     variants = {_situation(model, one): one for one in manifest.variants}
     decisions = {
         f"Decision {name}": f"Fitted on {one.patients} held-out patients"
