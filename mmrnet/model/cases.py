@@ -107,6 +107,8 @@ class Preprocessed(Generic[Geometry]):
         Where a reader finds each plane of `pixels` in the archive.
     tumour
         For a model of the tumour, where it was taken to be.
+    overview
+        The planes of the whole scan through that tumour, for pictures. They are not cached.
     rows
         The views that are a row of numbers and not images, such as radiomic features.
     absent
@@ -125,6 +127,7 @@ class Preprocessed(Generic[Geometry]):
     phantom: bool = False
     image_names: tuple[str, ...] = ()
     tumour: Tumour | None = None
+    overview: Mapping[str, np.ndarray] = field(default_factory=dict)
     rows: Mapping[str, Sequence[float]] = field(default_factory=dict)
     absent: Sequence[str] = ()
 

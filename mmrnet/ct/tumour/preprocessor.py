@@ -16,6 +16,7 @@ from mmrnet.ct.recipe import LOCATOR_FILES, CtRecipe
 from mmrnet.ct.slices import AXES, spacing_zyx_mm
 from mmrnet.ct.steps import Scan, window
 from mmrnet.ct.tumour import grids
+from mmrnet.ct.tumour.overview import whole_planes
 from mmrnet.ct.tumour.phases import aligned, read_phase
 from mmrnet.ct.tumour.survey import Survey, Surveyor
 from mmrnet.ct.tumour.views import through_tumour, tumour_images
@@ -209,6 +210,7 @@ class TumourPreprocessor(CtPreprocessor):
         return replace(
             survey.preprocessed(pixels, crop.affine),
             tumour=_described(outline, mark, survey, self.diameter_mm),
+            overview=whole_planes(survey.study.upright, outline, self.config.window_hu),
             rows=rows,
             absent=[view for views, hu in optional if hu is None for view in views],
             image_names=image_names(choice.series, crop) if choice else (),
