@@ -51,6 +51,7 @@ def inspect(
     check_segment(segment, mask, point)
     chosen = _recipe(recipe, model)
     rules = chosen.ct.selection if chosen else None
+    folder = mmrnet.load_model(model).folder if model and picture else None
     pictures = usable = 0
     for found in mmrnet.inspect(
         path, rules=rules, series=series, mask=mask, segment=segment, point=point
@@ -60,7 +61,7 @@ def inspect(
         if found.choice and picture:
             target = picture.with_stem(f"{picture.stem}-{found.study.key}") if pictures else picture
             try:
-                found.save_picture(target, chosen or mmrnet.load_recipe())
+                found.save_picture(target, chosen or mmrnet.load_recipe(), folder)
                 typer.echo(f"Saved {target}", err=True)
                 pictures += 1
             except mmrnet.MmrnetError as error:

@@ -6,30 +6,12 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from mmrnet.ct.preprocessor import CtPreprocessor, VolumeGeometry
+from mmrnet.ct.preprocessor import VolumeGeometry
 from mmrnet.ct.slices import AXES, placement, resized
 from mmrnet.dicom import Volume, write_nifti
-from mmrnet.model.cases import Bag, Case, Evidence, Preprocessed
+from mmrnet.model.cases import Bag, Evidence, Preprocessed
 
 OVERLAY_PX = 256
-
-
-def write_heatmaps(
-    preprocessor: CtPreprocessor,
-    case: Case,
-    preprocessed: Preprocessed[VolumeGeometry],
-    evidence: Evidence,
-    stem: Path,
-) -> None:
-    """Write `STEM-heatmap.png` and `STEM-heatmap.nii.gz`."""
-    from mmrnet.ct.picture import save_heatmaps
-
-    bags = preprocessor.bags(preprocessed)
-    heats = {v: heat_of(evidence, v, bag, np.arange(len(bag.images))) for v, bag in bags.items()}
-    save_heatmaps(bags, heats, evidence, Path(f"{stem}-heatmap.png"))
-    write_heat_nifti(
-        heat_volume(preprocessed, bags, heats), preprocessed, Path(f"{stem}-heatmap.nii.gz")
-    )
 
 
 def heat_of(evidence: Evidence, view: str, bag: Bag, chosen: np.ndarray) -> np.ndarray:
@@ -58,11 +40,16 @@ def heat_volume(
         height, width = np.delete(shape, AXES[view])
         cut = np.stack([resized(one, height, width) for one in inside])
         cut = cut if view == "axial" else cut[:, ::-1]
-        places = np.interp(np.arange(len(planes)), bags[view].positions, np.arange(len(cut)))
-        below = places.astype(int)
-        share = (places - below)[:, None, None]
-        planes += (1 - share) * cut[below] + share * cut[np.minimum(below + 1, len(cut) - 1)]
+        planes += between(cut, bags[view].positions, len(planes))
     return total / len(heats)
+
+
+def between(planes: np.ndarray, positions: np.ndarray, length: int) -> np.ndarray:
+    """Return every plane of an axis, interpolated from those at some positions on it."""
+    places = np.interp(np.arange(length), positions, np.arange(len(planes)))
+    below = places.astype(int)
+    share = (places - below)[:, None, None]
+    return (1 - share) * planes[below] + share * planes[np.minimum(below + 1, len(planes) - 1)]
 
 
 def write_heat_nifti(
@@ -87,9 +74,9 @@ def write_heat_nifti(
 
 
 def overlay(image: np.ndarray, heat: np.ndarray, side_px: int = OVERLAY_PX) -> np.ndarray:
-    """Return a grey image (side, side, 1) as RGB, tinted from blue to red as the heat rises."""
+    """Return a square image's first channel as RGB, tinted from blue to red as the heat rises."""
     size = (side_px, side_px)
-    grey, level = (cv2.resize(one, size)[..., None] for one in (image, heat.clip(0, 1)))
+    grey, level = (cv2.resize(one, size)[..., None] for one in (image[..., 0], heat.clip(0, 1)))
     colour = cv2.applyColorMap((255 * level).astype(np.uint8), cv2.COLORMAP_TURBO)[..., ::-1]
     alpha = 0.6 * np.minimum(1, 2 * level)
     return ((1 - alpha) * grey + alpha * colour).astype(np.uint8)

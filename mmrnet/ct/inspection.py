@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_BODY_PX = 256
 _SERIES_FIELDS = (
     "id",
     "uid",
@@ -59,30 +60,42 @@ class Inspection:
         """Return why a series was not chosen, if that is known."""
         return self.choice.passed_over.get(series.id) if self.choice else series.problem
 
-    def save_picture(self, target: Path, recipe: Any) -> None:
-        """Write a labelled PNG of the three views that a CT recipe makes of the chosen series."""
+    def save_picture(self, target: Path, recipe: Any, model: Path | None = None) -> None:
+        """Write a labelled PNG of the views that a CT recipe makes of the chosen series.
+
+        A recipe for the tumour needs a mask, or else the folder of a `model` with its locator.
+        With neither, the picture shows the body in which the locator would search.
+        """
         from mmrnet.ct.case_finder import CtFinder
+        from mmrnet.ct.explanation import overview
+        from mmrnet.ct.modality import CT
         from mmrnet.ct.picture import save_views
         from mmrnet.ct.preprocessor import CtPreprocessor
 
         if not self.choice:
             raise ImageError(str(self.reason))
-        preprocessor = CtPreprocessor(recipe)
         accepted = f"{self.choice.series.id}:{CROPPED}"
         options = {**(self.marks.options if self.marks else {}), "series": accepted}
-        try:
-            bags = preprocessor.bags(
-                preprocessor.preprocess(CtFinder(recipe).case(self.study, options))
+        low, high = recipe.ct.window_hu
+        title = f"Study {self.study.key}, {self.choice.series}; window {low:g} to {high:g} HU"
+        preprocessor = CT.preprocessor(recipe, model)
+        if recipe.ct.focus == "tumour" and not (model or "mask" in options):
+            body = recipe.ct.model_copy(update={"image_px": _BODY_PX})
+            preprocessor = CtPreprocessor(recipe.model_copy(update={"ct": body}))
+            title += (
+                "\nThis recipe reads only the tumour. To see its images, give a mask or a model."
             )
+        try:
+            preprocessed = preprocessor.preprocess(CtFinder(recipe).case(self.study, options))
         except ImageError as error:
             if not self.marks:
                 raise
             log.warning("The picture shows only the marks. %s", error)
-            bags = {}
-        low, high = recipe.ct.window_hu
-        title = f"Study {self.study.key}, {self.choice.series}; window {low:g} to {high:g} HU"
+            bags, planes, place = {}, None, ""
+        else:
+            bags, (planes, place) = preprocessor.bags(preprocessed), overview(preprocessed)
         marked = self.marks.pictures((low, high)) if self.marks else []
-        save_views(bags, title, target, marked)
+        save_views(bags, f"{title}\n{place}".strip(), target, marked, planes)
 
     def to_dict(self) -> dict[str, Any]:
         """Return JSON-like data. It holds the study's identifiers, and no name or birth date."""

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from mmrnet.ct.case_finder import CtFinder
-from mmrnet.ct.heatmap import write_heatmaps
+from mmrnet.ct.explanation import write_heatmaps
 from mmrnet.ct.preprocessor import CtPreprocessor
 from mmrnet.ct.recipe import CtRecipe
 from mmrnet.ct.tumour.preprocessor import TumourPreprocessor

@@ -7,7 +7,7 @@ from warnings import catch_warnings
 import numpy as np
 from matplotlib.figure import Figure
 
-from mmrnet.ct.slices import SIDES, even_indices
+from mmrnet.ct.slices import SIDES, axis_of, even_indices
 from mmrnet.model.cases import Bag, Evidence
 from mmrnet.storage import atomic_write
 
@@ -18,7 +18,11 @@ _SIDE_PLACES = ((0.03, 0.5), (0.97, 0.5), (0.5, 0.96), (0.5, 0.04))
 
 
 def save_views(
-    bags: Mapping[str, Bag], title: str, target: Path, above: Sequence[Row] = ()
+    bags: Mapping[str, Bag],
+    title: str,
+    target: Path,
+    above: Sequence[Row] = (),
+    overview: Row | None = None,
 ) -> None:
     """Write a PNG with a row of evenly chosen images for each view, pixel for pixel as scored."""
     rows = {
@@ -28,11 +32,16 @@ def save_views(
         }
         for view, bag in bags.items()
     }
-    _save([*above, *rows.values()], title, target)
+    _save([*above, *rows.values()], title, target, overview)
 
 
 def save_heatmaps(
-    bags: Mapping[str, Bag], heats: Mapping[str, np.ndarray], evidence: Evidence, target: Path
+    bags: Mapping[str, Bag],
+    heats: Mapping[str, np.ndarray],
+    evidence: Evidence,
+    target: Path,
+    overview: Row | None = None,
+    place: str = "",
 ) -> None:
     """Write a PNG of each view's highest-scoring images under their heat, in the body's order."""
     from mmrnet.ct.heatmap import overlay
@@ -47,19 +56,22 @@ def save_heatmaps(
         for view, bag in bags.items()
     }
     scale = f"Evidence for {evidence.positive}, from none (clear) through blue to most (red)."
-    _save(list(rows.values()), f"{scale}\n{evidence.notice}", target)
+    _save(list(rows.values()), f"{place}\n{scale}\n{evidence.notice}".strip(), target, overview)
 
 
-def _save(rows: Sequence[Row], title: str, target: Path) -> None:
-    figure = Figure(figsize=(2.3 * COLUMNS, 2.45 * len(rows) + 0.5), layout="constrained")
-    figure.suptitle(title, parse_math=False)
-    for row, images in zip(figure.subplots(len(rows), COLUMNS, squeeze=False), rows, strict=True):
-        for axes in row:
+def _save(rows: Sequence[Row], title: str, target: Path, overview: Row | None) -> None:
+    """Draw rows of images, below those of the overview at twice their size."""
+    sizes = [2] * bool(overview) + [1] * len(rows)
+    figure = Figure(figsize=(2.3 * COLUMNS, 2.45 * sum(sizes) + 0.5), layout="constrained")
+    figure.suptitle(title, parse_math=False, wrap=True)
+    grid = figure.add_gridspec(len(sizes), COLUMNS, height_ratios=sizes)
+    for row, images in enumerate([overview, *rows] if overview else rows):
+        for column, (name, image) in enumerate(images.items()):
+            axes = figure.add_subplot(grid[row, column * sizes[row] : (column + 1) * sizes[row]])
             axes.set_axis_off()
-        for axes, (name, image) in zip(row, images.items(), strict=False):
             axes.imshow(image, cmap="gray", vmin=0, vmax=255)
             axes.set_title(name, fontsize=10)
-            for side, place in zip(SIDES[name.split()[0]], _SIDE_PLACES, strict=True):
+            for side, place in zip(SIDES[axis_of(name.split()[0])], _SIDE_PLACES, strict=True):
                 axes.text(
                     *place, side, transform=axes.transAxes, color="gold", ha="center", va="center"
                 )

@@ -17,6 +17,11 @@ AXES = {"axial": 0, "coronal": 1, "sagittal": 2}
 SIDES = {"axial": "RLAP", "coronal": "RLHF", "sagittal": "APHF"}
 
 
+def axis_of(view: str) -> str:
+    """Return the axis of a view, whose name may begin with a contrast phase."""
+    return view.rpartition("-")[2]
+
+
 def spacing_zyx_mm(affine: np.ndarray) -> np.ndarray:
     """Return the voxel spacing of an affine that maps [x, y, z] to millimetres."""
     return np.linalg.norm(affine[:3, :3], axis=0)[::-1]

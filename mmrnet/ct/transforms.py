@@ -157,7 +157,19 @@ def preparation(
     mask: str | None = None,
     segment: str | int | None = None,
 ) -> Compose:
-    """Return the path from a study to the volume that training and prediction both slice."""
+    """Return the path from a study to the volume that training and prediction both slice.
+
+    Raises
+    ------
+    ValueError
+        For a model of the tumour, whose images depend on its locator and its further phases.
+    """
+    if config.focus == "tumour":
+        raise ValueError(
+            "these transforms make the images of the whole body, which a recipe with "
+            "ct.focus=tumour does not read. 'mmrnet predict --out' saves the outline that such a "
+            "model used, and 'mmrnet inspect --picture' shows its images"
+        )
     load = LoadCT(config.selection, series=series, dtype=None)
     return Compose([load, *map(_Preprocess, steps.steps(config, mask, segment))])
 

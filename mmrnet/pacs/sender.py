@@ -8,19 +8,28 @@ from pathlib import Path
 import requests
 from pydicom import Dataset, dcmread
 from pydicom.errors import InvalidDicomError
-from pydicom.uid import ImplicitVRLittleEndian
+from pydicom.uid import (
+    ImplicitVRLittleEndian,
+    KeyObjectSelectionDocumentStorage,
+    SegmentationStorage,
+)
 from pynetdicom import build_context
 from pynetdicom.status import STATUS_SUCCESS, STATUS_WARNING, code_to_category
 
 from mmrnet.dicom.reading.files import brief
 from mmrnet.errors import PeerError
 from mmrnet.pacs.peers import Destination, DimsePeer, RefusedError, WebPeer
-from mmrnet.pacs.results.sent import is_rejection_note
 
 # Duplicate SOP Instance, and the Azure DICOM service's code for it. Its 45071 is "being stored".
 _ALREADY_STORED = (0x0111, 45070)
 _CLASS_NOT_SUPPORTED, _NOT_AUTHORISED = 0x0122, 0x0124
 _ACCEPTED = (STATUS_SUCCESS, STATUS_WARNING)
+# What an archive may not support, and what follows from that.
+_OPTIONAL = {
+    KeyObjectSelectionDocumentStorage: "rejection notes (Key Object Selection documents), so it "
+    "goes on showing the withdrawn result. Delete that there by hand.",
+    SegmentationStorage: "DICOM Segmentations, so only the capture shows the tumour's outline.",
+}
 _log = logging.getLogger(__name__)
 
 
@@ -31,7 +40,8 @@ def send(files: Sequence[Path], destination: Destination) -> None:
     ------
     PeerError
         Unless the peer accepted every file. A warning, such as of a coerced value, is acceptance,
-        and so is "already stored". A peer that takes no rejection notes is only warned of.
+        and so is "already stored". A peer that takes no rejection notes or no segmentations is
+        only warned of.
     """
     datasets = [_read(file) for file in files]
     if not datasets:
@@ -40,14 +50,14 @@ def send(files: Sequence[Path], destination: Destination) -> None:
         _c_store(datasets, destination)
         return
     # Apart, since a service may turn down a whole request for one object that it does not know.
-    notes = [one for one in datasets if is_rejection_note(one)]
-    if others := [one for one in datasets if not is_rejection_note(one)]:
+    extras = [one for one in datasets if one.SOPClassUID in _OPTIONAL]
+    if others := [one for one in datasets if one.SOPClassUID not in _OPTIONAL]:
         _stow(others, destination)
-    for note in notes:
+    for extra in extras:
         try:
-            _stow([note], destination)
+            _stow([extra], destination)
         except RefusedError:
-            _warn_of_note(destination)
+            _warn_of(extra, destination)
 
 
 def _is_lasting(status: int) -> bool:
@@ -59,12 +69,8 @@ def _is_lasting(status: int) -> bool:
     )
 
 
-def _warn_of_note(peer: Destination) -> None:
-    _log.warning(
-        "%s does not take rejection notes (Key Object Selection documents), so it goes on showing "
-        "the withdrawn result. Delete that there by hand.",
-        peer,
-    )
+def _warn_of(refused: Dataset, peer: Destination) -> None:
+    _log.warning("%s does not take %s", peer, _OPTIONAL[refused.SOPClassUID])
 
 
 def _read(file: Path) -> Dataset:
@@ -88,8 +94,8 @@ def _c_store(datasets: list[Dataset], peer: DimsePeer) -> None:
             try:
                 status = association.send_c_store(dataset).get("Status")
             except ValueError:
-                if is_rejection_note(dataset):
-                    _warn_of_note(peer)
+                if dataset.SOPClassUID in _OPTIONAL:
+                    _warn_of(dataset, peer)
                 else:
                     problems.append(f"it does not accept {kind}")
                 continue
@@ -100,8 +106,8 @@ def _c_store(datasets: list[Dataset], peer: DimsePeer) -> None:
                 break
             if status in _ALREADY_STORED or code_to_category(status) in _ACCEPTED:
                 continue
-            if is_rejection_note(dataset) and _is_lasting(status):
-                _warn_of_note(peer)
+            if dataset.SOPClassUID in _OPTIONAL and _is_lasting(status):
+                _warn_of(dataset, peer)
             else:
                 problems.append(f"it answered {kind} with status 0x{status:04X}")
     if problems:

@@ -83,9 +83,14 @@ class Model(Predictor):
                 from mmrnet.pacs.results.key_images import key_images
                 from mmrnet.pacs.results.writing import write_results
 
-                picture = key_images(preprocessed, self.preprocessor.bags(preprocessed), evidence)
+                picture = key_images(self.preprocessor, preprocessed, evidence)
                 write_results(
-                    result, case.content, stem.parent, positive=evidence.positive, picture=picture
+                    result,
+                    case.content,
+                    stem.parent,
+                    positive=evidence.positive,
+                    picture=picture,
+                    preprocessed=preprocessed,
                 )
         return result
 

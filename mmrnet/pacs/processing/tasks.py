@@ -201,17 +201,17 @@ class Score:
         from mmrnet.pacs.results.key_images import key_images
         from mmrnet.pacs.results.writing import write_results
 
-        picture = None
+        picture = shown = None
         if isinstance(preprocessed, Preprocessed) and result.status == "ok":
-            picture = key_images(
-                preprocessed, model.preprocessor.bags(preprocessed), model.evidence(scores)
-            )
+            picture = key_images(model.preprocessor, preprocessed, model.evidence(scores))
+            shown = preprocessed
         files = write_results(
             result,
             case.content,
             self.folder,
             positive=model.manifest.classes.positive,
             picture=picture,
+            preprocessed=shown,
             replaces=SentResult.model_validate_json(last.issued) if last and last.issued else None,
         )
         if not files:

@@ -7,6 +7,7 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
+from pydicom.uid import SegmentationStorage
 
 from mmrnet.pacs.results.sent import FIRST_SERIES, SERIES_STEP
 from mmrnet.pacs.results.summary import INDETERMINATE, RESEARCH_NOTICE, ResultSummary
@@ -14,7 +15,7 @@ from mmrnet.pacs.results.summary import INDETERMINATE, RESEARCH_NOTICE, ResultSu
 WIDTH_PX = 1024
 _MARGIN_PX = 40
 INNER_PX = WIDTH_PX - 2 * _MARGIN_PX
-_MAX_PICTURE_PX = 1024
+_MAX_PICTURE_PX = 1200
 _MAX_CHARACTERS = 600
 # Light on black for a dark room, and apart in brightness for a grey-scale monitor.
 _WHITE, _GREY, _DIM, _AMBER, _BLUE = "#ffffff", "#c0c0c0", "#484848", "#ffc640", "#8cc8ff"
@@ -39,6 +40,8 @@ def draw_capture(summary: ResultSummary, picture: np.ndarray | None = None) -> n
         rows += [_blank(12), *_text(summary.reason, 24, _WHITE)]
     for warning in summary.warnings:
         rows += [_blank(12), *_text(f"Warning: {warning}", 24, _AMBER)]
+    if summary.tumour:
+        rows += [_blank(12), *_text(summary.tumour, 24, _WHITE)]
     if picture is not None and summary.probability is not None:
         rows += [_blank(20), _fitted(picture)]
     rows.append(_blank(24))
@@ -52,7 +55,10 @@ def _replacement(summary: ResultSummary) -> Iterator[Image.Image]:
     if earlier := summary.replaces:
         verb = "withdraws" if summary.status == "withdrawn" else "replaces"
         series = FIRST_SERIES + SERIES_STEP * (earlier.number - 1)
-        text = f"This {verb} series {series} and {series + 1}, of {earlier.time:%Y-%m-%d %H:%M}."
+        numbers = f"{series} and {series + 1}"
+        if any(one.sop_class == SegmentationStorage for one in earlier.instances):
+            numbers = f"{series}, {series + 1} and {series + 3}"
+        text = f"This {verb} series {numbers}, of {earlier.time:%Y-%m-%d %H:%M}."
         yield from _text(text, 24, "black", bold=True, background=_WHITE)
 
 

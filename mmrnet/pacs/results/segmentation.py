@@ -17,16 +17,23 @@ from mmrnet.dicom.reading.geometry import LPS_TO_RAS, axes_of
 from mmrnet.dicom.reading.header import Frame
 from mmrnet.dicom.reading.series import Series
 from mmrnet.errors import AnnotationError
+from mmrnet.model.cases import Mark
 from mmrnet.pacs.results.summary import RESEARCH_NOTICE
 
+_ALGORITHM_TYPES = {"mask": "MANUAL", "point": "SEMIAUTOMATIC", "locator": "AUTOMATIC"}
 
-def segmentation(mask: Mask, series: Series, origin: Dataset, **identity: Any) -> Dataset:
+
+def segmentation(
+    mask: Mask, series: Series, origin: Dataset, *, mark: Mark = "locator", **identity: Any
+) -> Dataset:
     """Return a binary SEG with a frame for each image from the first that is marked to the last.
 
     Parameters
     ----------
     origin
         The patient and study, from `read_study_attributes`.
+    mark
+        What showed where the tumour is.
     identity
         The UIDs, series number, times and authorship, as for the other objects of a result.
 
@@ -53,10 +60,12 @@ def segmentation(mask: Mask, series: Series, origin: Dataset, **identity: Any) -
         segment_label="Tumour (research use only)",
         segmented_property_category=codes.SCT.MorphologicallyAbnormalStructure,
         segmented_property_type=codes.SCT.Neoplasm,
-        algorithm_type="AUTOMATIC",
+        algorithm_type=_ALGORITHM_TYPES[mark],
         algorithm_identification=AlgorithmIdentificationSequence(
             name=PRODUCT, family=codes.cid7162.ArtificialIntelligence, version=version(PRODUCT)
-        ),
+        )
+        if mark != "mask"
+        else None,
     )
     dataset = seg.Segmentation(
         source_images=images,

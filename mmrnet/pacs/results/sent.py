@@ -33,7 +33,7 @@ class Instance(NamedTuple):
 
 
 class SentResult(BaseModel, frozen=True):
-    """A report and its capture. `number` counts the study's results, from 1."""
+    """A report, its capture and any SEG. `number` counts the study's results, from 1."""
 
     kind: Literal["result", "withdrawal"]
     number: int
@@ -59,7 +59,7 @@ class SentResult(BaseModel, frozen=True):
 
 
 def is_rejection_note(dataset: Dataset) -> bool:
-    """Tell the one kind of object among ours that an archive may not support."""
+    """Tell the object that rejects an earlier result from those of the result itself."""
     return dataset.get("SOPClassUID") == KeyObjectSelectionDocumentStorage
 
 

@@ -50,6 +50,7 @@ def measurement_report(summary: ResultSummary, series_uid: str) -> sr.Measuremen
     remarks = [
         ("POSITIVE", "Positive class", summary.positive),
         ("REASON", "Reason", summary.reason),
+        ("TUMOUR", "Region read as the tumour", summary.tumour),
         *(("WARNING", "Warning", warning) for warning in summary.warnings),
         ("NOTICE", "Intended use", RESEARCH_NOTICE),
         ("SOURCE", "Source series", summary.source),

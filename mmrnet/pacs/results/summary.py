@@ -4,6 +4,7 @@ import datetime
 import re
 from dataclasses import dataclass, field
 
+from mmrnet.codes import Reason
 from mmrnet.dicom.reading.studies import Study
 from mmrnet.model.result import Result
 from mmrnet.pacs.results.sent import SentResult
@@ -16,6 +17,14 @@ _NO_RESULT = {
     "refused": "No result: could not be scored",
     "withdrawn": "No result: the earlier one is withdrawn",
 }
+# In place of the reasons for a researcher, which could be read as a finding and name options.
+_NOT_LOCATED: dict[str | None, str] = {
+    Reason.NO_TUMOUR: "The software could not locate a tumour in these images, so it makes no "
+    "prediction. This does not rule out a tumour: the software can miss one.",
+    Reason.SEVERAL_TUMOURS: "The software could not tell which of several regions is the tumour, "
+    "so it makes no prediction. This is not a finding of several tumours: the software can "
+    "mistake normal tissue for one.",
+}
 # Whatever follows, up to a space or the punctuation before one.
 _REST_OF_PATH = r"\S*?(?=[.,:;)'\"]*(?:\s|$))"
 
@@ -24,7 +33,8 @@ _REST_OF_PATH = r"\S*?(?=[.,:;)'\"]*(?:\s|$))"
 class ResultSummary:
     """A result without what a clinician must not see: paths, and figures that mean nothing.
 
-    `cut_offs` holds the one cut-off, the two ends of the uncertain band, or nothing.
+    `cut_offs` holds the one cut-off, the two ends of the uncertain band, or nothing. `tumour` says
+    what a model of the tumour read.
     """
 
     status: str
@@ -36,6 +46,7 @@ class ResultSummary:
     reason: str
     warnings: tuple[str, ...] = ()
     source: str = ""
+    tumour: str = ""
     model: str
     time: datetime.datetime = field(default_factory=lambda: datetime.datetime.now().astimezone())
     replaces: SentResult | None
@@ -56,7 +67,7 @@ class ResultSummary:
 
 
 def summarise(
-    result: Result, study: Study, *, positive: str, replaces: SentResult | None
+    result: Result, study: Study, *, positive: str, replaces: SentResult | None, tumour: str
 ) -> ResultSummary:
     scored = result.status == "ok"
     bounds = (result.band_low, result.band_high) if result.rule == "double" else (result.threshold,)
@@ -71,9 +82,10 @@ def summarise(
         call=result.call if scored else INDETERMINATE,
         probability=result.probability if scored else None,
         cut_offs=tuple(bound for bound in bounds if scored and bound is not None),
-        reason=reason,
+        reason=_NOT_LOCATED.get(result.reason_code, reason),
         warnings=tuple(filter(None, warnings)),
         source=source,
+        tumour=tumour if scored else "",
         model=result.model,
         replaces=replaces,
     )

@@ -1,6 +1,7 @@
-"""Write a result as a structured report and a secondary capture that join the source study."""
+"""Write a result as a report, a capture and a segmentation that join the source study."""
 
 import copy
+import logging
 import secrets
 import warnings
 from contextlib import ExitStack
@@ -16,14 +17,20 @@ from pydicom.uid import (
     ComprehensiveSRStorage,
     ExplicitVRLittleEndian,
     SecondaryCaptureImageStorage,
+    SegmentationStorage,
 )
 
+from mmrnet.ct.explanation import tumour_sentences
+from mmrnet.ct.tumour.overview import outline_of
 from mmrnet.dicom.reading.authorship import PRODUCT, marks_own_result
 from mmrnet.dicom.reading.series import Series
 from mmrnet.dicom.reading.studies import Study
+from mmrnet.errors import AnnotationError
+from mmrnet.model.cases import Preprocessed
 from mmrnet.model.result import Result
 from mmrnet.pacs.folders import sync
 from mmrnet.pacs.results.capture import draw_capture
+from mmrnet.pacs.results.segmentation import segmentation
 from mmrnet.pacs.results.sent import FIRST_SERIES, SERIES_STEP, WITHDRAWN, SentResult
 from mmrnet.pacs.results.structured_report import coding_scheme, measurement_report
 from mmrnet.pacs.results.study_attributes import read_study_attributes
@@ -35,7 +42,8 @@ _GROUNDS = {
     "wrong-patient": "The images were corrected to another patient. Disregard the earlier result.",
     "incomplete": "The earlier result was made from a part of the study. Disregard it.",
 }
-_KINDS = ("report", "summary", "rejection")  # In the order of their series numbers.
+_KINDS = ("report", "summary", "rejection", "outline")  # In the order of their series numbers.
+_log = logging.getLogger(__name__)
 
 
 def is_own_result(dataset: Dataset) -> bool:
@@ -50,6 +58,7 @@ def write_results(
     *,
     positive: str,
     picture: np.ndarray | None = None,
+    preprocessed: Preprocessed | None = None,
     replaces: SentResult | None = None,
 ) -> list[Path]:
     """Write a TID 1500 report and a capture, readable by their owner alone, and return them.
@@ -64,9 +73,12 @@ def write_results(
         The name of the class whose probability it gives.
     picture
         RGB uint8 (height, width, 3), to show in the capture.
+    preprocessed
+        What was scored. If that is a tumour and the status is `ok`, both objects say where it lies,
+        and a further file is its outline as a DICOM Segmentation.
     replaces
         The study's earlier result. The new one says in its series descriptions and in its capture
-        that it is a replacement, and a third file is an IOCM rejection note for the earlier one.
+        that it is a replacement, and a further file is an IOCM rejection note for the earlier one.
 
     Raises
     ------
@@ -77,9 +89,12 @@ def write_results(
     attributes = read_study_attributes(study, series)
     if attributes is None:
         return []
-    summary = summarise(result, study, positive=positive, replaces=replaces)
+    tumour = tumour_sentences(preprocessed) if preprocessed else ""
+    summary = summarise(result, study, positive=positive, replaces=replaces, tumour=tumour)
     stem = folder / f"{safe_name(study.path.name)}-{secrets.token_hex(4)}"
-    return _write(summary, attributes, stem, series=series, picture=picture)
+    return _write(
+        summary, attributes, stem, series=series, picture=picture, preprocessed=preprocessed
+    )
 
 
 def write_withdrawal(issued: SentResult, folder: Path, *, reason: str) -> list[Path]:
@@ -105,6 +120,7 @@ def _write(
     *,
     series: Series | None = None,
     picture: np.ndarray | None = None,
+    preprocessed: Preprocessed | None = None,
     is_wrong_patient: bool = False,
 ) -> list[Path]:
     # The source's values are passed on as they are, and warnings would quote them.
@@ -113,6 +129,13 @@ def _write(
             "report": _joined(_report(summary, attributes, series), attributes),
             "capture": _joined(_capture(summary, attributes, picture), attributes),
         }
+        if summary.tumour and series and preprocessed and preprocessed.tumour:
+            identity = {"mark": preprocessed.tumour.mark, **_identity(summary, "outline")}
+            try:
+                outline = segmentation(outline_of(preprocessed), series, attributes, **identity)
+                datasets["segmentation"] = _joined(outline, attributes)
+            except AnnotationError:  # A thin region can lie between unevenly spaced images.
+                _log.warning("The tumour's outline touches no image, so its result has no SEG.")
         if earlier := summary.replaces:
             note = _rejection_note(summary, earlier, is_wrong_patient)
             is_same_patient = earlier.study["PatientID"] == attributes.PatientID
@@ -161,7 +184,7 @@ def _rejection_note(summary: ResultSummary, earlier: SentResult, is_wrong_patien
     """Return the Key Object Selection document of IHE's Imaging Object Change Management."""
     rejected = earlier.references()
     for one in rejected:
-        if one.SOPClassUID == SecondaryCaptureImageStorage:
+        if one.SOPClassUID in (SecondaryCaptureImageStorage, SegmentationStorage):
             one.Rows = one.Columns = 0  # By these highdicom tells an image from a document.
     title = codes.DCM.RejectedForPatientSafetyReasons
     if is_wrong_patient:
@@ -220,7 +243,9 @@ def _capture(summary: ResultSummary, attributes: Dataset, picture: np.ndarray | 
     capture.PatientOrientation, capture.Laterality = [], ""
     capture.ConversionType = "SYN"
     capture.BurnedInAnnotation = "NO"  # The attribute is about text that identifies the patient.
-    capture.ImageComments = "\r\n".join([summary.headline, *summary.warnings, RESEARCH_NOTICE])
+    capture.ImageComments = "\r\n".join(
+        filter(None, [summary.headline, summary.tumour, *summary.warnings, RESEARCH_NOTICE])
+    )
     return capture
 
 
