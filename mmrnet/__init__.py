@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from mmrnet.workflows.multimodal import fuse
     from mmrnet.workflows.multimodal_model import load_fused
     from mmrnet.workflows.prediction import Model, load_model
+    from mmrnet.workflows.radiomics_table import radiomics
     from mmrnet.workflows.recalibration import calibrate
     from mmrnet.workflows.reporting import write_report
     from mmrnet.workflows.training import train
@@ -47,6 +48,7 @@ __all__ = [
     "load_model",
     "load_recipe",
     "monitor",
+    "radiomics",
     "retract",
     "serve",
     "status",
@@ -76,6 +78,7 @@ __getattr__ = lazy_exports(
         "ct.inspection": ["inspect"],
         "workflows.demo": ["demo"],
         "workflows.evaluation": ["evaluate"],
+        "workflows.radiomics_table": ["radiomics"],
         "workflows.recalibration": ["calibrate"],
         "workflows.reporting": ["write_report"],
         "workflows.training": ["train"],

@@ -36,6 +36,7 @@ _COMMANDS = (
     reports.report,
     studies.inspect,
     studies.convert,
+    studies.radiomics,
     pacs.batch,
     pacs.serve,
     operating.status,

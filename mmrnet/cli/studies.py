@@ -1,4 +1,4 @@
-"""The commands that look at studies or convert them."""
+"""The commands that look at studies, convert them or measure their tumours."""
 
 import json
 from pathlib import Path
@@ -13,18 +13,23 @@ from mmrnet.cli.options import (
     Mask,
     Overwrite,
     Point,
+    Scheduler,
     Segment,
     Series,
+    Settings,
     check_segment,
+    parse_settings,
     usage_errors,
     writable,
 )
-from mmrnet.cli.terminal import print_error, printable
+from mmrnet.cli.terminal import print_error, printable, progress_display
 
 if TYPE_CHECKING:
     from mmrnet.ct.inspection import Inspection
     from mmrnet.ct.recipe import CtRecipe
 
+
+_LISTED_FAILURES = 5
 
 Source = Annotated[Path, Argument(help="A folder, zip, DICOMDIR or image file.")]
 RecipeName = Annotated[str | None, Option(help="Choose the series as this recipe does.")]
@@ -102,6 +107,42 @@ def convert(
     else:
         written = sum(one.file is not None for one in converted)
         typer.echo(f"Converted {written} of {len(converted)} studies: see {out / INDEX}")
+
+
+def radiomics(
+    cohort: Annotated[Path, Argument(help="A table with the columns patient_id, path and mask.")],
+    out: Annotated[Path, Option(callback=writable, help="The CSV file to write.")],
+    model: Annotated[
+        Path | None, Option(help="Measure as this model does, and let it outline unmasked tumours.")
+    ] = None,
+    recipe: Annotated[
+        str | None, Option(help="Measure as this recipe does. The default is ct-tumour.")
+    ] = None,
+    changes: Settings = None,
+    scheduler: Scheduler = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Export the radiomic features of each study's tumour as a table."""
+    if model and (recipe or changes):
+        raise typer.BadParameter("a model has its own settings, so leave out --recipe and --set.")
+    with progress_display() as progress:
+        table = mmrnet.radiomics(
+            cohort,
+            out,
+            model=model,
+            recipe=recipe,
+            settings=parse_settings(changes),
+            overwrite=overwrite,
+            scheduler=scheduler,
+            progress=progress,
+        )
+    for patient, reason in table.failures[:_LISTED_FAILURES]:
+        typer.echo(printable(f"No features for {patient}: {reason}"), err=True)
+    studies = table.measured + len(table.failures)
+    reasons = " Its column 'reason' says why the others failed." * bool(table.failures)
+    typer.echo(f"Measured {table.measured} of {studies} studies: see {out}.{reasons}")
+    if not table.measured:
+        raise typer.Exit(1)
 
 
 def _recipe(recipe: str | None, model: Path | None) -> "CtRecipe | None":

@@ -5,6 +5,7 @@ from pathlib import Path
 from warnings import catch_warnings
 
 import numpy as np
+from matplotlib import patheffects
 from matplotlib.figure import Figure
 
 from mmrnet.ct.slices import SIDES, axis_of, even_indices
@@ -73,7 +74,13 @@ def _save(rows: Sequence[Row], title: str, target: Path, overview: Row | None) -
             axes.set_title(name, fontsize=10)
             for side, place in zip(SIDES[axis_of(name.split()[0])], _SIDE_PLACES, strict=True):
                 axes.text(
-                    *place, side, transform=axes.transAxes, color="gold", ha="center", va="center"
+                    *place,
+                    side,
+                    transform=axes.transAxes,
+                    color="gold",
+                    ha="center",
+                    va="center",
+                    path_effects=[patheffects.withStroke(linewidth=2, foreground="black")],
                 )
     with (
         atomic_write(target) as draft,

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import partial
@@ -88,18 +88,8 @@ def preprocess_cohort(
             )
         )
 
-    limit_s = time_limit_s or (FINDING_LIMIT_S if preprocessor.assets else READING_LIMIT_S)
-    # Always in other processes, so that a decoder that crashes or hangs costs only its own row.
-    outcomes = pool.isolated(
-        partial(_read, finder, preprocessor),
-        [row for _, row in rows],
-        READING,
-        limit_s=lambda _: limit_s,
-    )
-    for done, ((index, row), (_, outcome)) in enumerate(zip(rows, outcomes, strict=True), 1):
-        if isinstance(outcome, Lost):
-            text = f"The process that read {row.path} {outcome.what}, twice. Export it again."
-            outcome = Message(Reason.WORKER_LOST, text)
+    outcomes = read_rows([row for _, row in rows], finder, preprocessor, pool, time_limit_s)
+    for done, ((index, row), outcome) in enumerate(zip(rows, outcomes, strict=True), 1):
         if isinstance(outcome, Message):
             faults[index].append(outcome)
             exclude(patients[index], row, outcome, Kind.UNUSABLE_IMAGES)
@@ -134,6 +124,26 @@ def preprocess_cohort(
         ],
         excluded=excluded,
     )
+
+
+def read_rows(
+    rows: Sequence[CohortRow],
+    finder: CaseFinder,
+    preprocessor: Preprocessor,
+    pool: Pool,
+    time_limit_s: float | None = None,
+) -> Iterator[CachedCase | Message]:
+    """Yield each row's preprocessed case, or why it has none."""
+    limit_s = time_limit_s or (FINDING_LIMIT_S if preprocessor.assets else READING_LIMIT_S)
+    # Always in other processes, so that a decoder that crashes or hangs costs only its own row.
+    outcomes = pool.isolated(
+        partial(_read, finder, preprocessor), rows, READING, limit_s=lambda _: limit_s
+    )
+    for row, (_, outcome) in zip(rows, outcomes, strict=True):
+        if isinstance(outcome, Lost):
+            text = f"The process that read {row.path} {outcome.what}, twice. Export it again."
+            outcome = Message(Reason.WORKER_LOST, text)
+        yield outcome
 
 
 def exclusion_of(patient: Patient, reason: str, kind: str) -> Exclusion:

@@ -1,0 +1,42 @@
+"""The rows of a cohort table as studies, for work that needs no labels."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from mmrnet.errors import TableError
+from mmrnet.tables.cohorts.cohort import CohortRow, idle_options, image_path, names_file
+from mmrnet.tables.cohorts.patients import patient_columns
+from mmrnet.tables.columns import find_column, optional_column, words
+from mmrnet.tables.reading import read_table
+from mmrnet.tables.values import parse_ids
+
+
+class ListedStudy(NamedTuple):
+    """A row's patient id, and its images unless it has no path."""
+
+    patient_id: str
+    row: CohortRow | None
+
+
+def read_studies(path: Path) -> list[ListedStudy]:
+    """Return the rows that have an id or a path, in the table's order, or raise `TableError`."""
+    table = read_table(path, expect=["patient_id", "path"])
+    named = optional_column(table, "patient_id") or next(iter(patient_columns(table)), None)
+    ids, paths = (
+        parse_ids(table[named or find_column(table, "patient_id")]),
+        find_column(table, "path"),
+    )
+    names = {"_".join(words(header)) or header: header for header in table}
+    idle = idle_options({name: table[header] for name, header in names.items()})
+    studies = []
+    for patient_id, record in zip(ids, table.to_dict("records"), strict=True):
+        cells = {name: record[header] for name, header in names.items() if name not in idle}
+        for name, text in cells.items():
+            if names_file(name, text):
+                cells[name] = str(image_path(text, path.parent))
+        images = image_path(record[paths], path.parent)
+        if patient_id or images:
+            studies.append(ListedStudy(patient_id, images and CohortRow(path=images, cells=cells)))
+    if not any(one.row for one in studies):
+        raise TableError(f"{path.name} has no row with a path. Fill in the column 'path'.")
+    return studies
