@@ -51,8 +51,8 @@ class Pacs:
     Given `images`, a list that may grow, it also answers queries about their series.
     """
 
-    def __init__(self, images=None):
-        self.images = images
+    def __init__(self, images=None, more_classes=()):
+        self.images, self.more_classes = images, more_classes
         self.port, self.status, self.objects, self.server = 0, 0, {}, None
         self.start()
         self.address = f"PACS@{LOOPBACK}:{self.port}"
@@ -60,7 +60,7 @@ class Pacs:
     def start(self):
         entity = AE("PACS")
         classes = (uid.ComprehensiveSRStorage, uid.SecondaryCaptureImageStorage)
-        classes += (uid.KeyObjectSelectionDocumentStorage,)
+        classes += (uid.KeyObjectSelectionDocumentStorage, *self.more_classes)
         classes += () if self.images is None else (STUDY_ROOT_FIND,)
         entity.supported_contexts = [build_context(one) for one in classes]
         handlers = [(evt.EVT_C_STORE, self._store), (evt.EVT_C_FIND, self._find)]
