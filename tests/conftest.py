@@ -37,6 +37,17 @@ def tumour_run(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.fixture(scope="session")
+def located_phantom(tumour_run):
+    """The study and the mask of a phantom that the small tumour model answers unaided."""
+    import mmrnet
+
+    model, folder = mmrnet.load_model(tumour_run, runtime="torch"), tumour_run.parent
+    studies = sorted((folder / "studies").iterdir())
+    study = next(one for one in studies if model.predict(one)[0].status == "ok")
+    return study, folder / "masks" / f"{study.name}.nii.gz"
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """Where the public data is present, a test that needs it may not skip for any reason."""

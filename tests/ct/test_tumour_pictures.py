@@ -55,8 +55,10 @@ def test_the_transforms_do_not_pass_off_the_body_as_the_tumour():
         preparation(CtConfig(focus="tumour"))
 
 
-def test_inspect_outlines_the_tumour_only_if_a_mask_or_a_model_shows_it(tumour_run, tmp_path):
-    study, file = tumour_run.parent / "studies" / "PH001", tmp_path / "views.png"
+def test_inspect_outlines_the_tumour_only_if_a_mask_or_a_model_shows_it(
+    tumour_run, located_phantom, tmp_path
+):
+    (study, mask), file = located_phantom, tmp_path / "views.png"
     recipe, model = mmrnet.load_recipe("ct-tumour"), mmrnet.load_model(tumour_run)
 
     def is_outlined(*how, **marks):
@@ -66,5 +68,5 @@ def test_inspect_outlines_the_tumour_only_if_a_mask_or_a_model_shows_it(tumour_r
         return (abs(top - OUTLINE_RGB).max(axis=-1) < 10).sum() > 100
 
     assert not is_outlined(recipe)
-    assert is_outlined(recipe, mask=tumour_run.parent / "masks" / "PH001.nii.gz")
+    assert is_outlined(recipe, mask=mask)
     assert is_outlined(model.recipe, model.folder)

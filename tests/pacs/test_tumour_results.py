@@ -19,20 +19,12 @@ from mmrnet.pacs.results.sent import read_sent_result
 from mmrnet.pacs.results.writing import write_results, write_withdrawal
 from mmrnet.pacs.sender import send
 
-PATIENT = "PH001"
-
 
 @pytest.fixture(scope="module")
-def phantom(tumour_run):
-    folder = tumour_run.parent
-    return folder / "studies" / PATIENT, folder / "masks" / f"{PATIENT}.nii.gz"
-
-
-@pytest.fixture(scope="module")
-def saved(tumour_run, phantom, tmp_path_factory):
+def saved(tumour_run, located_phantom, tmp_path_factory):
     """What `predict --out` writes for a study with its mask."""
     out, model = tmp_path_factory.mktemp("out"), mmrnet.load_model(tumour_run, runtime="torch")
-    (result,) = model.predict(phantom[0], out=out, mask=phantom[1])
+    (result,) = model.predict(located_phantom[0], out=out, mask=located_phantom[1])
     assert result.status == "ok"
     return out
 
@@ -66,9 +58,9 @@ def marked_places(seg):
 
 
 def test_a_study_pushed_to_the_node_gets_a_report_a_capture_and_a_seg_on_its_lesion(
-    tumour_run, phantom, tmp_path, validated
+    tumour_run, located_phantom, tmp_path, validated
 ):
-    study, mask = phantom
+    study, mask = located_phantom
     pacs = Pacs(more_classes=(uid.SegmentationStorage,))
     options = ("--quiet-time", 1, "--runtime", "torch", "--eligible", "all")
     try:
@@ -96,9 +88,9 @@ def test_a_study_pushed_to_the_node_gets_a_report_a_capture_and_a_seg_on_its_les
 
 
 def test_a_given_mask_comes_back_as_nifti_and_seg_and_the_report_names_its_image(
-    saved, phantom, validated
+    saved, located_phantom, validated
 ):
-    study, mask = phantom
+    study, mask = located_phantom
     outline, heat = (nibabel.load(only(saved, f"{one}.nii.gz")) for one in ("tumour", "heatmap"))
     given = resample_from_to(nibabel.load(mask), outline, order=0).get_fdata() > 0
     inside = outline.get_fdata() > 0
@@ -141,9 +133,9 @@ def test_a_pacs_without_seg_gets_the_rest_and_a_withdrawal_rejects_all_three(
 
 @pytest.mark.parametrize(("count", "words"), [(0, "not rule out"), (2, "not a finding")])
 def test_a_tumour_that_was_not_located_is_no_finding_and_has_no_seg(
-    tumour_run, phantom, saved, tmp_path, count, words
+    tumour_run, located_phantom, saved, tmp_path, count, words
 ):
-    (study,) = find_studies(phantom[0])
+    (study,) = find_studies(located_phantom[0])
     region = Candidate(1, Scan(voxels=np.ones((3, 3, 3)), affine=np.eye(4), name=""))
     with pytest.raises(ImageError) as caught:
         only_tumour([region] * count, 0.5, str(study.path))

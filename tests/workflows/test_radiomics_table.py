@@ -38,8 +38,10 @@ def test_masks_are_measured_without_labels_or_a_model_and_failures_keep_their_ro
     assert (out.read_bytes(), cohort.read_bytes()) == before
 
 
-def test_a_model_outlines_the_tumour_and_gives_the_features_that_it_scores(tumour_run, tmp_path):
-    study, mask = (tumour_run.parent / one for one in ("studies/PH001", "masks/PH001.nii.gz"))
+def test_a_model_outlines_the_tumour_and_gives_the_features_that_it_scores(
+    tumour_run, located_phantom, tmp_path
+):
+    study, mask = located_phantom
     point = " ".join(f"{mm:.0f}" for mm in lesion_centre(mask))
     cohort = tmp_path / "cohort.csv"
     cohort.write_text(f"patient_id,path,point\nA,{study},{point}\nB,{study},\n")

@@ -49,7 +49,7 @@ def key_images(
         image, (heat,) = bag.images[best[0]], heat_of(evidence, view, bag, best)
         plain = overlay(image, np.zeros_like(heat), _PANEL_PX)
         if overview:
-            name = middle_image(preprocessed) if view == "axial" else "reformat"
+            name = middle_image(preprocessed) if view == "axial" else ""
             whole = outlined(overview[view][..., 0], overview[view][..., 1], _PANEL_PX)
             draw(view, 0, f"{view.capitalize()} through the tumour\n{name}", whole)
             plain = outlined(image[..., 0], outlines[view].images[best[0], ..., 0], _PANEL_PX)
@@ -68,7 +68,7 @@ def _caption(preprocessed: Preprocessed, view: str, position: int, heat: np.ndar
     """Name the axial image itself, or for a reformat the one that passes through its peak."""
     names = preprocessed.image_names
     if preprocessed.tumour:
-        name = names[position] if names and view == "axial" else "reformat" * (view != "axial")
+        name = names[position] if names and view == "axial" else ""
         return f"{view.capitalize()} close-up\n{name}"
     if view == "axial":
         return f"Axial\n{names[position]}" if names else "Axial"
