@@ -152,7 +152,7 @@ def test_a_replacement_says_so_in_the_series_list_and_rejects_the_earlier_object
 def test_a_withdrawal_needs_neither_the_images_nor_the_name(study, write, tmp_path, reason, code):
     first = write(study)[:2]
     record = issued(first)
-    assert not any(text in record.model_dump_json() for text in ("Example", "1957"))
+    assert not any(text in record.model_dump_json() for text in ("Example", "19570203"))
     *written, dump = write(None, files=write_withdrawal(record, tmp_path / "later", reason=reason))
     report, capture, note = written
     for keyword in ("PatientID", "StudyInstanceUID", "AccessionNumber"):

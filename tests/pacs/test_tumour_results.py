@@ -74,7 +74,9 @@ def test_a_study_pushed_to_the_node_gets_a_report_a_capture_and_a_seg_on_its_les
     received = []
     for one in sorted(pacs.objects.values(), key=lambda one: one.SeriesNumber):
         file = tmp_path / f"{one.Modality}.dcm"
-        one.save_as(file, implicit_vr=False, little_endian=True, enforce_file_format=True)
+        one.ensure_file_meta()
+        one.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+        one.save_as(file, enforce_file_format=True)
         received.append(validated(file))
     report, capture, seg = received
     assert [one.SeriesNumber for one in received] == [9901, 9902, 9904]

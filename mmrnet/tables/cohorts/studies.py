@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mmrnet.errors import TableError
-from mmrnet.tables.cohorts.cohort import CohortRow, idle_options, image_path, names_file
+from mmrnet.tables.cohorts.cohort import CohortRow, image_path, names_file, unused_option_columns
 from mmrnet.tables.cohorts.patients import patient_columns
 from mmrnet.tables.columns import find_column, optional_column, words
 from mmrnet.tables.reading import read_table
@@ -27,16 +27,17 @@ def read_studies(path: Path) -> list[ListedStudy]:
         find_column(table, "path"),
     )
     names = {"_".join(words(header)) or header: header for header in table}
-    idle = idle_options({name: table[header] for name, header in names.items()})
+    unused = unused_option_columns({name: table[header] for name, header in names.items()})
     studies = []
     for patient_id, record in zip(ids, table.to_dict("records"), strict=True):
-        cells = {name: record[header] for name, header in names.items() if name not in idle}
+        cells = {name: record[header] for name, header in names.items() if name not in unused}
         for name, text in cells.items():
             if names_file(name, text):
                 cells[name] = str(image_path(text, path.parent))
         images = image_path(record[paths], path.parent)
         if patient_id or images:
-            studies.append(ListedStudy(patient_id, images and CohortRow(path=images, cells=cells)))
+            row = CohortRow(path=images, cells=cells) if images else None
+            studies.append(ListedStudy(patient_id, row))
     if not any(one.row for one in studies):
         raise TableError(f"{path.name} has no row with a path. Fill in the column 'path'.")
     return studies
