@@ -1,6 +1,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import mmrnet
@@ -45,3 +46,31 @@ def test_the_first_layers_and_the_command_load_no_torch():
     light = "; ".join(f"from mmrnet.{layer} import *" for layer in [*LAYERS[:5], "cli"])
     code = f"{light}; import sys; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def imports_at_run_time(node):
+    if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+        return
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    if isinstance(node, ast.ImportFrom):
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    for child in ast.iter_child_nodes(node):
+        yield from imports_at_run_time(child)
+
+
+def test_no_modules_import_each_other_even_inside_functions():
+    root = PACKAGE.parent
+    files = {
+        ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): file
+        for file in [*PACKAGE.rglob("*.py"), *(root / "wsi_bridge").rglob("*.py")]
+    }
+    graph = {
+        module: {
+            name if name in files else name.rpartition(".")[0]
+            for name in imports_at_run_time(ast.parse(file.read_bytes()))
+        }
+        for module, file in files.items()
+    }
+    assert "mmrnet.codes" in graph["mmrnet.errors"]
+    TopologicalSorter(graph).prepare()  # Its CycleError names the modules of a circle.

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib import patheffects
 from matplotlib.figure import Figure
 
+from mmrnet.ct.heatmap import overlay
 from mmrnet.ct.slices import SIDES, axis_of, even_indices
 from mmrnet.model.cases import Bag, Evidence
 from mmrnet.storage import atomic_write
@@ -45,8 +46,6 @@ def save_heatmaps(
     place: str = "",
 ) -> None:
     """Write a PNG of each view's highest-scoring images under their heat, in the body's order."""
-    from mmrnet.ct.heatmap import overlay
-
     rows = {
         view: {
             f"{view} {index + 1} of {len(bag.images)}": overlay(
