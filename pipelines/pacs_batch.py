@@ -20,8 +20,9 @@ from typer import Option
 import mmrnet
 from mmrnet.cli import pacs, run_script
 from mmrnet.cli.configuration import Config
-from mmrnet.cli.options import ModelFolder, Out
+from mmrnet.cli.options import Facts, ModelFolder, Out
 from mmrnet.cli.terminal import timestamp_logs
+from mmrnet.inference.given import FactTable
 from mmrnet.pacs import defaults
 from mmrnet.pacs.peers import parse_destination
 from mmrnet.pacs.query import discard_pulled, pull, pull_again, pulled_root
@@ -42,6 +43,7 @@ def main(
     move_to: Annotated[str | None, Option(help="Listen on this HOST:PORT for C-MOVE.")] = None,
     keep_days: Annotated[float, Option(help="Delete pulled images after this many days.")] = 2,
     model: ModelFolder = None,
+    facts: Facts = None,
     send_to: pacs.SendTo = None,
     ae_title: pacs.AeTitle = defaults.AE_TITLE,
     eligible: pacs.Eligible = None,
@@ -67,6 +69,8 @@ def main(
     # Whatever would stop the scoring comes first, so that no image is pulled in vain.
     destination = pacs.checked_destination(send_to, eligible, ae_title)
     loaded = mmrnet.load_model(model)
+    if facts:
+        FactTable(facts, loaded.manifest.clinical)
 
     def fetch() -> bool:
         """Tell whether everything came. If not, what is here is still worth scoring."""
@@ -89,6 +93,7 @@ def main(
             out,
             send_to=destination,
             eligible=eligible,
+            facts=facts,
             hold_hours=hold_hours,
             ask_archive=ask_archive,
             resend=resend,

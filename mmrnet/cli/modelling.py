@@ -14,6 +14,7 @@ from mmrnet.cli.options import (
     AsJson,
     Clinical,
     Cohort,
+    Facts,
     Label,
     Mask,
     ModelFolder,
@@ -30,8 +31,10 @@ from mmrnet.cli.options import (
     Subtypes,
     check_segment,
     out_folder,
+    parse_pairs,
     parse_settings,
     subtypes_for,
+    usage_errors,
 )
 from mmrnet.cli.reports import show_run
 from mmrnet.cli.terminal import print_error, printable, progress_display
@@ -168,7 +171,7 @@ def calibrate(
     typer.echo(
         f"{out}: model {new.model.id}, from {new.patients} patients; {new.excluded} left out."
     )
-    for line in (*new.model.warnings, new.guarantee):
+    for line in (*new.model.warnings, *new.guarantee.splitlines()):
         typer.echo(printable(line))
 
 
@@ -211,26 +214,43 @@ def predict(
     point: Point = None,
     subtype: Annotated[str, Option(help="The subtype, if the model's cut-offs depend on it.")] = "",
     subtypes: Subtypes = None,
+    fact: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=VALUE", help="One patient's clinical fact. May be repeated."),
+    ] = None,
+    facts: Facts = None,
     runtime: RuntimeOption = "auto",
 ) -> None:
     """Predict the status of each study or slide. The exit status is 1 if any is refused."""
+    from mmrnet.inference.given import FactTable, one_patients
     from mmrnet.model.folder import is_fused
 
     marks = {"mask": mask, "point": point, "outlines": outlines}
     options = {"series": series, "mpp": mpp, "segment": segment, **marks}
     if model and is_fused(model):
-        if any([*options.values(), subtype, subtypes]):
-            raise typer.BadParameter("a multimodal model takes no option about the images.")
+        if any([*options.values(), subtype, subtypes, fact, facts]):
+            raise typer.BadParameter(
+                "a multimodal model takes no option about the images or patient."
+            )
         both = mmrnet.load_fused(model, runtime=runtime)
         return _show([both.predict(*paths, out=out)], both.classes.positive, as_json)
     loaded = mmrnet.load_model(model, runtime=runtime)
     if unknown := [name for name in options.keys() - loaded.finder.options if options[name]]:
         raise typer.BadParameter(f"a {loaded.recipe.modality} model takes no --{unknown[0]}.")
     check_segment(segment, mask, point)
-    if len(paths) > 1 and (given := [name for name in marks if marks[name]]):
+    if len(paths) > 1 and (
+        given := [name for name, one in (marks | {"fact": fact}).items() if one]
+    ):
         raise typer.BadParameter(f"--{given[0]} belongs to one patient. Give one path with it.")
     levels = subtypes_for(loaded, subtype, subtypes)
-    each = (loaded.predict_each(path, subtype=levels, out=out, **options) for path in paths)
+    if fact and facts:
+        raise typer.BadParameter("give --fact or --facts, not both.")
+    with usage_errors("--fact"):
+        one_patients(loaded.manifest.clinical, own := parse_pairs(fact, "--fact"))
+    known = FactTable(facts, loaded.manifest.clinical) if facts else own
+    each = (
+        loaded.predict_each(path, subtype=levels, facts=known, out=out, **options) for path in paths
+    )
     _show(chain.from_iterable(each), loaded.manifest.classes.positive, as_json)
 
 

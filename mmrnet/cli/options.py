@@ -37,18 +37,24 @@ def usage_errors(option: str | None = None) -> Iterator[None]:
         raise typer.BadParameter(str(error), param_hint=option) from None
 
 
+def parse_pairs(pairs: list[str] | None, option: str) -> dict[str, str]:
+    """Return the keys and values of a repeated option that takes KEY=VALUE."""
+    texts: dict[str, str] = {}
+    with usage_errors(option):
+        for pair in pairs or ():
+            key, equals, value = map(str.strip, pair.partition("="))
+            if not equals:
+                raise ValueError(f"{pair!r} is not KEY=VALUE.")
+            if texts.setdefault(key, value) != value:
+                raise ValueError(f"{key} is both {texts[key]!r} and {value!r}.")
+    return texts
+
+
 def parse_settings(changes: list[str] | None) -> dict[str, object]:
     """Return the recipe's keys and values that the `--set` options give."""
     from mmrnet.model.recipe import parse_yaml
 
-    texts: dict[str, str] = {}
-    with usage_errors("--set"):
-        for change in changes or ():
-            key, equals, value = map(str.strip, change.partition("="))
-            if not equals:
-                raise ValueError(f"{change!r} is not KEY=VALUE.")
-            if texts.setdefault(key, value) != value:
-                raise ValueError(f"{key} is both {texts[key]!r} and {value!r}.")
+    texts = parse_pairs(changes, "--set")
     return {key: parse_yaml(text, name=f"--set {key}={text}") for key, text in texts.items()}
 
 
@@ -96,6 +102,9 @@ Clinical = Annotated[
     Option(metavar="COL", help="Compare the model with this clinical column. May be repeated."),
 ]
 Cohort = Annotated[Path, Argument(help="A table with the columns patient_id, path and label.")]
+Facts = Annotated[
+    Path | None, Option(metavar="TABLE", help="A table of each patient's clinical facts.")
+]
 IdColumn = Annotated[
     str | None, Option("--id", metavar="COL", help="The column whose ids match the images.")
 ]

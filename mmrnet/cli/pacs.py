@@ -15,6 +15,7 @@ import mmrnet
 from mmrnet.cli.configuration import Config
 from mmrnet.cli.operating import Folder, counts_line, show_declined
 from mmrnet.cli.options import (
+    Facts,
     ModelFolder,
     Out,
     RuntimeOption,
@@ -67,6 +68,7 @@ def batch(
     resend: Resend = False,
     retry: Retry = False,
     subtypes: Subtypes = None,
+    facts: Facts = None,
     settle: Annotated[
         float, Option(min=0, metavar="SECONDS", help="Skip a study that changes in this time.")
     ] = defaults.SETTLE_S,
@@ -90,6 +92,7 @@ def batch(
             resend=resend,
             retry=retry,
             subtype=subtypes_for(loaded, "", subtypes),
+            facts=facts,
             settle_s=settle,
             hold_hours=hold_hours,
             ask_archive=ask_archive,
@@ -130,6 +133,7 @@ def serve(
     eligible: Eligible = None,
     resend: Resend = False,
     retry: Retry = False,
+    facts: Facts = None,
     quiet_time: Annotated[
         float,
         Option(min=0.1, metavar="SECONDS", help="Score a study this long after its last image."),
@@ -165,6 +169,7 @@ def serve(
             eligible=eligible,
             resend=resend,
             retry=retry,
+            facts=facts,
             quiet_s=quiet_time,
             keep_hours=keep_hours,
             hold_hours=hold_hours,

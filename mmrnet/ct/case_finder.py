@@ -72,6 +72,7 @@ class CtFinder:
             options=options,
             content=study,
             identifiers=identifiers,
+            demographics=_demographics(study),
         )
 
     def survey(self, folder: Path, progress: Progress) -> Iterator[Listing]:
@@ -122,13 +123,13 @@ def _listing(study: Study, folder: Path, rules: SelectionRules) -> Listing:
         accession=study.accession,
         study_uid=study.study_uid,
         date=study.date,
-        facts={
-            **_acquisition(series),
-            "sex": study.sex,
-            "age": f"{study.age_years:.3g}" if study.age_years else "",
-        },
+        facts={**_acquisition(series), **_demographics(study)},
         problem=problem,
     )
+
+
+def _demographics(study: Study) -> dict[str, str]:
+    return {"sex": study.sex, "age": f"{study.age_years:.3g}" if study.age_years else ""}
 
 
 def _acquisition(series: Series | None) -> dict[str, str]:

@@ -12,6 +12,7 @@ import numpy as np
 from mmrnet.codes import NO_SIGNAL_WARNING, PHANTOM_WARNING, Caution, Message, Reason
 from mmrnet.errors import ModelError
 from mmrnet.hardware import RuntimeName, limit_threads
+from mmrnet.inference.given import Given, cells_for, looked_up
 from mmrnet.inference.scorer import Scorer, Scores
 from mmrnet.model.cases import Case, Evidence, Preprocessed, mark_of, rows_of
 from mmrnet.model.clinical import CLINICAL, clinical_row, missing_facts
@@ -20,9 +21,6 @@ from mmrnet.model.linear import linear_score
 from mmrnet.model.modality import modality_named
 from mmrnet.model.recipe import parse_recipe
 from mmrnet.model.result import Result
-from mmrnet.tables import level_key
-
-Subtype = str | Mapping[str, str]
 
 
 class Predictor:
@@ -94,13 +92,20 @@ class Predictor:
         case: Case,
         preprocessed: Preprocessed,
         *,
-        subtype: Subtype = "",
-        facts: Mapping[str, str] | None = None,
+        subtype: Given = "",
+        facts: Mapping[str, Given] | None = None,
     ) -> tuple[Result, Scores]:
-        """Return the result of a preprocessed case, and the scores behind it."""
-        level = subtype if isinstance(subtype, str) else _looked_up(case, subtype)
+        """Return the result of a preprocessed case, and the scores behind it.
+
+        `facts` has cells as `Fact.cells` gives them. The case's headers fill in for absent ones.
+        """
+        level = looked_up(case.names, subtype) or ""
+        cells = {
+            fact.name: case.demographics.get(fact.in_headers or "", "")
+            for fact in self.manifest.clinical
+        } | cells_for(case.names, facts or {})
         scores = self.score([preprocessed])
-        result = self.result(str(case.path), [preprocessed], scores, level, facts)
+        result = self.result(str(case.path), [preprocessed], scores, level, cells)
         return replace(result, identifiers={**case.identifiers, **preprocessed.identifiers}), scores
 
     def score(self, images: Sequence[Preprocessed]) -> Scores:
@@ -122,8 +127,8 @@ class Predictor:
         variant = self.manifest.variant_for(mark_of(images), scores)
         if variant is None:
             text = (
-                "This model was not validated for a case without a mask or point, or with so few "
-                "views. Mark the tumour, and give every phase and clinical fact that it uses."
+                "This model was not validated for a case like this one. Give every phase and "
+                "clinical fact that it uses, and a mask if it reads the tumour."
             )
             return self.refusal(path, Message(Reason.NOT_VALIDATED, text))
         views = {view: scores[view] for view in variant.views}
@@ -178,19 +183,16 @@ class Predictor:
 
     def _unused_views(self, views: Collection[str], facts: Mapping[str, str]) -> list[Message]:
         """Say which optional views the answer does without."""
-        optional = dict(self.preprocessor.optional_views)
-        if self.manifest.clinical:
-            missing = ", ".join(missing_facts(self.manifest.clinical, facts))
-            optional["the clinical facts" + f" (missing: {missing})" * bool(missing)] = (CLINICAL,)
-        return [
-            Message(
-                Caution.VIEW_UNUSED,
-                f"The answer does without {what}. It comes from a part of the model that was "
-                "calibrated and tested that way.",
-            )
-            for what, own in optional.items()
-            if own[0] not in views
+        unused = [
+            what for what, own in self.preprocessor.optional_views.items() if own[0] not in views
         ]
+        if self.manifest.clinical and CLINICAL not in views:
+            faults = "; ".join(missing_facts(self.manifest.clinical, facts))
+            unused.append("any clinical facts" + f" ({faults})" * bool(faults))
+        text = (
+            "The answer was made without {}, by a part of the model that was calibrated that way."
+        )
+        return [Message(Caution.VIEW_UNUSED, text.format(what)) for what in unused]
 
     def refusal(
         self, path: str, reason: str, identifiers: Mapping[str, str] | None = None
@@ -228,9 +230,3 @@ def _reopened(
     if model.id != model_id:
         raise ModelError(f"The model in {folder} was changed while in use. Start again.")
     return model
-
-
-def _looked_up(case: Case, subtypes: Mapping[str, str]) -> str:
-    """Return a case's subtype, or "" if it has none or its names disagree."""
-    found = {level_key(subtypes[name]) for name in case.names if name in subtypes}
-    return found.pop() if len(found) == 1 else ""

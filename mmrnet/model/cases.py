@@ -42,7 +42,8 @@ class Case(Generic[Content]):
 
     `files` and `options` (which study, which series) together say what will be read, so they
     serve as a cache key. `content` is what its headers say. `identifiers` has those
-    of `patient_id`, `accession`, `study_uid` and `study` that are known.
+    of `patient_id`, `accession`, `study_uid` and `study` that are known. `demographics` has the
+    headers' `sex` and `age` in years.
     """
 
     path: Path
@@ -50,6 +51,7 @@ class Case(Generic[Content]):
     options: Mapping[str, str]
     content: Content
     identifiers: Mapping[str, str] = field(default_factory=dict)
+    demographics: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -13,12 +13,16 @@ from mmrnet.model.decision import Decision
 
 
 class Variant(BaseModel, frozen=True, extra="forbid"):
-    """The decision that was fitted on held-out `patients` who had this mark and these views."""
+    """The decision that was fitted on held-out `patients` who had this mark and these views.
+
+    `quantiles` sum up their probabilities in steps of 5%, to show drift.
+    """
 
     mark: Mark | None
     views: tuple[str, ...]
     patients: int
     decision: Decision
+    quantiles: tuple[float, ...] = ()
 
 
 def view_sets(views: Sequence[str], optional: Sequence[Collection[str]]) -> list[tuple[str, ...]]:

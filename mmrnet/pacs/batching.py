@@ -9,13 +9,13 @@ from collections.abc import Generator, Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from mmrnet.codes import Reason
 from mmrnet.errors import ImageError, RunError
 from mmrnet.execution import SCORING, StoppedError
-from mmrnet.inference.predictor import Predictor, Subtype
-from mmrnet.pacs.defaults import SETTLE_S
+from mmrnet.inference.given import FactTable, Given
+from mmrnet.inference.predictor import Predictor
+from mmrnet.pacs.defaults import HOLD_HOURS, SETTLE_S, TIME_LIMIT_S
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.folders import RESULTS
 from mmrnet.pacs.ledger.results_table import write_results
@@ -64,16 +64,19 @@ def batch(
     *,
     send_to: str | Destination | None = None,
     eligible: str | Iterable[str] | None = None,
-    subtype: Subtype = "",
+    resend: bool = False,
+    retry: bool = False,
+    subtype: Given = "",
+    facts: str | os.PathLike[str] | None = None,
     settle_s: float = SETTLE_S,
+    hold_hours: float = HOLD_HOURS,
+    ask_archive: bool = True,
+    time_limit_s: float = TIME_LIMIT_S,
     scheduler: object = None,
     progress: Progress = silent,
     stop: threading.Event | None = None,
-    **settings: Any,
 ) -> Batch:
     """Score the new and changed studies under `root`, which is only read, and write `results.csv`.
-
-    The options have the same defaults as those of the command `mmrnet batch`.
 
     Parameters
     ----------
@@ -90,6 +93,8 @@ def batch(
         Try again the studies that were set aside.
     subtype
         As for `Model.predict`.
+    facts
+        A table of clinical facts, as for `Model.predict`. If a row changes, so does its result.
     settle_s
         A study whose files change within this time is still being copied, and is left.
     hold_hours
@@ -120,8 +125,18 @@ def batch(
         os.scandir(root).close()  # An archive that cannot be listed is not an empty one.
     if isinstance(send_to, str):
         send_to = parse_destination(send_to)
-    policy = Policy(send_to=send_to, eligibility=Eligibility(eligible), subtype=subtype, **settings)
     model = Predictor.load(model)
+    policy = Policy(
+        send_to=send_to,
+        eligibility=Eligibility(eligible),
+        resend=resend,
+        retry=retry,
+        hold_hours=hold_hours,
+        ask_archive=ask_archive,
+        time_limit_s=time_limit_s,
+        subtype=subtype,
+        table=FactTable(facts, model.manifest.clinical) if facts else None,
+    )
     stop = stop or threading.Event()
     with Engine(
         out,
@@ -154,7 +169,8 @@ class _Run:
     def __init__(self, engine: Engine, root: Path) -> None:
         self.scored = 0
         self._engine, self._ledger, self._root = engine, engine.ledger, root
-        self._salt = digest(engine.policy.subtype)
+        policy = engine.policy
+        self._salt = digest([policy.subtype, policy.facts] if policy.facts else policy.subtype)
         self._parts = scan_parts(root)
 
     def work(self, settle_s: float, stop: threading.Event, progress: Progress) -> None:

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from mmrnet.errors import ModelError
 from mmrnet.execution import SERVING, StoppedError
+from mmrnet.inference.given import FactTable
 from mmrnet.inference.predictor import Predictor
 from mmrnet.pacs import defaults
 from mmrnet.pacs.eligibility import Eligibility
@@ -40,11 +40,16 @@ def serve(
     tls: Tls | None = None,
     send_to: str | Destination | None = None,
     eligible: str | Iterable[str] | None = None,
+    resend: bool = False,
+    retry: bool = False,
+    facts: str | os.PathLike[str] | None = None,
     quiet_s: float = defaults.QUIET_S,
     keep_hours: float = defaults.KEEP_HOURS,
+    hold_hours: float = defaults.HOLD_HOURS,
+    ask_archive: bool = True,
+    time_limit_s: float = defaults.TIME_LIMIT_S,
     stop: threading.Event | None = None,
     listening: Callable[[int], object] | None = None,
-    **settings: Any,
 ) -> None:
     """Receive and score CT studies until `stop` is set. Other parameters are as for `batch`.
 
@@ -56,6 +61,8 @@ def serve(
         Who may call: `AET`, `AET@ADDRESS` or `AET@NETWORK/BITS`. Required unless on loopback.
     tls
         Our certificate and key, and the authority that signs those of the callers.
+    facts
+        A table of clinical facts, which is read again whenever it is saved.
     quiet_s
         A study is looked at when no image of it has come for this long.
     keep_hours
@@ -68,8 +75,18 @@ def serve(
         raise ValueError(f"need quiet_s > 0 and keep_hours >= 0, got {quiet_s} and {keep_hours}")
     if isinstance(send_to, str):
         send_to = parse_destination(send_to, calling_ae=ae_title)
-    policy = Policy(send_to=send_to, eligibility=Eligibility(eligible), subtype="", **settings)
     model = Predictor.load(model)
+    policy = Policy(
+        send_to=send_to,
+        eligibility=Eligibility(eligible),
+        resend=resend,
+        retry=retry,
+        hold_hours=hold_hours,
+        ask_archive=ask_archive,
+        time_limit_s=time_limit_s,
+        subtype="",
+        table=FactTable(facts, model.manifest.clinical) if facts else None,
+    )
     if model.recipe.modality != "ct":
         raise ModelError(f"A node takes CT, and {model.folder} is for another kind of image.")
     folder, stop = Path(os.path.abspath(spool)), stop or threading.Event()  # noqa: PTH100
@@ -113,8 +130,9 @@ class _Queue:
         """Do what is due, and tell whether that included any study."""
         engine, folders = self._engine, arrivals(self._spool.incoming)
         self._is_policy_new |= engine.policy.eligibility.refresh()
+        self._is_policy_new |= bool(engine.policy.table and engine.policy.table.refresh())
         if self._is_policy_new:
-            overdue = engine.overdue(under=folders)
+            overdue = [*engine.overdue(under=folders), *engine.with_other_facts(folders)]
             self._ledger.reopen(one for path in overdue for one in (path, path.parent))
             self._is_policy_new = False
         engine.watcher.review(stop)

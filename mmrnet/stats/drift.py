@@ -92,7 +92,7 @@ def _period(
     known: Mapping[str, Mapping[str, int]],
 ) -> dict[str, Any]:
     states, calls = Counter(results["status"]), Counter(results["call"])
-    scores = results["probability"][results["status"] == "ok"].to_numpy(float)
+    scores = results["probability"][results["status"] == "ok"].dropna().to_numpy(float)
     distance = p = None
     if len(scores) and len(quantiles):
         distance = quantile_distance(scores, quantiles)

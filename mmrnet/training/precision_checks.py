@@ -67,7 +67,6 @@ def with_precisions(
     rng = np.random.default_rng(recipe.seed)
     needed = {*manifest.variants[0].views} if manifest.variants else set()
     held_out = [one for one in held_out if one.views.keys() >= needed]
-    sample = [case for case in sample if not case.details.absent]
     patients = [held_out[index] for index in rng.permutation(len(held_out))[:MAX_PATIENTS]]
     checksums = dict(manifest.checksums)
     checks: dict[RuntimeName, PrecisionCheck] = {}
@@ -80,10 +79,13 @@ def with_precisions(
         quantised: dict[str, _Int8] = {}
         for name, views in encoders.items():
             progress("Fitting 8-bit weights", len(quantised), len(encoders))
-            draws = [
-                preprocessor.draw(sample[index].open(), rng.choice(views), 1, rng)
-                for index in np.resize(rng.permutation(len(sample)), SAMPLE_IMAGES).tolist()
-            ]
+            # No variant uses a view that no case has, so any images will do for its encoder.
+            cases = [one for one in sample if _present(views, one)] or sample
+            draws = []
+            for index in np.resize(rng.permutation(len(cases)), SAMPLE_IMAGES).tolist():
+                case = cases[index]
+                shown = _present(views, case) or _present(preprocessor.views, case)
+                draws.append(preprocessor.draw(case.open(), rng.choice(shown), 1, rng))
             quantised[int8_name(name)] = _Int8(files[name], np.concatenate(draws))
         progress("Fitting 8-bit weights", len(quantised), len(encoders))
         for share in FLOAT32_SHARES:
@@ -111,6 +113,10 @@ def with_precisions(
             log.info("%s: %s.%s", runtime, checks[runtime], outcome)
     checksums = {name: checksums[name] for name in files}
     return manifest.model_copy(update={"precisions": checks, "checksums": checksums}), files
+
+
+def _present(views: Sequence[str], case: CachedCase) -> list[str]:
+    return [view for view in views if view not in case.details.absent]
 
 
 class _Int8:

@@ -42,7 +42,15 @@ def fit_variants(
             decision = fit_decision(
                 scores, labels[own], recipe, subtypes=[subtypes[one] for one in own]
             )
-            variants.append(Variant(mark=mark, views=views, patients=len(own), decision=decision))
+            variants.append(
+                Variant(
+                    mark=mark,
+                    views=views,
+                    patients=len(own),
+                    decision=decision,
+                    quantiles=decision.quantiles(scores),
+                )
+            )
     if not variants:
         raise TableError("The tumour is known in too few held-out patients. Mark it in more.")
     return variants

@@ -12,7 +12,7 @@ from mmrnet.model.modality import CaseFinder
 from mmrnet.progress import Progress
 from mmrnet.tables import CohortRow, Fit
 from mmrnet.training.cache import CachedCase, preprocess_once
-from mmrnet.training.readings import Localising, Readings
+from mmrnet.training.readings import Localising, Located, Readings
 from mmrnet.workflows.preprocessing import FINDING_LIMIT_S, PreprocessedCohort, case_of
 
 _Ways = Mapping[Mark, CachedCase | Message]
@@ -32,6 +32,19 @@ def locate(
     surveys = {patient: surveyed.images[patient] for patient in fit.development.tolist()}
     located = preprocessor.learn(surveys, folder, pool, progress)
     patients = sorted([*surveys, *(one for part in fit.test.values() for one in part.tolist())])
+    return read_tumours(finder, located, surveyed, patients, pool=pool, progress=progress)
+
+
+def read_tumours(
+    finder: CaseFinder,
+    located: Located,
+    surveyed: PreprocessedCohort,
+    patients: Sequence[int],
+    *,
+    pool: Pool,
+    progress: Progress,
+) -> Readings:
+    """Read each of these patients with their own marks, and in every less exact way."""
     rows = [(patient, row) for patient in patients for row in surveyed.rows[patient]]
     tasks = [(located.out_of_fold.get(patient, located.preprocessor), row) for patient, row in rows]
     outcomes = pool.isolated(

@@ -59,7 +59,7 @@ def describe(
         "" if manifest.recalibration else f"Probabilities come from Platt scaling of the {scores}."
     )
     own_rows = {**model.modality.card(recipe), **_linear_models(model)}
-    variants = {_situation(model, one): one for one in manifest.variants}
+    variants = {situation(model, one): one for one in manifest.variants}
     decisions = {
         f"Decision {name}": f"Fitted on {one.patients} held-out patients"
         f"{f', read {_MARKS[one.mark]}' if one.mark else ''}. "
@@ -146,14 +146,18 @@ def _rule(decision: Decision, recipe: Recipe) -> str:
     )
 
 
-def _situation(model: Predictor, variant: Variant) -> str:
-    """Say which cases a variant is for, as in "from a point, without the clinical facts"."""
+def situation(model: Predictor, variant: Variant, *, own_mark: bool = False) -> str:
+    """Say which cases a variant is for, as in "from a point, without the clinical facts".
+
+    With `own_mark`, the more exact marks that it also serves are left out.
+    """
     optional = dict(model.preprocessor.optional_views)
     if model.manifest.clinical:
         optional["the clinical facts"] = (CLINICAL,)
     lacking = " or ".join(what for what, own in optional.items() if own[0] not in variant.views)
     views = f"without {lacking}" if lacking else "with every view"
     served = [m for m in _MARKS if model.manifest.variant_for(m, variant.views) is variant]
+    served = [variant.mark] if own_mark and variant.mark else served
     return f"{' or '.join(map(_MARKS.__getitem__, served))}, {views}" if variant.mark else views
 
 

@@ -15,7 +15,7 @@ import pandas as pd
 
 from mmrnet.codes import Caution
 from mmrnet.errors import TableError
-from mmrnet.pacs.ledger.baseline import Baseline
+from mmrnet.pacs.ledger.baseline import Baseline, views_key
 from mmrnet.pacs.ledger.rows import Entry
 from mmrnet.pacs.ledger.studies import Ledger
 from mmrnet.report.facts import model_warnings
@@ -123,6 +123,7 @@ def _row(entry: Entry) -> dict[str, Any]:
         **{name: str(entry.facts.get(name, "")) for name in (*ACQUISITION, "fingerprint")},
         "target": result.get("target", ""),
         "warning_codes": result["warning_codes"],
+        "views": views_key(result.get("views", ())),
         "key": entry.key,
         "at": entry.made_at,
         "date": date,
@@ -155,15 +156,21 @@ def _baseline_from_calls(results: pd.DataFrame) -> Baseline:
 
 
 def _by_month(results: pd.DataFrame, baseline: Baseline) -> dict[str, Any]:
+    results = results.assign(call=_call_classes(results))
+    quantiles, held_out = baseline.held_out_quantiles, baseline.held_out
+    # Each variant's probabilities have a spread of their own, so drift follows the commonest.
+    for usual in results["views"][results["views"].isin(baseline.by_views)].mode()[:1]:
+        quantiles, held_out = baseline.by_views[usual]
+        results["probability"] = results["probability"].where(results["views"] == usual)
     return {
         "target": baseline.classes.target,
         "positive": baseline.classes.positive,
         **model_warnings(set().union(*results["warning_codes"])),
         "undated": int((~results["is_dated"]).sum()),
         **drift(
-            results.assign(call=_call_classes(results)),
-            quantiles=baseline.held_out_quantiles,
-            held_out=baseline.held_out,
+            results,
+            quantiles=quantiles,
+            held_out=held_out,
             acquisition=baseline.acquisition,
         ),
         "accuracy": None,

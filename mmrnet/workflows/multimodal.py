@@ -26,12 +26,13 @@ from mmrnet.tables import (
 )
 from mmrnet.tables.cohorts.exclusions import Kind
 from mmrnet.training.cache_limit import cache_in_use
-from mmrnet.workflows.evaluation import preprocess_for, read_cohort_for, results_for
+from mmrnet.workflows.evaluation import preprocess_for, read_cohort_for
 from mmrnet.workflows.multimodal_model import MultimodalModel
-from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested
+from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of
 from mmrnet.workflows.prediction import Model
 from mmrnet.workflows.preprocessing import exclusion_of
 from mmrnet.workflows.run_folder import Run, claim, finish, locked
+from mmrnet.workflows.scoring import score_each
 
 FOLDS = 5
 
@@ -53,6 +54,13 @@ def fuse(
     one id and site, with one label, and be new to both models. The new model is `out/model`.
     """
     loaded = list(map(Model.load, models))
+    for member in loaded:
+        if member.manifest.variants:
+            raise ModelError(
+                f"The model in {member.folder} reads the tumour or clinical facts, so its "
+                "probability depends on what is given for a patient, and one fusion cannot be "
+                "validated for all of those. Fuse models of whole images without clinical facts."
+            )
     members = {model.recipe.modality: model for model in loaded}
     if not len(members) == len(loaded) == len(cohorts) == 2:
         raise ModelError("Give two models of different modalities, and a cohort table for each.")
@@ -148,8 +156,9 @@ def _scored(
     usable = preprocess_for(model, table, pool, progress)
     excluded += [*table.excluded, *usable.excluded]
     scored = {}
-    results, _ = results_for(model, usable, pool, progress)
-    for patient, result in results:
+    each = score_each(model, usable.images, pool, progress)
+    for patient, cases, scores in zip(usable.patients, usable.images, each, strict=True):
+        result = model.result(path_of(patient), [case.details for case in cases], scores)
         if result.status == "ok":
             scored[patient.id, patient.site] = patient, result
         else:

@@ -8,7 +8,8 @@ from pathlib import Path
 import pandas as pd
 
 from mmrnet.errors import TableError
-from mmrnet.model.clinical import Fact, learn_fact
+from mmrnet.inference.given import header_of
+from mmrnet.model.clinical import Fact, learn_fact, refuse_label
 from mmrnet.model.result import Result
 from mmrnet.report import REPORT_FILES, RunFacts
 from mmrnet.stats import Analysis, levels_of, measurements, require_categories
@@ -113,7 +114,7 @@ class Outputs:
 
     def clinical_cells(self, facts: Sequence[Fact]) -> dict[tuple[str, str], dict[str, str]]:
         """Return each patient's cells of a model's clinical facts, by site and id."""
-        headers = {fact: optional_column(self._clinical, fact.name) for fact in facts}
+        headers = {fact: header_of(self._clinical, fact) for fact in facts}
         cells = {f.name: f.cells(self._clinical[header]) for f, header in headers.items() if header}
         return {
             patient.key: {name: own[number] for name, own in cells.items()}
@@ -122,8 +123,16 @@ class Outputs:
 
     def fact(self, name: str) -> Fact:
         """Return a clinical fact as all patients have it, or say at once why it cannot be used."""
+        if not optional_column(self._clinical, name) and optional_column(
+            read_table(self.source), name
+        ):
+            raise TableError(
+                f"{name!r} holds the label, the patient id or how the images are read, so it "
+                "cannot be a clinical fact. Take it out of the recipe's 'clinical'."
+            )
         header = find_column(self._clinical, name)
         refuse_identifiers(self._clinical[[header]])
+        refuse_label(self._clinical, header, [patient.label for patient in self.cohort.patients])
         return learn_fact(name, self._clinical[header])
 
     def subtype(self, patient: Patient) -> str:

@@ -1,14 +1,18 @@
 """Asking a model about the cases under a path, and saving its results with their pictures."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from mmrnet.codes import Reason
 from mmrnet.errors import ImageError
 from mmrnet.hardware import RuntimeName
-from mmrnet.inference.predictor import Predictor, Subtype
+from mmrnet.inference.given import FactTable, Given, one_patients
+from mmrnet.inference.predictor import Predictor
 from mmrnet.model.cases import Case
 from mmrnet.model.result import Result
+
+Facts = Mapping[str, object] | str | os.PathLike[str] | FactTable | None
 
 
 class Model(Predictor):
@@ -18,7 +22,8 @@ class Model(Predictor):
         self,
         path: str | os.PathLike[str],
         *,
-        subtype: Subtype = "",
+        subtype: Given = "",
+        facts: Facts = None,
         out: Path | None = None,
         **options: str | None,
     ) -> list[Result]:
@@ -33,27 +38,45 @@ class Model(Predictor):
         subtype
             For a model with cut-offs for each subtype: that of all the cases, or a mapping to it
             from patient id, accession number, or the name of the case's folder or file.
+        facts
+            For a model with clinical facts: the path of a table of them, whose ids are matched in
+            the same way, or one patient's, as in `{"cea": 4.2}`. Where neither gives age or sex,
+            the DICOM headers do.
         out
             A folder in which to save each result, with pictures of what was scored.
         **options
             Choices for the modality. For CT, `series` overrides the choice of series, and
             `mask`, `point` and `segment` say where the tumour is.
         """
-        return list(self.predict_each(path, subtype=subtype, out=out, **options))
+        return list(self.predict_each(path, subtype=subtype, facts=facts, out=out, **options))
 
     def predict_each(
         self,
         path: str | os.PathLike[str],
         *,
-        subtype: Subtype = "",
+        subtype: Given = "",
+        facts: Facts = None,
         out: Path | None = None,
         **options: str | None,
     ) -> Iterator[Result]:
         """Yield the results of `predict`, each as soon as it is known."""
         if unknown := {name for name in options if options[name]} - self.finder.options:
             raise TypeError(f"a {self.recipe.modality} model takes no option {sorted(unknown)}")
+        given: Mapping[str, Given]
+        if isinstance(facts, str | os.PathLike):
+            facts = FactTable(facts, self.manifest.clinical)
+        if isinstance(facts, FactTable):
+            given, is_for_one = facts.columns, False
+        else:
+            given, is_for_one = one_patients(self.manifest.clinical, facts or {}), bool(facts)
         try:
             cases = self.finder.find(Path(path), {k: str(v) for k, v in options.items() if v})
+            if is_for_one and len(cases) > 1:
+                raise ImageError(
+                    f"{path} holds {len(cases)} cases, and the facts given belong to one. Give "
+                    "its path, or a table of facts.",
+                    Reason.AMBIGUOUS,
+                )
         except ImageError as error:
             refusal = self.refusal(str(path), error.reason)
             if out:
@@ -61,9 +84,16 @@ class Model(Predictor):
             yield refusal
             return
         for case in cases:
-            yield self.predict_case(case, subtype=subtype, out=out)
+            yield self.predict_case(case, subtype=subtype, facts=given, out=out)
 
-    def predict_case(self, case: Case, *, subtype: Subtype = "", out: Path | None = None) -> Result:
+    def predict_case(
+        self,
+        case: Case,
+        *,
+        subtype: Given = "",
+        facts: Mapping[str, Given] | None = None,
+        out: Path | None = None,
+    ) -> Result:
         """Return the result of a case that the modality has found."""
         try:
             preprocessed = self.preprocessor.preprocess(case)
@@ -72,7 +102,7 @@ class Model(Predictor):
             if out:
                 refusal.save(Path(out))
             return refusal
-        result, scores = self.predict_preprocessed(case, preprocessed, subtype=subtype)
+        result, scores = self.predict_preprocessed(case, preprocessed, subtype=subtype, facts=facts)
         if not out:
             return result
         stem = result.save(Path(out)).with_suffix("")

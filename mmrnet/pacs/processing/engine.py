@@ -4,7 +4,7 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 from mmrnet.codes import Message, Reason
 from mmrnet.execution import Lost, Pool, Resources
-from mmrnet.inference.predictor import Predictor, Subtype
-from mmrnet.pacs import defaults
+from mmrnet.inference.given import FactTable, Given, cells_for
+from mmrnet.inference.predictor import Predictor
 from mmrnet.pacs.eligibility import Eligibility
 from mmrnet.pacs.folders import DRAFTS, INCOMING, OUTBOX, RESULTS, locked
 from mmrnet.pacs.ledger.baseline import Baseline
@@ -23,7 +23,15 @@ from mmrnet.pacs.ledger.rows import ANSWERS, Inventory, Outcome, StudyRecord, Wa
 from mmrnet.pacs.ledger.studies import Ledger
 from mmrnet.pacs.peers import Destination
 from mmrnet.pacs.processing.archive_counts import Watcher
-from mmrnet.pacs.processing.tasks import Find, Found, Score, Scored, image_hashes, perform
+from mmrnet.pacs.processing.tasks import (
+    Find,
+    Found,
+    Score,
+    Scored,
+    cells_stamp,
+    image_hashes,
+    perform,
+)
 from mmrnet.pacs.results.delivery import DeliveryQueue
 from mmrnet.pacs.results.outbox import Outbox
 
@@ -40,16 +48,21 @@ class Policy:
 
     send_to: Destination | None
     eligibility: Eligibility
-    resend: bool = False
-    retry: bool = False
-    hold_hours: float = defaults.HOLD_HOURS
-    ask_archive: bool = True
-    time_limit_s: float = defaults.TIME_LIMIT_S
-    subtype: Subtype = ""
+    resend: bool
+    retry: bool
+    hold_hours: float
+    ask_archive: bool
+    time_limit_s: float
+    subtype: Given
+    table: FactTable | None
 
     def __post_init__(self) -> None:
         if not (self.time_limit_s > 0 and self.hold_hours >= 0):
             raise ValueError("time_limit_s must be above 0, and hold_hours must be 0 or more")
+
+    @property
+    def facts(self) -> Mapping[str, Given]:
+        return self.table.columns if self.table else {}
 
 
 class Engine(ExitStack):
@@ -109,6 +122,7 @@ class Engine(ExitStack):
                 path=path,
                 stamp=stamp,
                 subtype=self.policy.subtype,
+                facts=self.policy.facts,
                 time_limit_s=self.policy.time_limit_s + _FINDING_S_A_FILE * files,
             )
             for path, stamp, files in places
@@ -159,6 +173,16 @@ class Engine(ExitStack):
             for study in self.ledger.studies(under)
             if self.ledger.outcome(study.key, self.model.id) and self._is_due(study)
         ]
+
+    def with_other_facts(self, under: Iterable[Path]) -> Iterator[Path]:
+        """Yield the paths of finished studies whose rows in the table of facts have changed."""
+        for study in self.ledger.studies(under):
+            for entry in self.ledger.entries_of(study.key)[-1:]:
+                known = entry.result["identifiers"]
+                names = [known[name] for name in known.keys() - {"series", "series_uid"}]
+                cells = cells_for([*names, study.path.name], self.policy.facts)
+                if study.stamp.partition(":")[2] != cells_stamp(cells):
+                    yield study.path
 
     def _perform(self, tasks: Iterable[_Task]) -> Generator[tuple[_Task, Any], None, None]:
         """Yield each task's answer from another process, so that no decoder can stop the queue."""

@@ -3,10 +3,11 @@
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple, cast
 
+from mmrnet.codes import Reason
 from mmrnet.dicom import Study, read_ct
 from mmrnet.dicom.reading.files import list_files
 from mmrnet.dicom.reading.header import Header
@@ -134,7 +135,12 @@ def assess_arrival(
             may_improve = fault and here.keys() - before
             return assessment._replace(fault=fault, is_superfluous=not may_improve)
         awaited = _NO_USABLE_SERIES if _lacks_a_series(study, rules) else ""
-        awaited = awaited or _awaited_series(study, known, arrival, phase="")
+        # Only the main series is searched for the tumour, so no other phase can change this answer.
+        is_searched = preprocessed.reason.code in (Reason.NO_TUMOUR, Reason.SEVERAL_TUMOURS)
+        has_phase = is_searched and any(one.phase == rules.phase for one in study.series)
+        awaited = awaited or _awaited_series(
+            study, known, arrival, phases=[rules.phase] * has_phase
+        )
         return assessment._replace(fault=deleted if gone else fault, awaited=awaited)
 
     inventory = _answer(study, preprocessed, here, known)
@@ -153,9 +159,23 @@ def assess_arrival(
     is_early = (inventory.phase, rules.phase) == ("arterial", "portal venous")
     if not awaited and is_early and rules.phase in acquisition.get("phase", {}):
         awaited = "Its arterial series has come, and no portal venous one."
-    phase = inventory.phase if inventory.phase == rules.phase else ""
-    awaited = awaited or _awaited_series(study, known, arrival, phase=phase)
+    further = _further_phases(model)
+    if lacked := [one for one in further if further[one] in preprocessed.absent]:
+        awaited = (
+            awaited or f"No usable {' or '.join(lacked)} series has come, which the model reads."
+        )
+    phases = [rules.phase, *further] if inventory.phase == rules.phase else []
+    awaited = awaited or _awaited_series(study, known, arrival, phases=phases)
     return assessment._replace(inventory=inventory, awaited=awaited)
+
+
+def _further_phases(model: Predictor) -> dict[str, str]:
+    """Return each further phase that some variant of the model reads, with one of its views."""
+    if not (optional := model.preprocessor.optional_views):
+        return {}
+    used = {view for variant in model.manifest.variants for view in variant.views}
+    phases = zip(cast("CtRecipe", model.recipe).ct.tumour.phases, optional.values(), strict=True)
+    return {phase: views[0] for phase, views in phases if views[0] in used}
 
 
 def _parts(series: Series) -> tuple[Series, ...]:
@@ -243,11 +263,11 @@ def _lacks_a_series(study: Study, rules: SelectionRules) -> bool:
 
 
 def _awaited_series(
-    study: Study, files: Mapping[str, int], arrival: ArrivalStatus, *, phase: str
+    study: Study, files: Mapping[str, int], arrival: ArrivalStatus, *, phases: Collection[str]
 ) -> str:
     """Say so if the archive has more of a series that might be chosen.
 
-    `phase` is the wanted one if a series in that phase is here, and is otherwise empty.
+    `phases` are those that the model reads if a series of its main one is here, and else none.
     """
     is_multiframe = any(frame.number for one in study.series for frame in one.frames[:2])
     reformats = {one.uid for one in study.series if one.plane not in ("", "axial")}
@@ -259,7 +279,7 @@ def _awaited_series(
             (count < FEWEST_SLICES and not is_multiframe)
             or uid in reformats
             or _NOT_AXIAL_SLICES.search(plain_words(description))
-            or (phase and named != phase and named in (*TIMED_PHASES, "unenhanced"))
+            or (phases and named not in phases and named in (*TIMED_PHASES, "unenhanced"))
         )
         missing += count > files.get(uid, 0) and not is_no_rival
     if not missing:

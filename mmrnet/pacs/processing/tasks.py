@@ -18,7 +18,8 @@ from mmrnet.dicom.reading.records import read_record
 from mmrnet.errors import ImageError, IncompleteError, ModelError, RecipeError, RunError
 from mmrnet.execution import Lost
 from mmrnet.hardware import is_out_of_memory
-from mmrnet.inference.predictor import Predictor, Subtype
+from mmrnet.inference.given import Given, cells_for
+from mmrnet.inference.predictor import Predictor
 from mmrnet.model.cases import Case, Preprocessed
 from mmrnet.model.result import Result
 from mmrnet.pacs.eligibility import Order
@@ -43,6 +44,7 @@ class Found(NamedTuple):
     """A case, packed so that an archive's fit in memory, or else why there is none to score.
 
     `state` goes with `refusal`, and is `killed` if the search for cases was ended from outside.
+    `cells` are its clinical facts from the table.
     """
 
     study: StudyRecord
@@ -51,6 +53,7 @@ class Found(NamedTuple):
     refusal: str = ""
     state: str = "refused"
     series_uids: frozenset[str] = frozenset()
+    cells: Mapping[str, str] = {}
 
     def unpack(self) -> Case:
         return pickle.loads(zlib.decompress(self.packed))
@@ -85,14 +88,16 @@ class Find:
 
     path: Path
     stamp: str
-    subtype: Subtype
+    subtype: Given
+    facts: Mapping[str, Given]
     time_limit_s: float
 
     def __call__(self, model: Predictor) -> list[Found]:
         cases = []
         with suppress(ImageError):  # If that is for damage, it is reported below.
             cases = model.finder.find(self.path, {})
-        return [*(_found(case, self.subtype) for case in cases), *self._damaged(cases)]
+        found = (_found(case, self.subtype, cells_for(case.names, self.facts)) for case in cases)
+        return [*found, *self._damaged(cases)]
 
     def set_aside(self, reason: Message, state: str) -> Found:
         """Return the stand-in for whatever lies at a path that could not be searched."""
@@ -129,7 +134,7 @@ class Score:
     """
 
     found: Found
-    subtype: Subtype
+    subtype: Given
     folder: Path | None
     last: Delivery | None
     arrival: ArrivalStatus
@@ -151,7 +156,7 @@ class Score:
             assessment = assess_arrival(
                 model, study, preprocessed, self.arrival, earlier=earlier, is_deleted=is_deleted
             )
-        if _stamp(case, self.subtype) != self.found.study.stamp:
+        if _stamp(case, self.subtype, self.found.cells) != self.found.study.stamp:
             return None
         doubt = assessment.fault or assessment.awaited
         hold = "" if self.is_final or assessment.is_superfluous else doubt
@@ -181,12 +186,16 @@ class Score:
         if isinstance(preprocessed, ImageError):
             result = model.refusal(str(case.path), preprocessed.reason, case.identifiers)
         else:
-            result, scores = model.predict_preprocessed(case, preprocessed, subtype=self.subtype)
+            result, scores = model.predict_preprocessed(
+                case, preprocessed, subtype=self.subtype, facts=self.found.cells
+            )
             if assessment.awaited and result.status == "ok":
                 warning = Message(Caution.MAY_BE_INCOMPLETE, assessment.awaited)
                 result = replace(result, warnings=(*result.warnings, warning))
             pixels = fingerprint(preprocessed.pixels)
-            facts = {**preprocessed.facts, "fingerprint": pixels}
+            # A model of the tumour knows its own patients by the whole body, and not by a crop.
+            whole = preprocessed.source_hashes[0] if preprocessed.tumour else pixels
+            facts = {**preprocessed.facts, "fingerprint": whole}
         # Rounded, so that another processor's last bits do not count as a change.
         figure = result.probability and round(result.probability, 3)
         study, last = self.found.study, self.last
@@ -247,16 +256,22 @@ def _key(*identity: object) -> str:
     return digest(identity)[:16]
 
 
-def _stamp(case: Case, subtype: Subtype) -> str:
+def cells_stamp(cells: Mapping[str, str]) -> str:
+    """Return the part of a study's stamp, after any colon, that changes with its clinical facts."""
+    return digest(dict(cells))[:16] if cells else ""
+
+
+def _stamp(case: Case, subtype: Given, cells: Mapping[str, str]) -> str:
     if not isinstance(subtype, str):
         subtype = {name: subtype[name] for name in case.names if name in subtype}
-    return digest([subtype, [(file, stamp_of(str(file))) for file in case.files]])
+    files = digest([subtype, [(file, stamp_of(str(file))) for file in case.files]])
+    return f"{files}:{cells_stamp(cells)}" if cells else files
 
 
-def _found(case: Case, subtype: Subtype) -> Found:
+def _found(case: Case, subtype: Given, cells: Mapping[str, str]) -> Found:
     patient, uid = (case.identifiers.get(name, "") for name in ("patient_id", "study_uid"))
     key = _key(patient, uid) if uid else _key(patient, case.path, case.options)
-    study = StudyRecord(key, case.path, _stamp(case, subtype), uid)
+    study = StudyRecord(key, case.path, _stamp(case, subtype, cells), uid)
     series_uids = frozenset[str]()
     if isinstance(case.content, Study):
         series_uids = frozenset(series.uid for series in case.content.series)
@@ -273,7 +288,7 @@ def _found(case: Case, subtype: Subtype) -> Found:
         changed_ns = max((file.stat().st_ctime_ns for file in case.files), default=0)
         study = study._replace(changed_ns=changed_ns)
     packed = zlib.compress(pickle.dumps(case), 1)
-    return Found(study, dict(case.identifiers), packed, series_uids=series_uids)
+    return Found(study, dict(case.identifiers), packed, series_uids=series_uids, cells=cells)
 
 
 def _order(study: Study, image: Source) -> Order:

@@ -13,7 +13,7 @@ import pandas as pd
 from mmrnet.errors import TableError
 from mmrnet.tables.cohorts.cohort import TRAIN, split_name
 from mmrnet.tables.cohorts.exclusions import Kind
-from mmrnet.tables.cohorts.identifiers import id_key
+from mmrnet.tables.cohorts.identifiers import id_key, read_ids
 from mmrnet.tables.cohorts.labels import Classes, map_labels
 from mmrnet.tables.cohorts.privacy import REASONS, Identifier, identifying_columns
 from mmrnet.tables.columns import (
@@ -91,13 +91,19 @@ def id_column(table: pd.DataFrame) -> str | None:
 
 
 def read_subtypes(path: Path | str, column: str) -> dict[str, str]:
-    """Return `column` for each id of a table. An id whose rows disagree is left out."""
+    """Return `column` for each id of a table, as `cells_by_id` does."""
     table = read_table(path, expect=["patient_id", column])
-    ids = parse_ids(table[id_column(table) or find_column(table, "patient_id")])
-    levels = table[find_column(table, column)].map(level_key)
-    known = (ids != "") & (levels != "")
-    by_id = levels[known].groupby(ids[known])
-    return by_id.first()[by_id.nunique() == 1].to_dict()
+    return cells_by_id(table, table[find_column(table, column)].tolist())
+
+
+def cells_by_id(table: pd.DataFrame, cells: Sequence[str]) -> dict[str, str]:
+    """Return the filled cell of each id, given one for each row, or "" if its rows disagree."""
+    ids = read_ids(table[id_column(table) or find_column(table, "patient_id")])
+    by_id: dict[str, str] = {}
+    for who, cell in zip(ids, map(level_key, cells), strict=True):
+        if who and cell and by_id.setdefault(who, cell) != cell:
+            by_id[who] = ""
+    return by_id
 
 
 def default_facts(columns: Iterable[str]) -> list[str]:
