@@ -1,6 +1,5 @@
 """From a CT study to the images and the radiomic features of its tumour, in each phase."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -28,8 +27,6 @@ from mmrnet.progress import Progress
 from mmrnet.storage import checksum
 from mmrnet.training.cache import CachedCase
 from mmrnet.training.readings import Located
-
-log = logging.getLogger(__name__)
 
 RADIOMICS = "radiomics"
 RIM_MM = 5

@@ -1,8 +1,8 @@
 """Training the locators of one fit, and choosing the score from which they report a tumour."""
 
 import json
-import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,8 +15,9 @@ from mmrnet.ct.tumour.candidates import CLICK_TOLERANCE, candidates
 from mmrnet.ct.tumour.grids import ras_at
 from mmrnet.ct.tumour.network import Locator, dice_and_cross_entropy, tumour_logits
 from mmrnet.ct.tumour.patches import CLICK_REACH, PATCHES_PER_BATCH, Patches, marked_voxel
-from mmrnet.execution import TRAINING, Pool
+from mmrnet.execution import Pool, Resources
 from mmrnet.gpus import best_device
+from mmrnet.hardware import cpu_count
 from mmrnet.model.encoder import save_weights
 from mmrnet.model.recipe import TrainingConfig
 from mmrnet.progress import Progress
@@ -24,8 +25,6 @@ from mmrnet.storage import write_json
 from mmrnet.training.cache import CachedCase
 from mmrnet.training.device import seeded
 from mmrnet.training.trainer import fit
-
-log = logging.getLogger(__name__)
 
 STEPS_PER_EPOCH = 100
 # The threshold lets a false finding through in at most this share of the held-out scans.
@@ -43,6 +42,11 @@ class _Job:
     diameter_mm: float
     steps: int
     seed: int
+
+    def steps_done(self) -> int:
+        with suppress(OSError, ValueError):  # Not started, or being written.
+            return min(self.steps, int(self.weights.with_suffix(".steps").read_text()))
+        return 0
 
 
 def train_locators(
@@ -71,11 +75,19 @@ def train_locators(
         for number, name in enumerate(LOCATOR_FILES)
     ]
 
-    def show(job: _Job, step: int) -> None:
-        progress("Training the locator", (job.seed % 2) * steps + min(step, steps), 2 * steps)
+    shown = 0
 
-    train = partial(_train, show if pool.is_single(TRAINING) else None)
-    return threshold_for(np.concatenate(list(pool.map(train, jobs, TRAINING))))
+    def show() -> None:
+        nonlocal shown
+        if (done := sum(job.steps_done() for job in jobs)) > shown:
+            progress("Training the locator", shown := done, len(jobs) * steps)
+
+    # The network is too small to keep many threads busy, so both are trained at once.
+    share = Resources(cores=max(1, cpu_count() // 2), memory_gb=3, gpu_gb=4, gpu_gain=20)
+    train = partial(_train, show if pool.is_single(share) else None)
+    scores = np.concatenate(list(pool.map(train, jobs, share, tick=show)))
+    show()
+    return threshold_for(scores)
 
 
 def threshold_for(scores: np.ndarray) -> float:
@@ -88,10 +100,17 @@ def threshold_for(scores: np.ndarray) -> float:
     return float(max(least, (least + np.quantile(true, 0.1)) / 2, 0.5))
 
 
-def _train(show: Callable[[_Job, int], None] | None, job: _Job) -> list[list[float]]:
+def _train(show: Callable[[], None] | None, job: _Job) -> list[list[float]]:
     record, checkpoint = (job.weights.with_suffix(ending) for ending in (".json", ".checkpoint"))
     if record.exists():
         return json.loads(record.read_bytes())
+
+    def on_step(step: int) -> None:
+        job.weights.with_suffix(".steps").write_text(str(step))
+        if show:
+            show()
+
+    job.weights.parent.mkdir(parents=True, exist_ok=True)
     with seeded(job.seed):
         network = Locator()
     steps = min(job.steps, STEPS_PER_EPOCH)
@@ -111,7 +130,7 @@ def _train(show: Callable[[_Job, int], None] | None, job: _Job) -> list[list[flo
         seed=job.seed,
         checkpoint=checkpoint,
         device=best_device(),
-        on_step=partial(show, job) if show else lambda step: None,
+        on_step=on_step,
     )
     save_weights(network, job.weights)
     write_json(scores := [_true_and_false_score(job, one) for one in job.held_out], record)

@@ -1,0 +1,133 @@
+"""The geometry and the rules between the locator's logits and the images of a tumour."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage
+
+from mmrnet.ct.steps import Scan
+from mmrnet.ct.tumour import candidates, grids
+from mmrnet.ct.tumour.network import UNKNOWN, Locator, dice_and_cross_entropy
+from mmrnet.ct.tumour.phases import aligned
+from mmrnet.ct.tumour.views import through_tumour, tumour_images
+from mmrnet.errors import ImageError
+from mmrnet.training.muon import Muon
+
+
+def grid(spacing_xyz, shape_zyx):
+    """An LPS scan of zeros, and the RAS position [z, y, x, 3] of each voxel."""
+    affine = np.diag([*np.multiply(spacing_xyz, [-1, -1, 1]), 1.0])
+    affine[:3, 3] = 70, 60, -50
+    ras = np.moveaxis(np.indices(shape_zyx)[::-1], 0, -1) @ affine[:3, :3].T + affine[:3, 3]
+    return Scan(voxels=np.zeros(shape_zyx), affine=affine, name="scan"), ras
+
+
+def logits_of(*balls):
+    scan, ras = grid((2, 2, 2), (50, 60, 70))
+    depth = [radius - np.linalg.norm(ras - centre, axis=-1) for centre, radius in balls]
+    return Scan(
+        voxels=np.max([np.full(ras.shape[:3], -9), *depth], axis=0), affine=scan.affine, name=""
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_ball_keeps_its_size_in_the_images_whatever_the_spacing(seed):
+    rng = np.random.default_rng(seed)
+    spacing = rng.uniform(0.6, 1.5), rng.uniform(0.6, 1.5), rng.uniform(1, 3)
+    scan, ras = grid(spacing, (90, 150, 150))
+    centre, radius_mm = rng.uniform(-5, 5, 3) + np.array([30, 20, -10]), rng.uniform(10, 20)
+    inside = np.linalg.norm(ras - centre, axis=-1) < radius_mm
+    crop = grids.around(
+        Scan(voxels=255 * inside.astype("u1"), affine=scan.affine, name=""), centre, 45, 0
+    )
+    assert grids.centre_of(crop) == pytest.approx(centre, abs=0.3)
+    assert grids.diameter_mm(crop) == pytest.approx(2 * radius_mm, rel=0.02)
+    grey = np.maximum(crop.voxels, 100)
+    for axis in ("axial", "coronal", "sagittal"):
+        planes = through_tumour(crop.voxels, axis, np.array([0.5]))
+        (image,) = tumour_images(
+            grey, crop.voxels, crop.affine, axis, planes, field_mm=80, image_px=160
+        )
+        area_mm2 = np.count_nonzero(image[..., 0] > 177) / 4
+        assert area_mm2 == pytest.approx(np.pi * radius_mm**2, rel=0.07)
+        assert image[0, 0].tolist() == [100, 0, 0]
+
+
+def test_one_finding_is_the_tumour_and_none_or_two_are_refused():
+    first, second, speck = ((30, 20, -10), 18), ((-30, -20, 10), 16), ((0, 40, 30), 4)
+    found = candidates.candidates(logits_of(first, speck), 40)
+    outline = candidates.only_tumour(found, 0.8, "scan").outline
+    assert grids.centre_of(outline) == pytest.approx(first[0], abs=0.5)
+    assert grids.diameter_mm(outline) == pytest.approx(36, abs=1)
+    for balls, code in (
+        ([], "no-tumour"),
+        ([speck], "no-tumour"),
+        ([first, second], "several-tumours"),
+    ):
+        with pytest.raises(ImageError, match="--point") as refusal:
+            candidates.only_tumour(candidates.candidates(logits_of(*balls), 40), 0.8, "scan")
+        assert refusal.value.code == code
+    assert "30 20 10" in str(refusal.value)  # The second one, in DICOM's coordinates.
+
+
+def test_a_click_chooses_its_own_finding_and_not_the_strongest():
+    found = candidates.candidates(logits_of(((30, 20, -10), 18), ((-30, -20, 10), 8)), 40)
+    clicked = candidates.at_point(found, np.array([-28, -18, 12]), 40)
+    assert grids.centre_of(clicked.outline) == pytest.approx((-30, -20, 10), abs=0.5)
+    assert candidates.at_point(found, np.array([0, -40, -40]), 40) is None
+
+
+def test_a_phase_is_shifted_back_by_its_anatomy_and_must_cover_the_tumour():
+    scan, _ = grid((2, 2, 4), (40, 70, 70))
+    anatomy = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(40, 70, 70)), 2) > 0
+    venous, arterial = np.where(anatomy, 100, -100), np.where(anatomy, 250, -100)
+    start, size = np.array([12, 20, 20]), np.array([16, 30, 30])
+    crop = grids.cropped(Scan(voxels=venous, affine=scan.affine, name=""), start, size)
+    breathed = Scan(voxels=np.roll(arterial, (3, -2, 1), (0, 1, 2)), affine=scan.affine, name="")
+    outline = np.ones(size, bool)
+    assert aligned(breathed, crop, outline) == pytest.approx(arterial[12:28, 20:50, 20:50])
+    upper = grids.cropped(breathed, np.array([20, 0, 0]), np.array([20, 70, 70]))
+    assert aligned(upper, crop, outline) is None
+
+
+def test_the_locator_answers_for_the_voxels_that_it_is_shown():
+    """A change to one cell moves that cell's logits the most, so no axis is swapped on the way."""
+    torch.manual_seed(0)
+    network, grey = Locator().eval(), torch.full((1, 24, 36, 48), 100, dtype=torch.uint8)
+    changed = grey.clone()
+    changed[0, 3:6, 15:18, 36:39] = 255
+    with torch.no_grad():
+        moved = (network(changed) - network(grey)).abs()[0]
+    assert np.unravel_index(int(moved.argmax()), moved.shape) == pytest.approx((4, 16, 37), abs=5)
+
+
+def test_what_lies_near_a_click_costs_nothing():
+    targets = torch.zeros(1, 6, 6, 6)
+    targets[0, :3] = UNKNOWN
+    logits = torch.randn(1, 6, 6, 6, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    dice_and_cross_entropy(logits, targets).backward()
+    assert not logits.grad[0, :3].any()
+    assert (logits.grad[0, 3:] > 0).all()
+
+
+def test_muon_steps_as_torchs_own_does_and_resumes():
+    torch.manual_seed(0)
+    ours, theirs = torch.nn.Linear(12, 5), torch.nn.Linear(12, 5)
+    theirs.load_state_dict(ours.state_dict())
+    start, inputs = ours.weight.detach().clone(), torch.randn(30, 12)
+    optimizer = Muon(ours.parameters(), 0.01, weight_decay=0.1)
+    references = [
+        torch.optim.Muon([theirs.weight], 0.01, 0.1, 0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW([theirs.bias], 0.01, weight_decay=0.1),
+    ]
+    for _ in range(3):
+        for layer, steppers in ((ours, [optimizer]), (theirs, references)):
+            layer.zero_grad()
+            layer(inputs).square().mean().backward()
+            for stepper in steppers:
+                stepper.step()
+        state, optimizer = optimizer.state_dict(), Muon(ours.parameters(), 0.01)
+        optimizer.load_state_dict(state)
+    # Torch orthogonalises in bfloat16.
+    assert (ours.weight - theirs.weight).norm() < 0.05 * (ours.weight - start).norm()
+    assert ours.bias.tolist() == pytest.approx(theirs.bias.tolist(), abs=1e-4)
