@@ -14,12 +14,12 @@ class TumourConfig(Section):
     """How the tumour is found and read. Training fills in `diameter_mm` and `threshold`.
 
     `diameter_mm` is that of the usual tumour, which sets every other scale. `threshold` is the
-    score from which the locator reports a tumour.
+    mean logit from which the locator reports a tumour.
     """
 
     locate: bool = True
     locator_steps: PositiveInt = 3000
-    threshold: float | None = Field(default=None, gt=0, le=1)
+    threshold: float | None = Field(default=None, gt=0)
     diameter_mm: float | None = Field(default=None, ge=2, le=200)
     field_mm: float | None = Field(default=None, ge=10, le=400)
     radiomics: bool = False

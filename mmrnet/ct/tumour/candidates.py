@@ -13,15 +13,17 @@ from mmrnet.ct.tumour import grids
 from mmrnet.errors import ImageError
 
 # As shares of the usual tumour's diameter.
-SMOOTHING, CLICK_TOLERANCE, BALL_RADIUS = 0.12, 0.2, 0.3
+CLICK_TOLERANCE, BALL_RADIUS = 0.2, 0.3
 MIN_VOXELS = 8
+# A second finding rivals the first if it has this share of its score.
+RIVAL = 0.5
 _LISTED = 3
 _REMEDY = "Mark the tumour with --point or --mask, or in the column of that name."
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A region that may be a tumour. Its `score` is the peak of its smoothed probability."""
+    """A region that may be a tumour. Its `score` is the mean of its logits."""
 
     score: float
     probability: Scan
@@ -37,10 +39,9 @@ class Candidate:
         return float(np.linalg.norm(apart * spacing_zyx_mm(affine), axis=1).min())
 
 
-def candidates(logits: Scan, diameter_mm: float) -> list[Candidate]:
+def candidates(logits: Scan) -> list[Candidate]:
     """Return the connected regions of positive logits, the most likely first."""
     labels, _ = ndimage.label(logits.voxels > 0)
-    sigma = SMOOTHING * diameter_mm / spacing_zyx_mm(logits.affine)
     found = []
     for label, box in enumerate(ndimage.find_objects(labels), 1):
         start, stop = np.array([(side.start - 1, side.stop + 1) for side in box]).T
@@ -50,14 +51,15 @@ def candidates(logits: Scan, diameter_mm: float) -> list[Candidate]:
             # Holes belong to the tumour: they are its lumen, or necrosis.
             probability = np.maximum(expit(near.voxels), ndimage.binary_fill_holes(own) & ~own)
             probability *= ndimage.binary_dilation(ndimage.binary_fill_holes(own))
-            score = ndimage.gaussian_filter(probability, sigma, mode="constant").max()
-            found.append(Candidate(float(score), replace(near, voxels=probability)))
+            found.append(
+                Candidate(float(near.voxels[own].mean()), replace(near, voxels=probability))
+            )
     return sorted(found, key=lambda one: -one.score)
 
 
 def only_tumour(found: list[Candidate], threshold: float, name: str) -> Candidate:
     """Return the one candidate that reaches the threshold, or raise `ImageError`."""
-    likely = [one for one in found if one.score >= threshold]
+    likely = [one for one in found if one.score >= max(threshold, RIVAL * found[0].score)]
     if not likely:
         raise ImageError(f"No tumour was found in {name}. {_REMEDY}", Reason.NO_TUMOUR)
     if len(likely) > 1:

@@ -141,7 +141,7 @@ class TumourPreprocessor(CtPreprocessor):
 
             body = survey().body
             logits = tumour_logits(list(self.assets.values()), body.voxels)
-            return candidates(replace(body, voxels=logits), self.diameter_mm)
+            return candidates(replace(body, voxels=logits))
 
         @cache
         def phases() -> list[Scan | None]:

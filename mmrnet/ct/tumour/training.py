@@ -29,6 +29,8 @@ from mmrnet.training.trainer import fit
 STEPS_PER_EPOCH = 100
 # The threshold lets a false finding through in at most this share of the held-out scans.
 FALSE_FINDINGS = 0.05
+# Other hospitals' scans give more false findings than those, so it also has these floors.
+SHARE_OF_USUAL_SCORE, LEAST_THRESHOLD = 0.4, 0.5
 MAX_CHECKED = 300
 # A shorter run needs larger steps to get as far. This is 0.006 for the usual 3,000 steps.
 RATE_OF_ONE_STEP, MAX_RATE = 0.33, 0.04
@@ -97,7 +99,7 @@ def threshold_for(scores: np.ndarray) -> float:
     """
     true, false = scores.T
     least = np.quantile(false, 1 - FALSE_FINDINGS)
-    return float(max(least, (least + np.quantile(true, 0.1)) / 2, 0.5))
+    return float(max(least, SHARE_OF_USUAL_SCORE * np.median(true), LEAST_THRESHOLD))
 
 
 def _train(show: Callable[[], None] | None, job: _Job) -> list[list[float]]:
@@ -144,7 +146,7 @@ def _true_and_false_score(job: _Job, survey: CachedCase) -> list[float]:
         voxels=tumour_logits([job.weights], survey.open().pixels[0]), affine=affine, name=""
     )
     marked = ras_at(affine, marked_voxel(survey))
-    found = [(one.distance_mm(marked), one.score) for one in candidates(logits, job.diameter_mm)]
+    found = [(one.distance_mm(marked), one.score) for one in candidates(logits)]
     near_mm, far_mm = CLICK_TOLERANCE * job.diameter_mm, CLICK_REACH * job.diameter_mm / 2
     return [
         max((score for mm, score in found if mm <= near_mm), default=0),
