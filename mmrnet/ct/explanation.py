@@ -75,7 +75,7 @@ def overview(preprocessed: Preprocessed) -> tuple[dict[str, np.ndarray], str]:
 
 
 def outline_bags(preprocessor: Preprocessor, preprocessed: Preprocessed) -> Mapping[str, Bag]:
-    """Return bags like the tumour's, whose first channel is its outline."""
+    """Return bags like the tumour's, which show its outline."""
     pixels = np.broadcast_to(preprocessed.pixels[0], preprocessed.pixels.shape)
     return preprocessor.bags(replace(preprocessed, pixels=pixels))
 

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from mmrnet.ct.preprocessor import VolumeGeometry
-from mmrnet.ct.slices import AXES, placement, resized
+from mmrnet.ct.slices import AXES, placement, resized, turn
 from mmrnet.dicom import Volume, write_nifti
 from mmrnet.model.cases import Bag, Evidence, Preprocessed
 
@@ -20,6 +20,8 @@ def heat_of(evidence: Evidence, view: str, bag: Bag, chosen: np.ndarray) -> np.n
     The activation maps are scaled by their highest value, and each by its image's score.
     """
     maps = evidence.maps(view, bag.images[chosen]).clip(min=0)
+    if bag.turned:
+        maps = np.stack([turn(one, n, back=True) for one, n in zip(maps, chosen, strict=True)])
     size = bag.images.shape[1:3]
     heat = np.stack([cv2.resize(one, size, interpolation=cv2.INTER_LINEAR) for one in maps])
     return heat / max(heat.max(), 1e-12) * evidence.scores[view][chosen, None, None]
@@ -74,7 +76,7 @@ def write_heat_nifti(
 
 
 def overlay(image: np.ndarray, heat: np.ndarray, side_px: int = OVERLAY_PX) -> np.ndarray:
-    """Return a square image's first channel as RGB, tinted from blue to red as the heat rises."""
+    """Return a square grey image as RGB, tinted from blue to red as the heat rises."""
     size = (side_px, side_px)
     grey, level = (cv2.resize(one, size)[..., None] for one in (image[..., 0], heat.clip(0, 1)))
     colour = cv2.applyColorMap((255 * level).astype(np.uint8), cv2.COLORMAP_TURBO)[..., ::-1]

@@ -29,7 +29,7 @@ def save_views(
     """Write a PNG with a row of evenly chosen images for each view, pixel for pixel as scored."""
     rows = {
         view: {
-            f"{view} {index + 1} of {len(bag.images)}": bag.images[index, ..., 0]
+            f"{view} {index + 1} of {len(bag.images)}": bag.shown[index, ..., 0]
             for index in even_indices(len(bag.images), COLUMNS)
         }
         for view, bag in bags.items()
@@ -49,7 +49,7 @@ def save_heatmaps(
     rows = {
         view: {
             f"{view} {index + 1} of {len(bag.images)}": overlay(
-                bag.images[index], heats[view][index]
+                bag.shown[index], heats[view][index]
             )
             for index in sorted(evidence.scores[view].argsort()[-COLUMNS:])
         }

@@ -22,6 +22,7 @@ class TumourConfig(Section):
     threshold: float | None = Field(default=None, gt=0)
     diameter_mm: float | None = Field(default=None, ge=2, le=200)
     field_mm: float | None = Field(default=None, ge=10, le=400)
+    turn: bool = False
     radiomics: bool = False
     phases: tuple[Literal["unenhanced", "arterial", "portal venous", "delayed"], ...] = ()
 

@@ -77,6 +77,12 @@ def placement(
     return slice(top, top + height), slice(left, left + width)
 
 
+def turn(image: np.ndarray, number: int, *, back: bool = False) -> np.ndarray:
+    """Return a square image in one of its eight orientations, or bring it back from that."""
+    quarters, step = number // 2, -1 if number % 2 else 1
+    return np.rot90(image, -quarters)[::step] if back else np.rot90(image[::step], quarters)
+
+
 def resized(image: np.ndarray, height: int, width: int) -> np.ndarray:
     """Resize, averaging along an axis that shrinks and interpolating along one that grows."""
     # In two steps, because INTER_AREA stops averaging on both axes as soon as one grows.

@@ -138,12 +138,19 @@ class Preprocessed(Generic[Geometry]):
 class Bag:
     """The images of one view, uint8 (n, height, width, 1 or 3), and a position for each.
 
-    `weights`, if any, are positive, and are what `weighted` pooling weighs the images by.
+    `weights`, if any, are positive, and are what `weighted` pooling weighs the images by. If the
+    images were dimmed or `turned` for the network, `plain` has them as a person should see them.
     """
 
     images: np.ndarray
     positions: np.ndarray
     weights: np.ndarray | None = None
+    plain: np.ndarray | None = None
+    turned: bool = False
+
+    @property
+    def shown(self) -> np.ndarray:
+        return self.images if self.plain is None else self.plain
 
 
 @dataclass(frozen=True)

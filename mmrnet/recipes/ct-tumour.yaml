@@ -13,6 +13,7 @@ precision: float32
 ct:
   focus: tumour
   image_px: 96
-  slices_per_axis: 5
+  slices_per_axis: 8
   tumour:
+    turn: true
     radiomics: true

@@ -5,6 +5,7 @@ import pytest
 import torch
 from scipy import ndimage
 
+from mmrnet.ct.slices import turn
 from mmrnet.ct.steps import Scan
 from mmrnet.ct.tumour import candidates, grids
 from mmrnet.ct.tumour.network import UNKNOWN, Locator, dice_and_cross_entropy
@@ -45,12 +46,19 @@ def test_a_ball_keeps_its_size_in_the_images_whatever_the_spacing(seed):
     grey = np.maximum(crop.voxels, 100)
     for axis in ("axial", "coronal", "sagittal"):
         planes = through_tumour(crop.voxels, axis, np.array([0.5]))
-        (image,) = tumour_images(
+        (image,), (dimmed,) = tumour_images(
             grey, crop.voxels, crop.affine, axis, planes, field_mm=80, image_px=160
         )
         area_mm2 = np.count_nonzero(image[..., 0] > 177) / 4
         assert area_mm2 == pytest.approx(np.pi * radius_mm**2, rel=0.07)
-        assert image[0, 0].tolist() == [100, 0, 0]
+        assert (image[0, 0], dimmed[0, 0], dimmed[80, 80]) == (100, 25, 255)
+
+
+def test_the_eight_orientations_differ_and_each_can_be_undone():
+    image = np.arange(9).reshape(3, 3)
+    assert len({turn(image, number).tobytes() for number in range(8)}) == 8
+    for number in range(10):
+        assert (turn(turn(image, number), number, back=True) == image).all()
 
 
 def test_one_finding_is_the_tumour_and_none_or_two_are_refused():

@@ -30,7 +30,7 @@ def test_heat_that_equals_the_images_lands_on_the_voxels_that_they_show(seed):
     settings = {"ct.slices_per_axis": "all", "ct.tumour.phases": "arterial"}
     preprocessor = TumourPreprocessor(mmrnet.load_recipe("ct-tumour", settings))
     bags = preprocessor.bags(preprocessed)
-    heats = {view: bag.images[..., 0].astype(np.float32) for view, bag in bags.items()}
+    heats = {view: bag.shown[..., 0].astype(np.float32) for view, bag in bags.items()}
     heat = tumour_heat(preprocessed, bags, heats, preprocessor.field_mm)
     assert heat[outline] == pytest.approx(grey[outline], abs=1.5)
     assert heat[0, 0, 0] == 0

@@ -12,7 +12,7 @@ from mmrnet.codes import Caution, Message, Reason
 from mmrnet.ct.image_names import image_names
 from mmrnet.ct.preprocessor import CtPreprocessor, VolumeGeometry
 from mmrnet.ct.recipe import LOCATOR_FILES, CtRecipe
-from mmrnet.ct.slices import AXES, spacing_zyx_mm
+from mmrnet.ct.slices import AXES, spacing_zyx_mm, turn
 from mmrnet.ct.steps import Scan, window
 from mmrnet.ct.tumour import grids
 from mmrnet.ct.tumour.overview import whole_planes
@@ -53,7 +53,6 @@ class TumourPreprocessor(CtPreprocessor):
         super().__init__(recipe)
         self.tumour = tumour = recipe.ct.tumour
         self.assets = {name: model / name for name in locators if model and tumour.locate}
-        self.image_shape = (self.config.image_px, self.config.image_px, 3)
         prefixes = ["", *(f"{phase.replace(' ', '-')}-" for phase in tumour.phases)]
         self._planes = {
             p + axis: (layer, axis) for layer, p in enumerate(prefixes, 1) for axis in AXES
@@ -223,7 +222,7 @@ class TumourPreprocessor(CtPreprocessor):
                     planes = np.unique(np.nonzero(outline)[AXES[axis]])
                 else:
                     planes = through_tumour(outline, axis, (np.arange(count) + 0.5) / count)
-                bags[view] = Bag(images=self._images(preprocessed, view, planes), positions=planes)
+                bags[view] = self._bag(preprocessed, view, planes)
         return bags
 
     def draw(
@@ -235,13 +234,14 @@ class TumourPreprocessor(CtPreprocessor):
     ) -> np.ndarray:
         shares = (np.arange(count) + rng.random(count)) / count
         planes = through_tumour(preprocessed.pixels[0], self._planes[view][1], shares)
-        return self._images(preprocessed, view, planes)
+        order = rng.permutation(planes) if self.tumour.turn else planes
+        return self._bag(preprocessed, view, order).images
 
-    def _images(
+    def _bag(
         self, preprocessed: Preprocessed[VolumeGeometry], view: str, planes: np.ndarray
-    ) -> np.ndarray:
+    ) -> Bag:
         layer, axis = self._planes[view]
-        return tumour_images(
+        plain, images = tumour_images(
             preprocessed.pixels[layer],
             preprocessed.pixels[0],
             preprocessed.geometry.affine,
@@ -250,6 +250,9 @@ class TumourPreprocessor(CtPreprocessor):
             field_mm=self.field_mm,
             image_px=self.config.image_px,
         )
+        if self.tumour.turn:
+            images = np.stack([turn(image, number) for number, image in enumerate(images)])
+        return Bag(images=images, positions=planes, plain=plain, turned=self.tumour.turn)
 
     def _description(self) -> str:
         config, tumour = self.config, self.tumour
@@ -263,8 +266,9 @@ class TumourPreprocessor(CtPreprocessor):
             "a given point or found it unaided. Each development patient was located by the "
             "network that had not been trained on them.": tumour.locate,
             f"Along each axis, {config.slices_per_axis} slices through the tumour showed "
-            f"{self.field_mm:g} mm in {config.image_px} px, with and without the tissue around "
-            "it.": True,
+            f"{self.field_mm:g} mm in {config.image_px} px, with the tissue around it "
+            "dimmed.": True,
+            "Each slice of a view was shown in another of the eight orientations.": tumour.turn,
             f"Radiomic features (IBSI) of the tumour, its core and a rim of {RIM_MM} mm were "
             f"computed on voxels of {self.voxel_mm:g} mm, and modelled by an elastic "
             "net.": tumour.radiomics,

@@ -5,6 +5,8 @@ import numpy as np
 
 from mmrnet.ct.slices import AXES, resized, spacing_zyx_mm
 
+SURROUNDINGS = 0.25
+
 
 def through_tumour(outline: np.ndarray, axis: str, shares: np.ndarray) -> np.ndarray:
     """Return the planes along an axis that have these shares of the tumour before them."""
@@ -21,10 +23,11 @@ def tumour_images(
     *,
     field_mm: float,
     image_px: int,
-) -> np.ndarray:
-    """Return images (n, image_px, image_px, 3) of a square field about the middle of a crop.
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return images (n, image_px, image_px, 1) of a square field about the middle of a crop.
 
-    The first channel shows the tumour with its surroundings, and the others the tumour alone.
+    The first are plain. In the second, what lies around the tumour is dimmed: that shows the
+    network which of the many things in the field it is asked about.
     """
     spacing_mm = np.delete(spacing_zyx_mm(affine), AXES[axis])
     shape = np.delete(grey.shape, AXES[axis])
@@ -32,8 +35,8 @@ def tumour_images(
     height, width = size = np.maximum(1, np.rint(shape * spacing_mm / field_mm * image_px)).astype(
         int
     )
-    images = np.empty((len(planes), image_px, image_px, 3), np.uint8)
-    for image, index in zip(images, planes, strict=True):
+    plain, dimmed = np.empty((2, len(planes), image_px, image_px, 1), np.uint8)
+    for number, index in enumerate(planes):
         whole, inside = (
             cv2.getRectSubPix(
                 resized(volume.take(index, AXES[axis]), height, width),
@@ -42,6 +45,6 @@ def tumour_images(
             )[:: 1 if axis == "axial" else -1]
             for volume in (grey, outline)
         )
-        image[..., 0] = whole
-        image[..., 1:] = np.rint(whole * (inside / 255))[..., None]
-    return images
+        plain[number, ..., 0] = whole
+        dimmed[number, ..., 0] = np.rint(whole * np.interp(inside, (0, 255), (SURROUNDINGS, 1)))
+    return plain, dimmed

@@ -46,13 +46,13 @@ def key_images(
 
     for view in AXES:
         bag, best = bags[view], evidence.scores[view].argsort()[-1:]
-        image, (heat,) = bag.images[best[0]], heat_of(evidence, view, bag, best)
+        image, (heat,) = bag.shown[best[0]], heat_of(evidence, view, bag, best)
         plain = overlay(image, np.zeros_like(heat), _PANEL_PX)
         if overview:
             name = middle_image(preprocessed) if view == "axial" else ""
             whole = outlined(overview[view][..., 0], overview[view][..., 1], _PANEL_PX)
             draw(view, 0, f"{view.capitalize()} through the tumour\n{name}", whole)
-            plain = outlined(image[..., 0], outlines[view].images[best[0], ..., 0], _PANEL_PX)
+            plain = outlined(image[..., 0], outlines[view].shown[best[0], ..., 0], _PANEL_PX)
         caption = _caption(preprocessed, view, int(bag.positions[best[0]]), heat)
         draw(view, start, caption, plain, overlay(image, heat, _PANEL_PX))
     top = height - _LEGEND_PX
