@@ -35,7 +35,7 @@ def _card(recipe: CtRecipe) -> dict[str, str]:
     return {
         "Locator": f"Each of the locator's two networks was trained for {tumour.locator_steps:,} "
         f"steps, for tumours of about {tumour.diameter_mm:g} mm, and a new patient gets the mean "
-        "of their logits. Unaided, it reports a region whose smoothed probability reaches "
+        "of their logits. Unaided, it reports a region whose mean logit reaches "
         f"{tumour.threshold:g}, a threshold that was fixed before testing. With no such region, "
         "or several, there is no score."
     }
