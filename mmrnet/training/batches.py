@@ -37,8 +37,8 @@ class BagBatches(Dataset):
         self.images_per_bag = min(config.images_per_bag, config.batch_size)
         self.patients = patients
         each = math.ceil(config.images_per_patient / self.images_per_bag)
-        self.bag_count = each * len(patients)
         self.edges = np.cumsum(each * (np.ones(len(patients)) if shares is None else shares))
+        self.bag_count = round(self.edges[-1])
         self._epoch = lru_cache(maxsize=2)(self._order)
         self.bags_per_batch = min(config.batch_size // self.images_per_bag, self.bag_count)
 

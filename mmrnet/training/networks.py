@@ -145,7 +145,10 @@ class Networks:
                 head = Head(recipe.head, encoder.width(shape))
                 module = _Tuned(encoder, head, recipe.training.augment)
 
-        prevalence = 0.5 if self._draws_evenly else self.labels[fold.fit].mean()
+        shares = self.readings.weights(fold.fit)
+        prevalence = (
+            0.5 if self._draws_evenly else np.average(self.labels[fold.fit], weights=shares)
+        )
 
         def balanced_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
             labels = labels[:, None].expand_as(logits)
@@ -178,7 +181,7 @@ class Networks:
             self.labels,
             self.recipe.training,
             seed=seed,
-            shares=len(patients) / len(sizes) / sizes[group] * weights,
+            shares=weights.sum() / len(sizes) / sizes[group] * weights,
         )
 
     def _draw(self, view: str, patient: int, count: int, rng: np.random.Generator) -> np.ndarray:

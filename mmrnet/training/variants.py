@@ -7,7 +7,7 @@ import numpy as np
 from mmrnet.errors import TableError
 from mmrnet.model.cases import MARKS
 from mmrnet.model.clinical import CLINICAL
-from mmrnet.model.decision import fit_decision
+from mmrnet.model.decision import Decision, fit_decision
 from mmrnet.model.fusion import MIN_PATIENTS
 from mmrnet.model.recipe import Recipe
 from mmrnet.model.variants import Variant, view_sets
@@ -53,4 +53,12 @@ def fit_variants(
             )
     if not variants:
         raise TableError("The tumour is known in too few held-out patients. Mark it in more.")
-    return variants
+    # Every variant is a chance to pass the test for a signal, so one must vouch for the rest.
+    best = [one for one in variants if one.views == variants[0].views][-1]
+    if best.decision.calibration.informative:
+        return variants
+    return [one.model_copy(update={"decision": _like(one, best)}) for one in variants]
+
+
+def _like(variant: Variant, silent: Variant) -> Decision:
+    return variant.decision.model_copy(update={"calibration": silent.decision.calibration})

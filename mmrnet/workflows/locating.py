@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from mmrnet.codes import Message
-from mmrnet.errors import ImageError, RunError
+from mmrnet.codes import Message, Reason
+from mmrnet.errors import ImageError
 from mmrnet.execution import READING, Lost, Pool
 from mmrnet.model.cases import MARKS, Mark
 from mmrnet.model.modality import CaseFinder
@@ -53,31 +53,26 @@ def read_tumours(
     ways: dict[int, list[_Ways]] = {patient: [] for patient in patients}
     for done, ((patient, row), (_, outcome)) in enumerate(zip(rows, outcomes, strict=True), 1):
         if isinstance(outcome, Lost):
-            raise RunError(f"The process that read {row.path} {outcome.what}. Run it again.")
+            text = f"The process that read {row.path} {outcome.what}, twice. Export it again."
+            outcome = dict.fromkeys(MARKS, Message(Reason.WORKER_LOST, text))
         ways[patient].append(outcome)
         progress("Reading tumours", done, len(rows))
 
     images, owners, refusals = [], [], dict[tuple[int, Mark | None], Message]()
     for patient, own in ways.items():
-        # A patient's studies may be marked differently. The least exact mark names a reading.
-        given = max((next(iter(one)) for one in own), key=MARKS.index)
-        for mark in [
-            mark for mark in MARKS[MARKS.index(given) :] if any(mark in one for one in own)
-        ]:
-            found = [next(iter(one.values())) if mark == given else one[mark] for one in own]
-            if faults := _messages(found):
-                keys = [(patient, mark), *[(patient, None)] * (mark == given)]
-                refusals |= dict.fromkeys(keys, faults[0])
-            else:
-                images.append([one for one in found if isinstance(one, CachedCase)])
+        # A reading has those of a patient's studies that can be read in that way.
+        marks = [mark for mark in MARKS if any(mark in one for one in own)]
+        for mark in marks:
+            found = [one[mark] for one in own if mark in one]
+            if cases := [one for one in found if isinstance(one, CachedCase)]:
+                images.append(cases)
                 owners.append(patient)
+            elif isinstance(found[0], Message):
+                keys = [(patient, mark), *[(patient, None)] * (mark == marks[0])]
+                refusals |= dict.fromkeys(keys, found[0])
     return Readings(
         preprocessor=located.preprocessor, images=images, patients=owners, refusals=refusals
     )
-
-
-def _messages(outcomes: Sequence[CachedCase | Message]) -> list[Message]:
-    return [one for one in outcomes if isinstance(one, Message)]
 
 
 def _read(finder: CaseFinder, task: tuple[Localising, CohortRow]) -> _Ways:

@@ -44,12 +44,11 @@ class PreprocessedCohort:
 
     @property
     def key(self) -> str:
-        """A hash of the patients, images and marks. Moving the files does not change it."""
+        """A hash of the patients, images and rows. Moving the files does not change it."""
         people = [[p.id, p.site, p.label, p.split, p.date, dict(p.facts)] for p in self.patients]
         images = [[case.fingerprint for case in cases] for cases in self.images]
-        # A point changes no pixel of a survey.
-        marks = [one for cases in self.images for case in cases if (one := case.details.tumour)]
-        return digest([people, images, [one.patient_id for one in self.excluded], *marks])
+        rows = [own for cases in self.images for case in cases if (own := case.details.rows)]
+        return digest([people, images, [one.patient_id for one in self.excluded], *rows])
 
 
 def pool_for(patients: Sequence[Patient], out: Path, scheduler: object) -> Pool:

@@ -63,7 +63,7 @@ def test_the_eight_orientations_differ_and_each_can_be_undone():
 
 def test_one_finding_is_the_tumour_and_none_or_two_are_refused():
     first, second, speck = ((30, 20, -10), 18), ((-30, -20, 10), 16), ((0, 40, 30), 4)
-    found = candidates.candidates(logits_of(first, speck))
+    found = candidates.candidates(logits_of(first, speck), 40)
     outline = candidates.only_tumour(found, 2, "scan").outline
     assert grids.centre_of(outline) == pytest.approx(first[0], abs=0.5)
     assert grids.diameter_mm(outline) == pytest.approx(36, abs=1)
@@ -73,16 +73,23 @@ def test_one_finding_is_the_tumour_and_none_or_two_are_refused():
         ([first, second], "several-tumours"),
     ):
         with pytest.raises(ImageError, match="--point") as refusal:
-            candidates.only_tumour(candidates.candidates(logits_of(*balls)), 2, "scan")
+            candidates.only_tumour(candidates.candidates(logits_of(*balls), 40), 2, "scan")
         assert refusal.value.code == code
     assert "30 20 10" in str(refusal.value)  # The second one, in DICOM's coordinates.
 
 
 def test_a_click_chooses_its_own_finding_and_not_the_strongest():
-    found = candidates.candidates(logits_of(((30, 20, -10), 18), ((-30, -20, 10), 8)))
+    found = candidates.candidates(logits_of(((30, 20, -10), 18), ((-30, -20, 10), 8)), 40)
     clicked = candidates.at_point(found, np.array([-28, -18, 12]), 40)
     assert grids.centre_of(clicked.outline) == pytest.approx((-30, -20, 10), abs=0.5)
     assert candidates.at_point(found, np.array([0, -40, -40]), 40) is None
+
+
+def test_a_sure_speck_beside_the_tumour_is_neither_found_nor_clicked():
+    logits = logits_of(((30, 20, -10), 18), ((30, 20, 14), 3))
+    logits.voxels[31:][logits.voxels[31:] > 0] = 50
+    (found,) = candidates.candidates(logits, 40)
+    assert grids.centre_of(found.outline) == pytest.approx((30, 20, -10), abs=0.5)
 
 
 def test_a_phase_is_shifted_back_by_its_anatomy_and_must_cover_the_tumour():

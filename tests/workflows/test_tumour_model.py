@@ -80,6 +80,23 @@ def test_without_the_further_phase_the_answer_does_without_it_and_says_so(tumour
     assert any("without the arterial phase" in warning for warning in result.warnings)
 
 
+def test_a_mask_of_two_tumours_or_of_a_cut_one_is_refused_and_a_speck_is_ignored(
+    tumour_run, model, tmp_path
+):
+    def result(*boxes):
+        marked = np.zeros((60, 60, 60), np.uint8)
+        for box in boxes:
+            marked[box] = 1
+        affine = nibabel.affines.from_matvec(4 * np.eye(3), [-120, -120, -120])
+        nibabel.save(nibabel.Nifti1Image(marked, affine), tmp_path / "mask.nii")
+        return model.predict(tumour_run.parent / "studies" / "PH001", mask=tmp_path / "mask.nii")[0]
+
+    tumour = np.s_[15:25, 25:35, 25:35]
+    assert "over 20 mm apart" in result(tumour, np.s_[40:48, 25:35, 25:35]).reason
+    assert "cut off" in result(np.s_[15:25, 25:35, 35:]).reason
+    assert result(tumour, np.s_[45, 30, 30]).tumour_point == result(tumour).tumour_point
+
+
 def test_the_model_is_calibrated_on_the_locators_own_findings(tumour_run):
     stored = json.loads((tumour_run / "model" / "model.json").read_bytes())
     assert stored["variants"][0]["mark"] == "locator"

@@ -13,8 +13,7 @@ from mmrnet.ct.tumour import grids
 from mmrnet.errors import ImageError
 
 # As shares of the usual tumour's diameter.
-CLICK_TOLERANCE, BALL_RADIUS = 0.2, 0.3
-MIN_VOXELS = 8
+CLICK_TOLERANCE, BALL_RADIUS, SMALLEST = 0.2, 0.3, 0.3
 # A second finding rivals the first if it has this share of its score.
 RIVAL = 0.5
 _LISTED = 3
@@ -39,14 +38,14 @@ class Candidate:
         return float(np.linalg.norm(apart * spacing_zyx_mm(affine), axis=1).min())
 
 
-def candidates(logits: Scan) -> list[Candidate]:
-    """Return the connected regions of positive logits, the most likely first."""
+def candidates(logits: Scan, diameter_mm: float) -> list[Candidate]:
+    """Return the connected regions of positive logits that are no specks, the most likely first."""
     labels, _ = ndimage.label(logits.voxels > 0)
     found = []
     for label, box in enumerate(ndimage.find_objects(labels), 1):
         start, stop = np.array([(side.start - 1, side.stop + 1) for side in box]).T
         own = grids.padded_box(labels, start, stop - start) == label
-        if np.count_nonzero(own) >= MIN_VOXELS:
+        if grids.diameter_mm(replace(logits, voxels=own)) >= SMALLEST * diameter_mm:
             near = grids.cropped(logits, start, stop - start, fill=-30)
             # Holes belong to the tumour: they are its lumen, or necrosis.
             probability = np.maximum(expit(near.voxels), ndimage.binary_fill_holes(own) & ~own)
@@ -75,9 +74,10 @@ def only_tumour(found: list[Candidate], threshold: float, name: str) -> Candidat
 
 
 def at_point(found: list[Candidate], ras_mm: np.ndarray, diameter_mm: float) -> Candidate | None:
-    """Return the most likely candidate that holds a click, or nearly does."""
-    reach_mm = CLICK_TOLERANCE * diameter_mm
-    return next((one for one in found if one.distance_mm(ras_mm) <= reach_mm), None)
+    """Return the candidate that holds a click, or else the nearest if it nearly does."""
+    nearest = min(found, key=lambda one: one.distance_mm(ras_mm), default=None)
+    is_near = nearest and nearest.distance_mm(ras_mm) <= CLICK_TOLERANCE * diameter_mm
+    return nearest if is_near else None
 
 
 def ball(scan: Scan, ras_mm: np.ndarray, diameter_mm: float) -> Scan:

@@ -55,6 +55,13 @@ def cropped(scan: Scan, start: np.ndarray, size: np.ndarray, fill: int = AIR_HU)
     return replace(scan, voxels=padded_box(scan.voxels, start, size, fill), affine=affine)
 
 
+def tight(region: Scan) -> Scan:
+    """Return the smallest box that holds a region."""
+    filled = [np.flatnonzero(region.voxels.any(axis=axes)) for axes in ((1, 2), (0, 2), (0, 1))]
+    start, stop = np.array([(side[0], side[-1] + 1) for side in filled]).T
+    return cropped(region, start, stop - start)
+
+
 def around(
     scan: Scan, ras_mm: np.ndarray, reach_mm: np.ndarray | float, fill: int = AIR_HU
 ) -> Scan:

@@ -34,6 +34,8 @@ DIAMETER_WITHOUT_MASKS_MM = 40
 FIELD_IN_DIAMETERS = 2
 RADIOMIC_VOXELS_ACROSS = 27
 MIN_MARKED = 10
+# Of a tumour's largest section. A ball that is cut with this area has lost an eighth.
+MAX_CUT_AREA = 0.7
 _ROUGH_OUTLINE = Message(
     Caution.ROUGH_OUTLINE,
     "The locator sees no tumour at the given point, so a ball around it was used. Check the point.",
@@ -140,7 +142,7 @@ class TumourPreprocessor(CtPreprocessor):
 
             body = survey().body
             logits = tumour_logits(list(self.assets.values()), body.voxels)
-            return candidates(replace(body, voxels=logits))
+            return candidates(replace(body, voxels=logits), self.diameter_mm)
 
         @cache
         def phases() -> list[Scan | None]:
@@ -180,6 +182,7 @@ class TumourPreprocessor(CtPreprocessor):
         outline = replace(crop, voxels=share > min(0.5, share.max() / 2))
         if not outline.voxels.any():
             raise ImageError(f"The tumour in {crop.name} is too small to read.", Reason.NO_TUMOUR)
+        _require_whole(outline, survey.study.upright)
         volumes = [
             crop.voxels,
             *(aligned(one, crop, outline.voxels) if one else None for one in phases),
@@ -276,6 +279,20 @@ class TumourPreprocessor(CtPreprocessor):
             "and read in the same way.": tumour.phases,
         }
         return " ".join(sentence for sentence, applies in sentences.items() if applies)
+
+
+def _require_whole(outline: Scan, scan: Scan) -> None:
+    """Refuse a tumour of which much must lie beyond an end of the scan."""
+    first = np.rint(grids.voxel_at(outline.affine, scan.affine[:3, 3])).astype(int)
+    for axis, (start, length) in enumerate(zip(first, scan.voxels.shape, strict=True)):
+        areas = np.count_nonzero(np.moveaxis(outline.voxels, axis, 0), axis=(1, 2))
+        ends = [areas[plane] for plane in (start, start + length - 1) if 0 <= plane < len(areas)]
+        if max(ends, default=0) > MAX_CUT_AREA * areas.max():
+            raise ImageError(
+                f"The tumour in {scan.name} is cut off by the edge of the scan. Give a series that "
+                "covers all of it.",
+                Reason.INCOMPLETE,
+            )
 
 
 def _described(outline: Scan, mark: Mark, survey: Survey, diameter_mm: float) -> Tumour:

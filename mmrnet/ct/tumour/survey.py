@@ -11,11 +11,13 @@ from mmrnet.ct.slices import spacing_zyx_mm
 from mmrnet.ct.steps import Scan, crop_to_body, resize, window
 from mmrnet.ct.tumour import grids
 from mmrnet.dicom import Study
-from mmrnet.errors import ImageError
+from mmrnet.errors import AnnotationError, ImageError
 from mmrnet.model.cases import Case, Preprocessed, Tumour
 from mmrnet.training.cache import fingerprint
 
 SURVEY_MM = 2.0
+# Parts of a mask that lie closer than this are one tumour. Others may hold this share of it.
+MAX_GAP_MM, MAX_STRAY_SHARE = 20, 0.1
 
 
 class Survey:
@@ -26,8 +28,6 @@ class Survey:
     """
 
     def __init__(self, study: OpenedStudy, config: CtConfig) -> None:
-        from scipy import ndimage
-
         self.study, scan = study, study.upright
         low_hu, high_hu = config.window_hu
         body = window(crop_to_body(scan), low_hu=low_hu, high_hu=high_hu)
@@ -37,9 +37,7 @@ class Survey:
         self.point = study.annotation.point_ras_mm if study.annotation else None
         if study.annotation and study.annotation.mask:
             inside = study.annotation.mask.on_scan(scan.voxels.T, scan.affine).T
-            (box,) = ndimage.find_objects(inside.view(np.uint8))
-            start, stop = np.array([(side.start, side.stop) for side in box]).T
-            self.mask = grids.cropped(replace(scan, voxels=inside), start, stop - start)
+            self.mask = _one_tumour(replace(scan, voxels=inside), study.annotation.mask.source)
             if self.point is None:
                 voxels = np.argwhere(self.mask.voxels)
                 nearest = np.square(voxels - voxels.mean(axis=0)).sum(axis=1).argmin()
@@ -57,6 +55,24 @@ class Survey:
         return replace(
             self.study.preprocessed(scan), source_hashes=(fingerprint(self.body.voxels),)
         )
+
+
+def _one_tumour(mask: Scan, source: str) -> Scan:
+    """Return a mask's box without any specks that lie apart. Refuse one of separate tumours."""
+    from scipy import ndimage
+
+    mask = grids.tight(mask)
+    groups, count = ndimage.label(mask.voxels, np.ones((3, 3, 3)))
+    if count > 1:
+        apart_mm = ndimage.distance_transform_edt(~mask.voxels, spacing_zyx_mm(mask.affine))
+        groups = ndimage.label(apart_mm <= MAX_GAP_MM / 2)[0] * mask.voxels
+    sizes = np.bincount(groups[mask.voxels])
+    if sizes.max() < (1 - MAX_STRAY_SHARE) * sizes.sum():
+        raise AnnotationError(
+            f"{source} marks regions that lie over {MAX_GAP_MM} mm apart. Mark only the primary "
+            "tumour, or give each region a label of its own and name one by 'segment'."
+        )
+    return grids.tight(replace(mask, voxels=groups == sizes.argmax()))
 
 
 class Surveyor(CtPreprocessor):
@@ -84,4 +100,7 @@ class Surveyor(CtPreprocessor):
             start = np.rint(grids.voxel_at(near.affine, body.affine[:3, 3])).astype(int)
             share = np.rint(255 * grids.interpolated(mask, near)).astype(np.uint8)
             pixels[1] = grids.padded_box(share, start, np.array(body.voxels.shape))
-        return replace(survey.preprocessed(pixels, body.affine), tumour=tumour)
+        # A click and a further phase change no pixel here, and yet they make another run.
+        click = [] if survey.point is None else survey.point.round(1).tolist()
+        rows = {"point": click, "files": [len(case.files)]}
+        return replace(survey.preprocessed(pixels, body.affine), tumour=tumour, rows=rows)

@@ -98,7 +98,7 @@ def threshold_for(scores: np.ndarray) -> float:
     Away from its tumour, each scan shows what a scan without one would give.
     """
     true, false = scores.T
-    least = np.quantile(false, 1 - FALSE_FINDINGS)
+    least = np.quantile(false, 1 - FALSE_FINDINGS, method="higher") + 0.001
     return float(max(least, SHARE_OF_USUAL_SCORE * np.median(true), LEAST_THRESHOLD))
 
 
@@ -146,7 +146,7 @@ def _true_and_false_score(job: _Job, survey: CachedCase) -> list[float]:
         voxels=tumour_logits([job.weights], survey.open().pixels[0]), affine=affine, name=""
     )
     marked = ras_at(affine, marked_voxel(survey))
-    found = [(one.distance_mm(marked), one.score) for one in candidates(logits)]
+    found = [(one.distance_mm(marked), one.score) for one in candidates(logits, job.diameter_mm)]
     near_mm, far_mm = CLICK_TOLERANCE * job.diameter_mm, CLICK_REACH * job.diameter_mm / 2
     return [
         max((score for mm, score in found if mm <= near_mm), default=0),
