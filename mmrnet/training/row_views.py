@@ -77,7 +77,7 @@ def folds_with(view: str, has_it: np.ndarray, labels: np.ndarray, fit: Fit) -> l
         )
     if share < LEAST_SHARE:
         raise TableError(
-            f"Only about {share:.0%} of the development patients have the view {view!r}, which is too "
-            "few to train it. Add what they lack, or take it out of the recipe."
+            f"Only about {share:.0%} of the development patients have the view {view!r}, which "
+            "is too few to train it. Add what they lack, or take it out of the recipe."
         )
     return folds
