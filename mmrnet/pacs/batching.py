@@ -125,10 +125,10 @@ def batch(
         os.scandir(root).close()  # An archive that cannot be listed is not an empty one.
     if isinstance(send_to, str):
         send_to = parse_destination(send_to)
-    model = Predictor.load(model)
+    eligibility, model = Eligibility(eligible), Predictor.load(model)
     policy = Policy(
         send_to=send_to,
-        eligibility=Eligibility(eligible),
+        eligibility=eligibility,
         resend=resend,
         retry=retry,
         hold_hours=hold_hours,

@@ -135,7 +135,7 @@ def test_a_mask_and_its_segment_serve_one_study(tmp_path):
     nifti(tmp_path / "a.nii", HU)
     assert preprocessor.preprocess(*finder.find(tmp_path, options)).pixels.shape == (3, 4, 6)
     nifti(tmp_path / "b.nii", HU[::-1])
-    with pytest.raises(ImageError, match="2 studies, and a mask belongs to one"):
+    with pytest.raises(ImageError, match="2 studies, and a mask or point belongs to one"):
         finder.find(tmp_path, options)
 
 

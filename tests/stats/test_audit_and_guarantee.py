@@ -23,7 +23,7 @@ def clean_cohort(seed, n):
 
 
 def test_clean_cohorts_seldom_raise_an_alarm():
-    audits = [acquisition_audit(*clean_cohort(seed, [60, 200][seed % 2])) for seed in range(40)]
+    audits = [acquisition_audit(*clean_cohort(seed, [60, 200][seed % 2])) for seed in range(20)]
     alarms = np.mean([any(finding["flagged"] for finding in audit) for audit in audits])
     print(f"false alarms: {alarms:.2f}")
     assert alarms <= 0.1

@@ -79,8 +79,8 @@ def test_ctrl_c_stops_training_quietly(tmp_path):
 
 def test_a_missing_extra_is_named(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['SimpleITK'] = None")
-    (tmp_path / "ct.nrrd").write_text("NRRD0004")
-    done = command("inspect", tmp_path / "ct.nrrd", env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    (tmp_path / "ct.mha").write_text("ObjectType = Image")
+    done = command("inspect", tmp_path / "ct.mha", env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert (done.returncode, "'nrrd' extra" in done.stderr) == (1, True)
 
 

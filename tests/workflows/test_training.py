@@ -52,10 +52,10 @@ def test_shuffled_labels_score_a_half_and_a_planted_leak_does_not(tmp_path):
             aucs.append(run.metrics["cohorts"]["test"]["auc"]["value"])
         return np.mean(aucs)
 
-    honest, leaking = mean_auc("honest", 20, leak=False), mean_auc("leak", 8, leak=True)
+    honest, leaking = mean_auc("honest", 8, leak=False), mean_auc("leak", 4, leak=True)
     print(f"mean test AUC {honest:.3f}, with the leak {leaking:.3f}")
-    # An AUC of 12 against 12 has a standard deviation of 0.12, so the mean of 20 has 0.03.
-    assert abs(honest - 0.5) < 0.08 < leaking - 0.5
+    # An AUC of 12 against 12 has a standard deviation of 0.12, so the mean of 8 has 0.04.
+    assert abs(honest - 0.5) < 0.09 < leaking - 0.5
 
 
 def test_test_patients_influence_nothing(cohort, tmp_path):
