@@ -19,7 +19,7 @@ from mmrnet.ct.body import body_mask, body_measures
 from mmrnet.ct.recipe import CtConfig
 from mmrnet.ct.slices import resized, spacing_zyx_mm
 from mmrnet.dicom.annotations.mask_files import read_mask
-from mmrnet.dicom.annotations.masks import Mask
+from mmrnet.dicom.annotations.masks import Mask, bounding_box
 from mmrnet.errors import ImageError
 
 AIR_HU = -1024
@@ -84,9 +84,8 @@ def crop_to_body(scan: Scan) -> Scan:
             Reason.NO_BODY,
         )
     scale = np.divide(hu.shape, mask.shape)
-    filled = [np.flatnonzero(mask.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
-    start = np.floor([indices[0] for indices in filled] * scale).astype(int)
-    stop = np.ceil([indices[-1] + 1 for indices in filled] * scale).astype(int)
+    first, last = bounding_box(mask)
+    start, stop = np.floor(first * scale).astype(int), np.ceil(last * scale).astype(int)
     z, y, x = map(slice, start, stop)
     body = np.full(hu[z, y, x].shape, AIR_HU, hu.dtype)
     for target, plane, coarse in zip(body, hu[z], mask[z], strict=True):

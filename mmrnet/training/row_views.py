@@ -70,14 +70,14 @@ def folds_with(view: str, has_it: np.ndarray, labels: np.ndarray, fit: Fit) -> l
     ]
     share = has_it[fit.development].mean()
     fewest = min(np.bincount(labels[fold.fit], minlength=2).min() for fold in folds)
-    if share >= LEAST_SHARE and (fewest < MIN_FIT or not all(one.held_out.size for one in folds)):
-        raise TableError(
-            f"Too few development patients of a class have the view {view!r}. Add patients, or "
-            "mark more tumours if the locator did not find them."
-        )
     if share < LEAST_SHARE:
         raise TableError(
             f"Only about {share:.0%} of the development patients have the view {view!r}, which "
             "is too few to train it. Add what they lack, or take it out of the recipe."
+        )
+    if fewest < MIN_FIT or not all(fold.held_out.size for fold in folds):
+        raise TableError(
+            f"Too few development patients of a class have the view {view!r}. Add patients, or "
+            "mark more tumours if the locator did not find them."
         )
     return folds

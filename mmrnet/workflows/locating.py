@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from mmrnet.codes import Message, Reason
+from mmrnet.codes import Message
 from mmrnet.errors import ImageError
 from mmrnet.execution import READING, Lost, Pool
 from mmrnet.model.cases import MARKS, Mark
@@ -13,7 +13,7 @@ from mmrnet.progress import Progress
 from mmrnet.tables import CohortRow, Fit
 from mmrnet.training.cache import CachedCase, preprocess_once
 from mmrnet.training.readings import Localising, Located, Readings
-from mmrnet.workflows.preprocessing import FINDING_LIMIT_S, PreprocessedCohort, case_of
+from mmrnet.workflows.preprocessing import FINDING_LIMIT_S, PreprocessedCohort, case_of, lost_reason
 
 _Ways = Mapping[Mark, CachedCase | Message]
 
@@ -53,8 +53,7 @@ def read_tumours(
     ways: dict[int, list[_Ways]] = {patient: [] for patient in patients}
     for done, ((patient, row), (_, outcome)) in enumerate(zip(rows, outcomes, strict=True), 1):
         if isinstance(outcome, Lost):
-            text = f"The process that read {row.path} {outcome.what}, twice. Export it again."
-            outcome = dict.fromkeys(MARKS, Message(Reason.WORKER_LOST, text))
+            outcome = dict.fromkeys(MARKS, lost_reason(row, outcome))
         ways[patient].append(outcome)
         progress("Reading tumours", done, len(rows))
 

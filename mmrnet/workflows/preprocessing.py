@@ -141,10 +141,13 @@ def read_rows(
         partial(_read, finder, preprocessor), rows, READING, limit_s=lambda _: limit_s
     )
     for row, (_, outcome) in zip(rows, outcomes, strict=True):
-        if isinstance(outcome, Lost):
-            text = f"The process that read {row.path} {outcome.what}, twice. Export it again."
-            outcome = Message(Reason.WORKER_LOST, text)
-        yield outcome
+        yield lost_reason(row, outcome) if isinstance(outcome, Lost) else outcome
+
+
+def lost_reason(row: CohortRow, lost: Lost) -> Message:
+    """Say that a row could not be read because its worker process was lost."""
+    text = f"The process that read {row.path} {lost.what}, twice. Export it again."
+    return Message(Reason.WORKER_LOST, text)
 
 
 def exclusion_of(patient: Patient, reason: str, kind: str) -> Exclusion:

@@ -339,12 +339,6 @@ def _manifest(
     textual = {name for own in facts for name, value in own.items() if isinstance(value, str)}
     fingerprints = {mark for case in cases for mark in case.fingerprints} | task.preprocessor.seen
     main, readings = fitted.variants[0], fitted.readings
-    held_out_scores = [
-        [fitted.scores[one][view] for view in main.views]
-        for fold in fit.folds
-        for one in readings.of(fold.held_out).tolist()
-        if readings.mark(one) == main.mark and fitted.scores[one].keys() >= {*main.views}
-    ]
     is_plain = not (main.mark or task.recipe.clinical)
     return Manifest(
         mmrnet_version=version("mmrnet"),
@@ -365,7 +359,7 @@ def _manifest(
             name: Counter(sorted(str(own.get(name, "")) for own in facts))
             for name in sorted(textual)
         },
-        held_out_quantiles=main.decision.quantiles(np.array(held_out_scores)),
+        held_out_quantiles=main.quantiles,
         checksums={file.name: checksum(file) for file in (*fitted.weights, *assets)},
     )
 

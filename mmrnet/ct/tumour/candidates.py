@@ -48,8 +48,9 @@ def candidates(logits: Scan, diameter_mm: float) -> list[Candidate]:
         if grids.diameter_mm(replace(logits, voxels=own)) >= SMALLEST * diameter_mm:
             near = grids.cropped(logits, start, stop - start, fill=-30)
             # Holes belong to the tumour: they are its lumen, or necrosis.
-            probability = np.maximum(expit(near.voxels), ndimage.binary_fill_holes(own) & ~own)
-            probability *= ndimage.binary_dilation(ndimage.binary_fill_holes(own))
+            filled = ndimage.binary_fill_holes(own)
+            probability = np.maximum(expit(near.voxels), filled & ~own)
+            probability *= ndimage.binary_dilation(filled)
             found.append(
                 Candidate(float(near.voxels[own].mean()), replace(near, voxels=probability))
             )

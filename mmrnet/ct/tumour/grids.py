@@ -7,6 +7,7 @@ import numpy as np
 
 from mmrnet.ct.slices import spacing_zyx_mm
 from mmrnet.ct.steps import AIR_HU, Scan
+from mmrnet.dicom.annotations.masks import bounding_box
 
 
 def voxel_at(affine: np.ndarray, ras_mm: np.ndarray) -> np.ndarray:
@@ -57,8 +58,7 @@ def cropped(scan: Scan, start: np.ndarray, size: np.ndarray, fill: int = AIR_HU)
 
 def tight(region: Scan) -> Scan:
     """Return the smallest box that holds a region."""
-    filled = [np.flatnonzero(region.voxels.any(axis=axes)) for axes in ((1, 2), (0, 2), (0, 1))]
-    start, stop = np.array([(side[0], side[-1] + 1) for side in filled]).T
+    start, stop = bounding_box(region.voxels)
     return cropped(region, start, stop - start)
 
 

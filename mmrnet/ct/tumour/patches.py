@@ -10,6 +10,7 @@ from torch.utils.data import Dataset
 from mmrnet.ct.tumour.grids import padded_box, voxel_at
 from mmrnet.ct.tumour.network import UNKNOWN
 from mmrnet.ct.tumour.survey import SURVEY_MM
+from mmrnet.dicom.annotations.masks import bounding_box
 from mmrnet.training.cache import CachedCase
 
 PATCH = 48
@@ -109,10 +110,7 @@ class Patches(Dataset):
 
     def _cut_out(self, index: int) -> np.ndarray:
         pixels = self._pixels(index)
-        filled = [np.flatnonzero(pixels[1].any(axis=axes)) for axes in ((1, 2), (0, 2), (0, 1))]
-        start, stop = np.array(
-            [(side[0], side[-1] + 1) if side.size else (0, 1) for side in filled]
-        ).T
+        start, stop = bounding_box(pixels[1])
         return padded_box(pixels, start - 1, stop - start + 2)
 
 

@@ -63,6 +63,13 @@ def box_around(places_ras_mm: np.ndarray, affine: np.ndarray) -> tuple[np.ndarra
     return np.floor(voxels.min(axis=0)).astype(int), np.ceil(voxels.max(axis=0)).astype(int) + 1
 
 
+def bounding_box(marked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return where the nonzero voxels start and stop on each axis, or else the first voxel."""
+    filled = [np.flatnonzero(marked.any(axis=axes)) for axes in ((1, 2), (0, 2), (0, 1))]
+    start, stop = np.array([(side[0], side[-1] + 1) if side.size else (0, 1) for side in filled]).T
+    return start, stop
+
+
 def shifted(affine: np.ndarray, start: np.ndarray, *, nudge: int = 0) -> np.ndarray:
     """Return the affine of a grid that begins at voxel `start`.
 
@@ -139,11 +146,9 @@ class Mask:
 
     def cropped(self) -> "Mask":
         """Return the same mask without the empty planes around it."""
-        filled = [np.flatnonzero(self.marked.any(axis=axes)) for axes in ((1, 2), (0, 2), (0, 1))]
-        start = [side[0] if len(side) else 0 for side in filled]
-        stop = [side[-1] + 1 if len(side) else 1 for side in filled]
+        start, stop = bounding_box(self.marked)
         marked = self.marked[tuple(map(slice, start, stop))]
-        return replace(self, marked=marked, affine=shifted(self.affine, np.array(start)))
+        return replace(self, marked=marked, affine=shifted(self.affine, start))
 
     def _has_lost_geometry(self, shape: tuple[int, ...], affine: np.ndarray) -> bool:
         """Tell whether the mask has the scan's size but a default origin or spacing."""
