@@ -64,7 +64,7 @@ def read_table(path: Path | str, *, expect: Collection[str] = ()) -> pd.DataFram
         if path.suffix.lower() == ".xlsx" or zipfile.is_zipfile(path):
             table = _frame(_chosen_sheet(path, wanted), wanted, path)
         else:
-            table = _read_text(path, wanted)
+            table = parse_table(path.read_bytes(), path, expect=expect)
     except OSError as error:
         raise TableError(
             f"{path} cannot be read: {error.strerror}. Give the path of a CSV, TSV or xlsx file."
@@ -89,10 +89,12 @@ def _chosen_sheet(path: Path, wanted: set[str]) -> Rows:
     return sheets[chosen]
 
 
-def _read_text(path: Path, wanted: set[str]) -> pd.DataFrame:
+def parse_table(data: bytes, path: Path, *, expect: Collection[str]) -> pd.DataFrame:
+    """Read the content of the text file `path` as `read_table` does."""
+    wanted = {key(name) for name in expect}
     not_text = TableError(f"{path.name} is not UTF-8 text. Save it as UTF-8 CSV or as xlsx.")
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise not_text from error
     if "\0" in text:

@@ -31,10 +31,11 @@ def write_rows(headers: Iterable[object], rows: Iterable[Iterable[object]], path
         draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream,
     ):
         writer = csv.writer(stream, lineterminator="\n")
-        writer.writerows(map(_escape, row) for row in chain([headers], rows))
+        writer.writerows(map(escape, row) for row in chain([headers], rows))
 
 
-def _escape(value: object) -> str:
+def escape(value: object) -> str:
+    """Return a value as the text of a cell that no spreadsheet runs as a formula."""
     if pd.isna(value) is True:
         return ""
     if isinstance(value, float):

@@ -1,6 +1,7 @@
 """The output folder of a run: locking it, resuming in it, and never overwriting other work."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ from filelock import FileLock, Timeout
 from mmrnet.errors import RunError
 from mmrnet.migration import rename_moment_files, with_warning_codes
 from mmrnet.storage import write_json
+from mmrnet.tables import Classes, Cohort, read_cohort
 
 FORMAT_VERSION = 2
 RECORD = "run.json"
@@ -62,6 +64,38 @@ def read_record(file: Path) -> dict[str, Any]:
                 record["facts"] = with_warning_codes(record["facts"])
             return record
     return {}
+
+
+def cohort_of(run: Path) -> Path:
+    """Return the cohort table that `train` or `evaluate` made a run folder from.
+
+    Raises
+    ------
+    RunError
+        If the run is unfinished or does not name its table, or the table is no longer there.
+    """
+    record = read_record(run / RECORD)
+    remedy = "Repeat the command that made the run, which then only records where the table is."
+    if not record:
+        raise RunError(f"{run} is not a finished run. Give the --out of 'train' or 'evaluate'.")
+    if "cohort" not in record:
+        raise RunError(f"{run} does not say which cohort table it was made from. {remedy}")
+    table = Path(os.path.normpath(run.resolve() / record["cohort"]["path"]))
+    if not table.is_file():
+        raise RunError(f"The cohort table of {run} is no longer at {table}. {remedy}")
+    return table
+
+
+def read_cohort_of(run: Path) -> Cohort:
+    """Read a run's cohort table with the run's labels, and without applying its corrections."""
+    table, record = cohort_of(run), read_record(run / RECORD)
+    return read_cohort(
+        table,
+        label=record["cohort"]["label"],
+        positive=record["cohort"]["positive"],
+        classes=Classes(**record["facts"]["classes"]),
+        corrected=False,
+    )
 
 
 def claim(folder: Path, key: str, outputs: Sequence[str], *, overwrite: bool) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from mmrnet.errors import TableError
+from mmrnet.tables.cohorts.corrections import StudyName, name_study
 from mmrnet.tables.cohorts.exclusions import Exclusion, Kind
 from mmrnet.tables.cohorts.identifiers import id_key, whole_numbers
 from mmrnet.tables.cohorts.ihc import ihc_columns
@@ -47,10 +48,14 @@ _TRAIN_SPELLINGS = {
 
 @dataclass(frozen=True, kw_only=True)
 class CohortRow:
-    """An absolute path to images, and the row's other cells under names such as `series`."""
+    """An absolute path to images, and the row's other cells under names such as `series`.
+
+    `name` is what the row's corrections are stored under.
+    """
 
     path: Path
     cells: Mapping[str, str] = field(default_factory=dict)
+    name: StudyName = field(default=StudyName(), compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +102,7 @@ class _Entry(NamedTuple):
     date: datetime.date | None
     path: Path | None
     cells: dict[str, str]
+    written_id: str
 
     def excluded(self, reason: str, kind: str) -> Exclusion:
         return Exclusion(self.id, self.site, self.path, reason, str(kind))
@@ -109,12 +115,14 @@ def read_cohort(
     classes: Classes | None = None,
     exclude: Sequence[str] = (),
     label: Sequence[str] = (),
+    corrected: bool = True,
 ) -> Cohort:
     """Read a table with `patient_id`, `path`, `label` and optionally `split`, `date` and `site`.
 
     `positive` and `classes` are those of `map_labels`. Patients with a label in `exclude` are
     left out. `label` names another column to take the labels from, or the four columns of the
-    stains for MLH1, PMS2, MSH2 and MSH6. The paths are not opened.
+    stains for MLH1, PMS2, MSH2 and MSH6. The paths are not opened. The corrections beside the
+    table are applied, unless `corrected` is false.
 
     Raises
     ------
@@ -155,6 +163,7 @@ def read_cohort(
         parse_dates(column["date"].where(ids != "", "")).tolist(),
         [image_path(text, path.parent) for text in table[headers["path"]]],
         table.to_dict("records"),
+        whole_numbers(ids).tolist(),
         strict=True,
     )
     by_patient = defaultdict(list)
@@ -301,7 +310,8 @@ def _patient(entries: list[_Entry], others: Mapping[str, str], table: Path) -> P
             for name, text in cells.items():
                 if names_file(name, text):
                     cells[name] = str(image_path(text, table.parent))
-            row = CohortRow(path=entry.path, cells=cells)
+            study = name_study(entry.written_id, entry.site, entry.path, cells)
+            row = CohortRow(path=entry.path, cells=cells, name=study)
             rows.setdefault((row.path, *map(cells.get, _SELECTORS)), row)
     facts = {
         header: first.site
