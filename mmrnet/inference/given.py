@@ -1,16 +1,21 @@
 """What the user says of a patient besides the images: a subtype, and clinical facts."""
 
 import logging
-import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
 import pandas as pd
 
 from mmrnet.errors import TableError
 from mmrnet.model.clinical import CONFLICT, Fact, demographic
-from mmrnet.tables import find_column, level_key, optional_column, read_table
+from mmrnet.tables import (
+    TableSource,
+    find_column,
+    level_key,
+    optional_column,
+    read_table,
+    table_path,
+)
 from mmrnet.tables.cohorts.predictions import cells_by_id
 from mmrnet.tables.columns import key
 from mmrnet.tables.messages import SOURCE, listed
@@ -55,12 +60,12 @@ def one_patients(facts: Sequence[Fact], values: Mapping[str, object]) -> dict[st
 class FactTable:
     """A table of a model's clinical facts. `columns` has each fact's cells by id."""
 
-    def __init__(self, path: str | os.PathLike[str], facts: Sequence[Fact]) -> None:
+    def __init__(self, table: TableSource, facts: Sequence[Fact]) -> None:
         if not facts:
             raise TableError("This model uses no clinical facts. Leave out the table of them.")
-        self._path, self._facts = Path(path).absolute(), facts
+        self._path, self._facts = table_path(table).absolute(), facts
         self._stamp = self._stat()
-        self.columns = self._read()
+        self.columns = self._read(table)
 
     def refresh(self) -> bool:
         """Read the file again if it has been saved, and tell whether any fact has changed."""
@@ -69,7 +74,7 @@ class FactTable:
             return False
         self._stamp = stamp
         try:
-            self.columns = self._read()
+            self.columns = self._read(self._path)
         except TableError:  # It may quote a patient's cell, so it stays out of the log.
             _log.warning(
                 "%s can no longer be read, so its earlier rows still count. To see why, give it "
@@ -85,8 +90,8 @@ class FactTable:
             return (0,)
         return status.st_ctime, status.st_mtime, status.st_size
 
-    def _read(self) -> dict[str, dict[str, str]]:
-        table = read_table(self._path, expect=["patient_id", *(one.name for one in self._facts)])
+    def _read(self, source: TableSource) -> dict[str, dict[str, str]]:
+        table = read_table(source, expect=["patient_id", *(one.name for one in self._facts)])
         headers = {fact: header_of(table, fact) for fact in self._facts}
         for fact, header in headers.items():
             if not (header or (fact.in_headers and any(headers.values()))):

@@ -26,6 +26,7 @@ from mmrnet.pacs.processing.engine import Engine, Policy
 from mmrnet.pacs.processing.tasks import Found
 from mmrnet.progress import Progress, silent
 from mmrnet.storage import digest
+from mmrnet.tables import TableSource
 
 _WAIT_FOR_OTHER_RUN_S = 600
 _log = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ def batch(
     resend: bool = False,
     retry: bool = False,
     subtype: Given = "",
-    facts: str | os.PathLike[str] | None = None,
+    facts: TableSource | None = None,
     settle_s: float = SETTLE_S,
     hold_hours: float = HOLD_HOURS,
     ask_archive: bool = True,
@@ -135,7 +136,7 @@ def batch(
         ask_archive=ask_archive,
         time_limit_s=time_limit_s,
         subtype=subtype,
-        table=FactTable(facts, model.manifest.clinical) if facts else None,
+        table=None if facts is None else FactTable(facts, model.manifest.clinical),
     )
     stop = stop or threading.Event()
     with Engine(

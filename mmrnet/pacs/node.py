@@ -21,6 +21,7 @@ from mmrnet.pacs.processing.engine import Engine, Policy
 from mmrnet.pacs.processing.tasks import Found
 from mmrnet.pacs.receiving.receiver import parse_callers, receiving
 from mmrnet.pacs.receiving.spool import Spool
+from mmrnet.tables import TableSource
 
 _TICK_S = 0.5
 _PAUSE_AFTER_FAULT_S = 5
@@ -42,7 +43,7 @@ def serve(
     eligible: str | Iterable[str] | None = None,
     resend: bool = False,
     retry: bool = False,
-    facts: str | os.PathLike[str] | None = None,
+    facts: TableSource | None = None,
     quiet_s: float = defaults.QUIET_S,
     keep_hours: float = defaults.KEEP_HOURS,
     hold_hours: float = defaults.HOLD_HOURS,
@@ -85,7 +86,7 @@ def serve(
         ask_archive=ask_archive,
         time_limit_s=time_limit_s,
         subtype="",
-        table=FactTable(facts, model.manifest.clinical) if facts else None,
+        table=None if facts is None else FactTable(facts, model.manifest.clinical),
     )
     if model.recipe.modality != "ct":
         raise ModelError(f"A node takes CT, and {model.folder} is for another kind of image.")

@@ -16,7 +16,7 @@ from mmrnet.tables.cohorts.predictions import (
 from mmrnet.tables.cohorts.splits import Fit, Fold, SplitConfig, SplitPlan, plan_splits
 from mmrnet.tables.cohorts.targets import same_target
 from mmrnet.tables.columns import default_subgroups, find_column, level_key, optional_column
-from mmrnet.tables.reading import read_table
+from mmrnet.tables.reading import TableSource, read_table, table_path
 from mmrnet.tables.values import parse_dates, parse_ids, parse_numbers
 from mmrnet.tables.writing import write_table
 
@@ -32,6 +32,7 @@ __all__ = [
     "Predictions",
     "SplitConfig",
     "SplitPlan",
+    "TableSource",
     "as_predictions",
     "default_facts",
     "default_subgroups",
@@ -48,5 +49,6 @@ __all__ = [
     "read_table",
     "refuse_identifiers",
     "same_target",
+    "table_path",
     "write_table",
 ]

@@ -1,14 +1,16 @@
-"""The one reader of CSV, TSV and xlsx tables."""
+"""The one reader of tables: CSV, TSV and xlsx files, and DataFrames."""
 
 import csv
 import io
 import logging
+import os
 import re
 import statistics
 import zipfile
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import TypeAlias
 
 import pandas as pd
 
@@ -22,6 +24,8 @@ from mmrnet.tables.writing import unescape
 
 MAX_TABLE_BYTES = 256 * 2**20
 
+TableSource: TypeAlias = str | os.PathLike[str] | pd.DataFrame
+
 _SAMPLE_ROWS = 100
 _DELIMITERS = "\t;,|"
 _DECIMAL_COMMA = re.compile(rf"(({LIMIT})?[+\-−]?\d+(,\d+)?([eE][+-]?\d+)?)?")
@@ -31,13 +35,19 @@ _BLANK = " \t\r\n\xa0\u200b\u202f\u3000\ufeff"
 logger = logging.getLogger(__name__)
 
 
-def read_table(path: Path | str, *, expect: Collection[str] = ()) -> pd.DataFrame:
-    """Read a CSV, TSV or xlsx file of at most 256 MB as text.
+def table_path(table: TableSource) -> Path:
+    """Return a table's file. A DataFrame counts as a file in the current folder."""
+    return Path("<DataFrame>" if isinstance(table, pd.DataFrame) else table)
+
+
+def read_table(path: TableSource, *, expect: Collection[str] = ()) -> pd.DataFrame:
+    """Read a CSV, TSV or xlsx file of at most 256 MB, or a DataFrame, as text.
 
     Parameters
     ----------
     path
         Text files must be UTF-8. Of a workbook, the first visible sheet with a table is read.
+        A DataFrame is read as the CSV file that it would make, with its index if that has a name.
     expect
         Headers that the caller will look for. They settle which sheet and row hold the header.
 
@@ -53,15 +63,17 @@ def read_table(path: Path | str, *, expect: Collection[str] = ()) -> pd.DataFram
     TableError
         If the file is absent, too large, unreadable or empty.
     """
-    path = Path(path)
+    source, path = path, table_path(path)
     wanted = {key(name) for name in expect}
     try:
-        if path.stat().st_size > MAX_TABLE_BYTES:
+        if isinstance(source, pd.DataFrame):
+            table = _read_frame(source, wanted)
+        elif path.stat().st_size > MAX_TABLE_BYTES:
             raise TableError(
                 f"{path.name} is larger than {MAX_TABLE_BYTES >> 20} MB. "
                 "Save only the rows and columns that are needed."
             )
-        if path.suffix.lower() == ".xlsx" or zipfile.is_zipfile(path):
+        elif path.suffix.lower() == ".xlsx" or zipfile.is_zipfile(path):
             table = _frame(_chosen_sheet(path, wanted), wanted, path)
         else:
             table = parse_table(path.read_bytes(), path, expect=expect)
@@ -71,6 +83,15 @@ def read_table(path: Path | str, *, expect: Collection[str] = ()) -> pd.DataFram
         ) from error
     table.attrs[SOURCE] = path.name
     return table
+
+
+def _read_frame(frame: pd.DataFrame, wanted: set[str]) -> pd.DataFrame:
+    path = table_path(frame)
+    if frame.columns.nlevels > 1:
+        raise TableError(f"{path} has several levels of headers. Give each column one name.")
+    frame = frame.reset_index([n for n in frame.index.names if n and n not in frame.columns])
+    text = frame.to_csv(index=False, quoting=csv.QUOTE_ALL)
+    return _frame(_filled(_records(text, ",", path, strict=True)), wanted, path)
 
 
 def _chosen_sheet(path: Path, wanted: set[str]) -> Rows:

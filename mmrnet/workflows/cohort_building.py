@@ -13,7 +13,14 @@ from mmrnet.errors import TableError
 from mmrnet.model.modality import modality_named, modality_of
 from mmrnet.model.recipe import Recipe, load_recipe
 from mmrnet.progress import Progress, silent
-from mmrnet.tables import SplitConfig, find_column, optional_column, write_table
+from mmrnet.tables import (
+    SplitConfig,
+    TableSource,
+    find_column,
+    optional_column,
+    table_path,
+    write_table,
+)
 from mmrnet.tables.cohorts import id_columns
 from mmrnet.tables.cohorts.clinical import clinical_columns
 from mmrnet.tables.cohorts.cohort import (
@@ -74,7 +81,7 @@ class BuiltCohort:
 
 def build_cohort(
     folders: Folders,
-    labels: Path | str,
+    labels: TableSource,
     out: Path | str,
     *,
     id_column: str | None = None,
@@ -98,7 +105,7 @@ def build_cohort(
     folders
         One export, or several: a list of folders or (site, folder) pairs, or folders by site.
     labels
-        A CSV, TSV or xlsx file with an id and a label for each patient.
+        A CSV, TSV or xlsx file, or a DataFrame, with an id and a label for each patient.
     out
         The CSV file to write. What is left out goes beside it, as `NAME.excluded.csv`.
     id_column, patient_column, label_column, positive
@@ -126,9 +133,9 @@ def build_cohort(
     ImageError
         If a folder does not exist, or there is no usable study at all.
     """
-    labels, out = Path(labels), Path(out)
+    source, out = table_path(labels), Path(out)
     excluded_path = out.with_suffix(".excluded.csv")
-    _check_outputs(labels, out, excluded_path)
+    _check_outputs(source, out, excluded_path)
     # Both files get one time stamp, so an edited or a foreign table is known by another.
     stamps = {file.stat().st_mtime_ns if file.exists() else 0 for file in (out, excluded_path)}
     if out.exists() and len(stamps) > 1 and not overwrite:
@@ -198,7 +205,7 @@ def build_cohort(
         keep=_several(keep),
     )
     folder = out.absolute().parent.resolve()
-    choices = _choices(table, options, labels.absolute().parent, folder)
+    choices = _choices(table, options, source.absolute().parent, folder)
     inclusion = Inclusion(sheet, sites.to_dict(), matcher, choices)
     inclusion.include(found, matches, clinical, finder, modality.exclusion_kinds)
     inclusion.exclude_unmatched_rows(matches)

@@ -15,7 +15,7 @@ from mmrnet.model.clinical import missing_facts
 from mmrnet.model.folder import MANIFEST
 from mmrnet.progress import Progress, silent
 from mmrnet.storage import digest
-from mmrnet.tables import Cohort, read_cohort
+from mmrnet.tables import Cohort, TableSource, read_cohort, table_path
 from mmrnet.training.cache_limit import cache_in_use
 from mmrnet.training.readings import Localising, Located, Readings
 from mmrnet.workflows.auditing import audit
@@ -34,7 +34,7 @@ _Cells = Mapping[tuple[str, str], Mapping[str, str]]
 
 
 def evaluate(
-    cohort: str | os.PathLike[str],
+    cohort: TableSource,
     model: Model | str | os.PathLike[str] | None,
     out: str | os.PathLike[str],
     *,
@@ -59,7 +59,7 @@ def evaluate(
     table = read_cohort_for(model, cohort, label, positive)
     for note in table.notes:
         log.info("%s", note)
-    outputs = Outputs(folder, Path(cohort), table, subgroups, model.recipe.decision.by)
+    outputs = Outputs(folder, cohort, table, subgroups, model.recipe.decision.by)
     baseline = [outputs.column(name) for name in clinical]
     cells = cells_for_model(model, outputs)
     with locked(folder), cache_in_use(), pool_for(table.patients, folder, scheduler) as pool:
@@ -67,7 +67,7 @@ def evaluate(
         excluded = [*table.excluded, *usable.excluded]
         if not usable.patients:
             why = f" The first, {excluded[0].patient_id}: {excluded[0].reason}" if excluded else ""
-            raise TableError(f"No patient of {cohort} can be evaluated.{why}")
+            raise TableError(f"No patient of {table_path(cohort)} can be evaluated.{why}")
         readings = readings_for(model, usable, pool, progress)
         # A tumour's crop changes with its point, which the whole scan does not show.
         crops = [c.fingerprint for own in readings.images for c in own if c.details.tumour]
@@ -89,13 +89,11 @@ def evaluate(
 
 
 def read_cohort_for(
-    model: Model, cohort: str | os.PathLike[str], label: Sequence[str], positive: str | None
+    model: Model, cohort: TableSource, label: Sequence[str], positive: str | None
 ) -> Cohort:
     """Read a cohort table with the model's classes, without the labels that its recipe excludes."""
     classes, exclude = model.manifest.classes, model.recipe.exclude_labels
-    return read_cohort(
-        Path(cohort), label=label, positive=positive, classes=classes, exclude=exclude
-    )
+    return read_cohort(cohort, label=label, positive=positive, classes=classes, exclude=exclude)
 
 
 def preprocess_for(

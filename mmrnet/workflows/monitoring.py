@@ -24,7 +24,7 @@ from mmrnet.stats import Analysis, summarise
 from mmrnet.stats.cut_offs import CutOffSource
 from mmrnet.stats.drift import ACQUISITION, drift
 from mmrnet.storage import digest
-from mmrnet.tables import Classes, Predictions, map_labels
+from mmrnet.tables import Classes, Predictions, TableSource, map_labels
 from mmrnet.tables.cohorts.exclusions import Kind
 from mmrnet.tables.cohorts.identifiers import StudyIds
 from mmrnet.tables.cohorts.pathology import Pathology
@@ -44,7 +44,7 @@ def monitor(
     folder: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
-    labels: str | os.PathLike[str] | None = None,
+    labels: TableSource | None = None,
     id_column: str | None = None,
     label_column: str | Sequence[str] = (),
     positive: str | None = None,
@@ -75,7 +75,7 @@ def monitor(
     label = [label_column] if isinstance(label_column, str) else label_column
     pathology = None
     if labels is not None:
-        pathology = Pathology(Path(labels), id_column=id_column, label=label, positive=positive)
+        pathology = Pathology(labels, id_column=id_column, label=label, positive=positive)
     with closing(Ledger(Path(folder), create=False)) as ledger:
         rows = [_row(entry) for entry in ledger.entries(every_model=True) if entry.state != "held"]
         baselines = ledger.baselines()

@@ -20,6 +20,7 @@ from mmrnet.tables import (
     Exclusion,
     Patient,
     SplitConfig,
+    TableSource,
     map_labels,
     plan_splits,
     same_target,
@@ -38,7 +39,7 @@ FOLDS = 5
 
 
 def fuse(
-    cohorts: Sequence[str | os.PathLike[str]],
+    cohorts: Sequence[TableSource],
     models: Sequence[Model | str | os.PathLike[str]],
     out: str | os.PathLike[str],
     *,
@@ -80,7 +81,7 @@ def fuse(
         read_cohort_for(model, cohort, label, positive)
         for cohort, model in zip(cohorts, loaded, strict=True)
     ]
-    outputs = Outputs(folder, Path(cohorts[0]), tables[0], subgroups, None)
+    outputs = Outputs(folder, cohorts[0], tables[0], subgroups, None)
     with locked(folder), cache_in_use(), Pool() as pool:
         excluded: list[Exclusion] = []
         first, second = (

@@ -18,6 +18,7 @@ from mmrnet.tables import (
     Cohort,
     Exclusion,
     Patient,
+    TableSource,
     default_facts,
     find_column,
     level_key,
@@ -25,6 +26,7 @@ from mmrnet.tables import (
     parse_numbers,
     read_table,
     refuse_identifiers,
+    table_path,
     write_table,
 )
 from mmrnet.tables.cohorts.exclusions import Kind
@@ -83,15 +85,20 @@ class Outputs:
     """The files of one run. Building it checks the subgroups, so that no run fails at its end."""
 
     def __init__(
-        self, folder: Path, source: Path, cohort: Cohort, subgroups: Sequence[str], by: str | None
+        self,
+        folder: Path,
+        source: TableSource,
+        cohort: Cohort,
+        subgroups: Sequence[str],
+        by: str | None,
     ) -> None:
         self.folder, self.source, self.cohort, self.subgroups = folder, source, cohort, subgroups
         clinical = pd.DataFrame([dict(patient.facts) for patient in cohort.patients], dtype=str)
         self._clinical = clinical
-        clinical.attrs["source"] = source.name
+        clinical.attrs["source"] = file = table_path(source).name
         if by and not optional_column(clinical, by):
             raise TableError(
-                f"The model has cut-offs for each {by!r}, and {source.name} has no such column. "
+                f"The model has cut-offs for each {by!r}, and {file} has no such column. "
                 "Add it, or train with --set decision.by=null for one pair of cut-offs."
             )
         asked = ({by: ()} if by else {}) | parse_subgroups(subgroups)
@@ -99,7 +106,7 @@ class Outputs:
         refuse_identifiers(clinical[list(named)])
         for name, cuts in named.items():
             if name.casefold() in _OWN_COLUMNS or name.startswith(("view_", f"{UNAIDED}_")):
-                raise TableError(f"{source.name}: results have their own {name!r}. Rename it.")
+                raise TableError(f"{file}: results have their own {name!r}. Rename it.")
             levels_of(clinical[name], cuts)
         self._by = find_column(clinical, by) if by else None
         if self._by:
@@ -149,7 +156,7 @@ class Outputs:
         """
         names = ["patient_id", "site", "path", "kind", "image_id"]
         rows = [(one.patient_id, one.site, str(one.path), one.kind, "") for one in excluded]
-        earlier = self.source.with_suffix(".excluded.csv")
+        earlier = table_path(self.source).with_suffix(".excluded.csv")
         if earlier.is_file() and earlier.read_bytes().strip().count(b"\n"):
             rows += map(tuple, read_table(earlier).reindex(columns=names, fill_value="").to_numpy())
         table = pd.DataFrame(rows, columns=names, dtype=str)

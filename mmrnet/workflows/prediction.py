@@ -1,8 +1,11 @@
 """Asking a model about the cases under a path, and saving its results with their pictures."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TypeAlias
+
+import pandas as pd
 
 from mmrnet.codes import Reason
 from mmrnet.errors import ImageError
@@ -11,8 +14,11 @@ from mmrnet.inference.given import FactTable, Given, one_patients
 from mmrnet.inference.predictor import Predictor
 from mmrnet.model.cases import Case
 from mmrnet.model.result import Result
+from mmrnet.tables import TableSource
+from mmrnet.tables.cohorts.cohort import MARK_COLUMNS
 
-Facts = Mapping[str, object] | str | os.PathLike[str] | FactTable | None
+Facts: TypeAlias = Mapping[str, object] | TableSource | FactTable | None
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 class Model(Predictor):
@@ -20,14 +26,14 @@ class Model(Predictor):
 
     def predict(
         self,
-        path: str | os.PathLike[str],
+        path: Paths,
         *,
         subtype: Given = "",
         facts: Facts = None,
         out: Path | None = None,
         **options: str | None,
     ) -> list[Result]:
-        """Return one result for each case under `path`.
+        """Return one result for each case under `path`, or under each of a list of paths in turn.
 
         A case that cannot be read is a result too, with the status `refused` and the reason.
 
@@ -39,7 +45,7 @@ class Model(Predictor):
             For a model with cut-offs for each subtype: that of all the cases, or a mapping to it
             from patient id, accession number, or the name of the case's folder or file.
         facts
-            For a model with clinical facts: the path of a table of them, whose ids are matched in
+            For a model with clinical facts: a table of them, whose ids are matched in
             the same way, or one patient's, as in `{"cea": 4.2}`. Where neither gives age or sex,
             the DICOM headers do.
         out
@@ -52,7 +58,7 @@ class Model(Predictor):
 
     def predict_each(
         self,
-        path: str | os.PathLike[str],
+        path: Paths,
         *,
         subtype: Given = "",
         facts: Facts = None,
@@ -63,14 +69,31 @@ class Model(Predictor):
         if unknown := {name for name in options if options[name]} - self.finder.options:
             raise TypeError(f"a {self.recipe.modality} model takes no option {sorted(unknown)}")
         given: Mapping[str, Given]
-        if isinstance(facts, str | os.PathLike):
+        if isinstance(facts, str | os.PathLike | pd.DataFrame):
             facts = FactTable(facts, self.manifest.clinical)
         if isinstance(facts, FactTable):
             given, is_for_one = facts.columns, False
         else:
             given, is_for_one = one_patients(self.manifest.clinical, facts or {}), bool(facts)
+        chosen = {name: str(value) for name, value in options.items() if value}
+        paths = [path] if isinstance(path, str | os.PathLike) else list(path)
+        if len(paths) > 1 and (is_for_one or chosen.keys() & MARK_COLUMNS):
+            raise ValueError("a mask, a point or one patient's facts belong to a single path")
+        for one in paths:
+            yield from self._predict_path(one, chosen, subtype, given, out, is_for_one=is_for_one)
+
+    def _predict_path(
+        self,
+        path: str | os.PathLike[str],
+        options: Mapping[str, str],
+        subtype: Given,
+        facts: Mapping[str, Given],
+        out: Path | None,
+        *,
+        is_for_one: bool,
+    ) -> Iterator[Result]:
         try:
-            cases = self.finder.find(Path(path), {k: str(v) for k, v in options.items() if v})
+            cases = self.finder.find(Path(path), options)
             if is_for_one and len(cases) > 1:
                 raise ImageError(
                     f"{path} holds {len(cases)} cases, and the facts given belong to one. Give "
@@ -84,7 +107,7 @@ class Model(Predictor):
             yield refusal
             return
         for case in cases:
-            yield self.predict_case(case, subtype=subtype, facts=given, out=out)
+            yield self.predict_case(case, subtype=subtype, facts=facts, out=out)
 
     def predict_case(
         self,

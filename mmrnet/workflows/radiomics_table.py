@@ -16,7 +16,7 @@ from mmrnet.inference.predictor import Predictor
 from mmrnet.model.cases import Preprocessed
 from mmrnet.model.recipe import load_recipe
 from mmrnet.progress import Progress, silent
-from mmrnet.tables import CohortRow
+from mmrnet.tables import CohortRow, TableSource, table_path
 from mmrnet.tables.cohorts.studies import read_studies
 from mmrnet.tables.writing import write_rows
 from mmrnet.training.cache_limit import cache_in_use
@@ -42,7 +42,7 @@ class RadiomicsTable:
 
 
 def radiomics(
-    cohort: str | os.PathLike[str],
+    cohort: TableSource,
     out: str | os.PathLike[str],
     *,
     model: Predictor | str | os.PathLike[str] | None = None,
@@ -72,8 +72,8 @@ def radiomics(
     """
     if model and (recipe or settings):
         raise ValueError("give a model or a recipe with its settings, not both")
-    target, studies = Path(out), read_studies(Path(cohort))
-    if target.exists() and (target.is_dir() or target.samefile(cohort)):
+    target, studies, source = Path(out), read_studies(cohort), table_path(cohort)
+    if target.exists() and (target.is_dir() or target.resolve() == source.resolve()):
         raise RunError(f"{target} is a folder or the cohort table. Give --out a new file name.")
     if target.exists() and not overwrite:
         raise RunError(f"{target} exists. Choose another --out, or add --overwrite.")
@@ -85,7 +85,7 @@ def radiomics(
     }
     if not rows:
         raise TableError(
-            f"No row of {cohort} has a mask. Add the column 'mask', or give --model with a model "
+            f"No row of {source} has a mask. Add the column 'mask', or give --model with a model "
             "that locates tumours."
         )
     outcomes = _read(rows, preprocessor, scheduler, progress)

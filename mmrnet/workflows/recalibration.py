@@ -20,7 +20,7 @@ from mmrnet.model.recipe import DecisionConfig
 from mmrnet.model.variants import Variant
 from mmrnet.progress import Progress, silent
 from mmrnet.stats.guarantee import CONFIDENCE, guaranteed_band, patients_needed
-from mmrnet.tables import Classes
+from mmrnet.tables import Classes, TableSource, table_path
 from mmrnet.training.cache_limit import cache_in_use
 from mmrnet.training.precision_checks import Reference, with_precisions
 from mmrnet.workflows.evaluation import (
@@ -57,7 +57,7 @@ class _Refit(NamedTuple):
 
 @cache_in_use()
 def calibrate(
-    cohort: str | os.PathLike[str],
+    cohort: TableSource,
     model: Model | str | os.PathLike[str] | None,
     out: str | os.PathLike[str],
     *,
@@ -87,7 +87,7 @@ def calibrate(
         raise RunError(f"{folder} is not empty. Give --out a new folder for the new model.")
     old, recipe = model.manifest, model.recipe
     table = read_cohort_for(model, cohort, label, positive)
-    outputs = Outputs(folder, Path(cohort), table, (), recipe.decision.by)
+    outputs = Outputs(folder, cohort, table, (), recipe.decision.by)
     cells = cells_for_model(model, outputs)
     with Pool() as pool:
         usable = preprocess_for(model, table, pool, progress)
@@ -95,7 +95,7 @@ def calibrate(
         negatives, positives = np.bincount(labels, minlength=2)
         if min(negatives, positives) < MIN_OF_EACH_CLASS:
             raise TableError(
-                f"{Path(cohort).name} has {positives} {old.classes.positive} and {negatives} "
+                f"{table_path(cohort).name} has {positives} {old.classes.positive} and {negatives} "
                 f"{old.classes.negative} usable patients that are new to the model. Calibration "
                 f"needs {MIN_OF_EACH_CLASS} of each."
             )
@@ -129,8 +129,8 @@ def calibrate(
     if not refits:
         raise TableError(
             f"Calibration needs {MIN_OF_EACH_CLASS} patients of each class in one of the model's "
-            f"situations, and {Path(cohort).name} has too few in all of them: {lacking}. Add the "
-            "marks or clinical facts, or more patients."
+            f"situations, and {table_path(cohort).name} has too few in all of them: {lacking}. "
+            "Add the marks or clinical facts, or more patients."
         )
     variants = [refit.variant for refit in refits]
     if any(refit.is_guaranteed for refit in refits):

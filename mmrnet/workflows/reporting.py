@@ -15,19 +15,21 @@ from mmrnet.report.facts import model_warnings
 from mmrnet.stats import Analysis, Band, Targets, levels_of
 from mmrnet.tables import (
     TRAIN,
+    TableSource,
     as_predictions,
     default_facts,
     default_subgroups,
     find_column,
     optional_column,
     read_table,
+    table_path,
 )
 from mmrnet.tables.columns import key
 from mmrnet.workflows.run_folder import RECORD, SPLITS, Run, read_record
 
 
 def write_report(
-    table: str | os.PathLike[str],
+    table: TableSource,
     out: str | os.PathLike[str],
     *,
     label: str | None = None,
@@ -60,12 +62,12 @@ def write_report(
     overwrite
         Replace a run's own report, or files of these names that no earlier report wrote.
     """
-    source, folder = Path(table), Path(out)
+    source, folder = table_path(table), Path(out)
     if read_record(folder / RECORD) and not overwrite:
         raise RunError(f"{folder} holds a run's report. Choose another --out, or add --overwrite.")
     if source.resolve() in [(folder / name).resolve() for name in REPORT_FILES]:
         raise RunError(f"The report would replace {source}. Choose another --out.")
-    frame = read_table(source, expect=[label or "label", *(scores or ["probability", "score"])])
+    frame = read_table(table, expect=[label or "label", *(scores or ["probability", "score"])])
     record, facts = read_record(source.parent / RECORD), RunFacts()
     is_the_runs = "model" in frame and set(frame["model"]) <= set(record.get("models", ()))
     if is_the_runs and not (label or scores or positive):

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from filelock import FileLock, Timeout
 
 from mmrnet.errors import RunError
 from mmrnet.migration import rename_moment_files, with_warning_codes
 from mmrnet.storage import write_json
-from mmrnet.tables import Classes, Cohort, read_cohort
+from mmrnet.tables import Classes, Cohort, read_cohort, read_table
 
 FORMAT_VERSION = 2
 RECORD = "run.json"
@@ -24,6 +25,7 @@ WORK = "unfinished"
 _STARTED = "started.json"
 # The file by which a folder shows that it is ours to replace.
 _MARKS = {WORK: (_STARTED,), "model": ("model.json", "fused.json")}
+_TEXT_COLUMNS = ("patient_id", "site", "split", "path", "call", "model")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,18 @@ class Run:
     def metrics(self) -> dict[str, Any]:
         """The content of `metrics.json`."""
         return json.loads((self.folder / "metrics.json").read_bytes())
+
+    @property
+    def predictions(self) -> pd.DataFrame:
+        """The content of `predictions.csv`, with ids as text and blank cells as missing values."""
+        if not (self.folder / PREDICTIONS).is_file():
+            raise RunError(f"{self.folder} has no {PREDICTIONS}. 'train' and 'evaluate' write one.")
+        table = read_table(self.folder / PREDICTIONS).reset_index(drop=True)
+        table = table.mask(table == "")
+        for name in table.columns.difference(_TEXT_COLUMNS):
+            with suppress(ValueError):  # It is not a column of numbers.
+                table[name] = table[name].astype(float)
+        return table.astype({"label": int})
 
 
 @contextmanager

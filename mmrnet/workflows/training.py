@@ -8,6 +8,7 @@ from pathlib import Path
 from mmrnet.gpus import usable_gpus
 from mmrnet.hardware import limit_threads
 from mmrnet.progress import Progress, silent
+from mmrnet.tables import TableSource
 from mmrnet.training.cache_limit import cache_in_use
 from mmrnet.workflows import training_stages as stages
 from mmrnet.workflows.outputs import OUTPUTS
@@ -20,7 +21,7 @@ MANY_IMAGES = 100_000  # For a ResNet101 on each view, a day on two cores.
 
 
 def train(
-    cohort: str | os.PathLike[str],
+    cohort: TableSource,
     out: str | os.PathLike[str],
     *,
     recipe: str | Path | None = None,
@@ -41,7 +42,7 @@ def train(
     Parameters
     ----------
     cohort
-        A table with `patient_id`, `path` and `label`.
+        A table with `patient_id`, `path` and `label`: a file, or a DataFrame.
     out
         The run folder. The model is `out/model`.
     recipe
@@ -71,7 +72,7 @@ def train(
     """
     folder = Path(out)
     task = stages.load(
-        Path(cohort),
+        cohort,
         folder,
         recipe,
         settings,

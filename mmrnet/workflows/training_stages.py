@@ -24,7 +24,16 @@ from mmrnet.model.modality import CaseFinder, Preprocessor, modality_named, moda
 from mmrnet.model.recipe import Recipe, load_recipe
 from mmrnet.progress import Progress
 from mmrnet.storage import checksum, digest
-from mmrnet.tables import TRAIN, Cohort, Fit, SplitPlan, level_key, plan_splits, read_cohort
+from mmrnet.tables import (
+    TRAIN,
+    Cohort,
+    Fit,
+    SplitPlan,
+    TableSource,
+    level_key,
+    plan_splits,
+    read_cohort,
+)
 from mmrnet.tables.cohorts.exclusions import Kind
 from mmrnet.tables.cohorts.splits import FINAL
 from mmrnet.training.precision_checks import Reference, with_precisions
@@ -86,7 +95,7 @@ class Models:
 
 
 def load(
-    table: Path,
+    table: TableSource,
     folder: Path,
     recipe_name: str | Path | None,
     settings: Mapping[str, object] | None,

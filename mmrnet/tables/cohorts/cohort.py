@@ -26,7 +26,7 @@ from mmrnet.tables.cohorts.targets import same_target
 from mmrnet.tables.columns import cells_of, find_column, key, optional_column, words
 from mmrnet.tables.headers import holds_places
 from mmrnet.tables.messages import cell_error, listed, source_of
-from mmrnet.tables.reading import read_table
+from mmrnet.tables.reading import TableSource, read_table, table_path
 from mmrnet.tables.values import parse_dates, parse_ids
 
 TRAIN = "train"
@@ -109,7 +109,7 @@ class _Entry(NamedTuple):
 
 
 def read_cohort(
-    path: Path | str,
+    path: TableSource,
     *,
     positive: str | None = None,
     classes: Classes | None = None,
@@ -130,9 +130,8 @@ def read_cohort(
         If a column is missing or unreadable, no patient is usable, the labels are of another
         target than `classes`, or the table could put one patient on both sides of a split.
     """
-    path = Path(path)
     label = [label] if isinstance(label, str) else label
-    table = read_table(path, expect=[*_REQUIRED, *label])
+    table, path = read_table(path, expect=[*_REQUIRED, *label]), table_path(path)
     try:
         named = optional_column(table, "patient_id") or next(iter(patient_columns(table)), None)
         headers = {

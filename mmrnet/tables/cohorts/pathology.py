@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from mmrnet.tables import headers
 from mmrnet.tables.cohorts import id_columns
@@ -21,6 +20,7 @@ from mmrnet.tables.cohorts.patients import find_patients
 from mmrnet.tables.cohorts.spreadsheet import read_spreadsheet
 from mmrnet.tables.cohorts.targets import MMR, same_target, target_of
 from mmrnet.tables.columns import cells_of, find_column
+from mmrnet.tables.reading import TableSource
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class Pathology:
 
     def __init__(
         self,
-        path: Path,
+        path: TableSource,
         *,
         id_column: str | None = None,
         label: Sequence[str] = (),

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -26,7 +25,7 @@ from mmrnet.tables.columns import (
 )
 from mmrnet.tables.headers import AGE, ID, PATIENT, PRIVATE, SITE, holds_places, matching
 from mmrnet.tables.messages import cell_error, listed, source_of
-from mmrnet.tables.reading import read_table
+from mmrnet.tables.reading import TableSource, read_table
 from mmrnet.tables.values import parse_ids, parse_numbers
 
 _CASE = re.compile(r"case( ?id)?")
@@ -90,7 +89,7 @@ def id_column(table: pd.DataFrame) -> str | None:
     )
 
 
-def read_subtypes(path: Path | str, column: str) -> dict[str, str]:
+def read_subtypes(path: TableSource, column: str) -> dict[str, str]:
     """Return `column` for each id of a table, as `cells_by_id` does."""
     table = read_table(path, expect=["patient_id", column])
     return cells_by_id(table, table[find_column(table, column)].tolist())

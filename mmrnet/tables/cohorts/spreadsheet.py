@@ -3,7 +3,6 @@
 import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import pandas as pd
 
@@ -17,7 +16,7 @@ from mmrnet.tables.cohorts.label_columns import read_labels
 from mmrnet.tables.cohorts.labels import Classes, map_labels, yes_or_no
 from mmrnet.tables.cohorts.patients import names_images
 from mmrnet.tables.columns import find_column
-from mmrnet.tables.reading import read_table
+from mmrnet.tables.reading import TableSource, read_table, table_path
 from mmrnet.tables.values import parse_dates
 
 _USUAL_IDS = ("patient id", "id", "mrn", "accession number")
@@ -25,11 +24,12 @@ _USUAL_LABELS = ("label", "mmr", "mmr status", "msi", "msi status", *PROTEINS)
 _USUAL_HEADERS = (*_USUAL_IDS, *_USUAL_LABELS, "sex", "age")
 
 
-def read_spreadsheet(path: Path, *named: str | None) -> pd.DataFrame:
+def read_spreadsheet(source: TableSource, *named: str | None) -> pd.DataFrame:
     """Read a hospital's table, given the headers that the user has named."""
-    table = read_table(path, expect=[*filter(None, named), *_USUAL_HEADERS])
+    table = read_table(source, expect=[*filter(None, named), *_USUAL_HEADERS])
     if table.empty:
-        raise TableError(f"{path.name} has only a header. Add a row for each patient.")
+        name = table_path(source).name
+        raise TableError(f"{name} has only a header. Add a row for each patient.")
     return table
 
 

@@ -1,6 +1,5 @@
 """The rows of a cohort table as studies, for work that needs no labels."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 from mmrnet.errors import TableError
@@ -9,7 +8,7 @@ from mmrnet.tables.cohorts.corrections import name_study
 from mmrnet.tables.cohorts.identifiers import whole_numbers
 from mmrnet.tables.cohorts.patients import patient_columns
 from mmrnet.tables.columns import find_column, optional_column, words
-from mmrnet.tables.reading import read_table
+from mmrnet.tables.reading import TableSource, read_table, table_path
 from mmrnet.tables.values import parse_ids
 
 
@@ -20,9 +19,9 @@ class ListedStudy(NamedTuple):
     row: CohortRow | None
 
 
-def read_studies(path: Path, *, corrected: bool = True) -> list[ListedStudy]:
+def read_studies(source: TableSource, *, corrected: bool = True) -> list[ListedStudy]:
     """Return the rows that have an id or a path, in the table's order, or raise `TableError`."""
-    table = read_table(path, expect=["patient_id", "path"])
+    table, path = read_table(source, expect=["patient_id", "path"]), table_path(source)
     named = optional_column(table, "patient_id") or next(iter(patient_columns(table)), None)
     ids, paths = (
         parse_ids(table[named or find_column(table, "patient_id")]),
