@@ -57,6 +57,7 @@ class Caution(StrEnum):
     VIEW_UNUSED = "view-unused"
     ROUGH_OUTLINE = "rough-outline"
     MODALITY_UNUSED = "modality-unused"
+    CORRECTED_AFTER_SCORES = "corrected-after-scores"
 
 
 class Message(str):

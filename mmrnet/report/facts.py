@@ -29,6 +29,8 @@ class RunFacts(BaseModel, frozen=True, extra="forbid"):
         For each view and fold, each epoch's `training` and `held_out` loss.
     excluded
         How many patients never reached the table, by reason.
+    corrections
+        How many studies a person corrected, by kind.
     audit
         Findings, each with its `check`, whether it is `flagged`, and a `message`.
     view_groups
@@ -51,6 +53,7 @@ class RunFacts(BaseModel, frozen=True, extra="forbid"):
     cut_offs_from: str = ""
     losses: dict[str, list[list[dict[str, float]]]] = {}
     excluded: dict[str, int] = {}
+    corrections: dict[str, int] = {}
     audit: tuple[dict[str, Any], ...] = ()
     view_groups: dict[str, tuple[str, ...]] = {}
     odds_ratios: dict[str, Any] = {}

@@ -84,6 +84,7 @@ def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dic
         "Comparisons": list(_comparisons(predictions, metrics)),
         "Patients": [
             Picture("flow", "The flow of patients.", diagrams.flow(metrics)),
+            tables.corrections(metrics),
             *tables.characteristics(metrics),
         ],
         "Audit": [tables.audit(metrics)],

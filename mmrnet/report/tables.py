@@ -312,6 +312,24 @@ def worst_errors(metrics: Metrics) -> Table:
     return Table("Worst errors", "The errors furthest from the cut-off", headers, rows, note)
 
 
+def corrections(metrics: Metrics) -> Table:
+    names = {
+        "series": "Studies with another series chosen",
+        "point": "Studies with the tumour placed by hand",
+        "proposal": "Studies with a model's proposal for the tumour accepted",
+        "excluded": "Studies excluded",
+        "checked": "Studies checked and left as they were",
+        "after_scores": "Patients corrected or excluded after their test scores were known",
+        "outdated": "Clicks not applied, because the table has a newer mask or point",
+        "unmatched": "Corrections not applied, because they match no row of the table",
+    }
+    counts = metrics.get("corrections", {})
+    rows: list[list[Cell]] = [
+        [text, counts[kind]] for kind, text in names.items() if kind in counts
+    ]
+    return Table("Corrections", "Corrections made in review", ["Correction", "Count"], rows)
+
+
 def flow(metrics: Metrics) -> Table:
     rows: list[list[Cell]] = [
         *([f"Excluded: {reason}", count] for reason, count in metrics["exclusions"].items()),

@@ -52,7 +52,7 @@ def render(
         "warning_codes": list(facts.warning_codes),
         "notes": [*facts.notes, *predictions.notes],
     }
-    known = {"odds_ratios", "development_without_reading"}
+    known = {"corrections", "odds_ratios", "development_without_reading"}
     metrics |= facts.model_dump(include=known, exclude_defaults=True)
     metrics["summary"] = prose.summary(metrics, facts)
     shown = metrics

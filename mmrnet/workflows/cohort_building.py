@@ -30,6 +30,7 @@ from mmrnet.tables.cohorts.cohort import (
     patient_sites,
     unused_option_columns,
 )
+from mmrnet.tables.cohorts.corrections import SUFFIX, Corrections
 from mmrnet.tables.cohorts.exclusions import Exclusion, Kind
 from mmrnet.tables.cohorts.identifiers import StudyIds, id_key, whole_numbers
 from mmrnet.tables.cohorts.inclusion_criteria import Condition
@@ -43,6 +44,7 @@ from mmrnet.tables.cohorts.patients import (
     refuse_unclear_patients,
 )
 from mmrnet.tables.cohorts.spreadsheet import Spreadsheet, label_texts, read_spreadsheet
+from mmrnet.tables.cohorts.studies import read_studies
 from mmrnet.tables.columns import cells_of
 from mmrnet.tables.messages import listed
 from mmrnet.tables.values import without_missing_markers
@@ -251,6 +253,7 @@ def build_cohort(
             f"In {out.name}, the positive class is written {texts[1]!r}, the other {texts[0]!r}.",
             *clinical.notes,
             *_cautions(members, matches, folder),
+            *_kept_corrections(out),
         ),
     )
 
@@ -263,6 +266,8 @@ def _check_outputs(labels: Path, *outputs: Path) -> None:
     for output in outputs:
         if output.exists() and labels.exists() and output.samefile(labels):
             raise TableError(f"{output} is the table of labels. Give --out another name.")
+        if output.name.lower().endswith(SUFFIX):
+            raise TableError(f"{output} is a name for corrections. Give --out one like cohort.csv.")
         if output.suffix.lower() != ".csv" or output.is_dir():
             raise TableError(f"{output} is no name for a CSV file. Give --out one like cohort.csv.")
 
@@ -393,6 +398,16 @@ def _how_grouped(
         if len(own) > 1 and people.columns
     ]
     return notes
+
+
+def _kept_corrections(out: Path) -> list[str]:
+    corrections = Corrections(out)
+    if not corrections.path.exists():
+        return []
+    names = [row.name for _, row in read_studies(out, corrected=False) if row]
+    corrections.warn_of_unmatched(names)
+    count = sum(bool(review.standing) for review in corrections.of_each(names))
+    return [f"{corrections.path.name} is kept, and applies to {count} of these studies."]
 
 
 def _cautions(members: Sequence[Member], matches: Sequence[Match], folder: Path) -> list[str]:

@@ -19,12 +19,13 @@ from mmrnet.tables import Cohort, TableSource, read_cohort, table_path
 from mmrnet.training.cache_limit import cache_in_use
 from mmrnet.training.readings import Localising, Located, Readings
 from mmrnet.workflows.auditing import audit
+from mmrnet.workflows.correction_counts import with_corrections
 from mmrnet.workflows.locating import read_tumours
 from mmrnet.workflows.model_card import describe
 from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of, probabilities
 from mmrnet.workflows.prediction import Model
 from mmrnet.workflows.preprocessing import PreprocessedCohort, pool_for, preprocess_cohort
-from mmrnet.workflows.run_folder import Run, claim, finish, locked
+from mmrnet.workflows.run_folder import Run, claim, finish, locked, record_source
 from mmrnet.workflows.scoring import score_each
 from mmrnet.workflows.withholding import Reading, answers
 
@@ -71,9 +72,10 @@ def evaluate(
         readings = readings_for(model, usable, pool, progress)
         # A tumour's crop changes with its point, which the whole scan does not show.
         crops = [c.fingerprint for own in readings.images for c in own if c.details.tumour]
-        key = digest([model.id, model.runtime, table.excluded, usable.key, *crops])
+        key = digest([model.id, model.runtime, table.excluded_for_key, usable.key, *crops])
         if claim(folder, key, OUTPUTS, overwrite=overwrite):
             log.info("%s already holds this evaluation.", folder)
+            record_source(table, folder)
             outputs.report_again(model.recipe.modality, usable, baseline)
             return Run(folder)
         runtimes: set[str] = set()
@@ -83,7 +85,9 @@ def evaluate(
         left_out = outputs.exclusions(excluded, (case.patient for case in tested))
         facts = describe(model, usable, notes=table.notes, runtime=" or ".join(sorted(runtimes)))
         facts = facts.model_copy(update={"excluded": left_out, "audit": tuple(findings)})
-        with finish(folder, key, {"models": [model.id], "facts": facts.model_dump(mode="json")}):
+        facts, record = with_corrections(facts, table, tested, folder)
+        record |= {"models": [model.id], "facts": facts.model_dump(mode="json")}
+        with finish(folder, key, record):
             outputs.write(tested, excluded, facts)
     return Run(folder)
 

@@ -27,12 +27,13 @@ from mmrnet.tables import (
 )
 from mmrnet.tables.cohorts.exclusions import Kind
 from mmrnet.training.cache_limit import cache_in_use
+from mmrnet.workflows.correction_counts import with_corrections
 from mmrnet.workflows.evaluation import preprocess_for, read_cohort_for
 from mmrnet.workflows.multimodal_model import MultimodalModel
 from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of
 from mmrnet.workflows.prediction import Model
 from mmrnet.workflows.preprocessing import exclusion_of
-from mmrnet.workflows.run_folder import Run, claim, finish, locked
+from mmrnet.workflows.run_folder import Run, claim, finish, locked, record_source
 from mmrnet.workflows.scoring import score_each
 
 FOLDS = 5
@@ -111,6 +112,7 @@ def fuse(
             [[model.id for model in loaded], list(pairs), scores.round(6).tolist(), labels.tolist()]
         )
         if claim(folder, run_key, [*OUTPUTS, "model"], overwrite=overwrite):
+            record_source(tables[0], folder)
             return Run(folder)
 
         def fitted(without: Sequence[int] | np.ndarray) -> MultimodalModel:
@@ -144,7 +146,14 @@ def fuse(
             excluded=outputs.exclusions(excluded, patients),
         )
         ids = sorted({case.result.model for case in tested})
-        with finish(folder, run_key, {"models": ids, "facts": facts.model_dump(mode="json")}):
+        both = replace(
+            tables[0],
+            reviews=tables[0].reviews + tables[1].reviews,
+            unmatched_corrections=sum(one.unmatched_corrections for one in tables),
+        )
+        facts, record = with_corrections(facts, both, tested, folder)
+        record |= {"models": ids, "facts": facts.model_dump(mode="json")}
+        with finish(folder, run_key, record):
             final.write(folder / "model")
             outputs.write(tested, excluded, facts)
     return Run(folder)

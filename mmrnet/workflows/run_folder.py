@@ -80,6 +80,23 @@ def read_record(file: Path) -> dict[str, Any]:
     return {}
 
 
+def source_record(cohort: Cohort, run: Path) -> dict[str, object] | None:
+    """Return where a run's table lies, as seen from the run, and how its labels were read."""
+    table, label, positive = cohort.source
+    if not table.is_file():  # It was a DataFrame.
+        return None
+    path = os.path.relpath(table.absolute().parent.resolve() / table.name, run.resolve())
+    return {"path": path, "label": list(label), "positive": positive}
+
+
+def record_source(cohort: Cohort, run: Path) -> None:
+    """Tell a finished run where its table is now."""
+    source = source_record(cohort, run)
+    record = json.loads((run / RECORD).read_bytes())
+    if source and record.get("cohort") != source:
+        write_json(record | {"cohort": source}, run / RECORD)
+
+
 def cohort_of(run: Path) -> Path:
     """Return the cohort table that `train` or `evaluate` made a run folder from.
 
@@ -89,10 +106,13 @@ def cohort_of(run: Path) -> Path:
         If the run is unfinished or does not name its table, or the table is no longer there.
     """
     record = read_record(run / RECORD)
-    remedy = "Repeat the command that made the run, which then only records where the table is."
+    remedy = (
+        "Repeat the command that made the run with the table's present path. If nothing else has "
+        "changed, it only records that path."
+    )
     if not record:
         raise RunError(f"{run} is not a finished run. Give the --out of 'train' or 'evaluate'.")
-    if "cohort" not in record:
+    if not record.get("cohort"):
         raise RunError(f"{run} does not say which cohort table it was made from. {remedy}")
     table = Path(os.path.normpath(run.resolve() / record["cohort"]["path"]))
     if not table.is_file():

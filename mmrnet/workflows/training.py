@@ -13,7 +13,7 @@ from mmrnet.training.cache_limit import cache_in_use
 from mmrnet.workflows import training_stages as stages
 from mmrnet.workflows.outputs import OUTPUTS
 from mmrnet.workflows.preprocessing import pool_for
-from mmrnet.workflows.run_folder import SPLITS, Run, claim, locked
+from mmrnet.workflows.run_folder import SPLITS, Run, claim, locked, record_source
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +92,7 @@ def train(
         data = stages.preprocess(task, pool, progress, time_limit_s)
         if claim(folder, data.key, [*OUTPUTS, "model", SPLITS], overwrite=overwrite):
             log.info("%s already holds this run.", folder)
+            record_source(task.cohort, folder)
             task.outputs.report_again(task.recipe.modality, data.usable, task.clinical)
             return Run(folder)
         fitted = stages.fit(task, data, pool, progress)

@@ -40,6 +40,7 @@ from mmrnet.training.precision_checks import Reference, with_precisions
 from mmrnet.training.readings import Localising, Readings
 from mmrnet.workflows.auditing import audit
 from mmrnet.workflows.clinical_odds import clinical_odds
+from mmrnet.workflows.correction_counts import with_corrections
 from mmrnet.workflows.locating import locate
 from mmrnet.workflows.model_card import describe
 from mmrnet.workflows.outputs import Outputs, Tested, path_of, probabilities
@@ -156,7 +157,7 @@ def preprocess(task: Task, pool: Pool, progress: Progress, time_limit_s: float |
     weights = recipe.network.weights
     start = checksum(weights) if weights and weights.is_file() else None
     settings = [_stored(recipe), start, preprocessor.settings]
-    key = digest([*settings, cohort.classes, cohort.excluded, usable.key])
+    key = digest([*settings, cohort.classes, cohort.excluded_for_key, usable.key])
     return Data(usable=usable, plan=plan, key=key)
 
 
@@ -278,7 +279,8 @@ def report(task: Task, data: Data, fitted: Mapping[str, "Fitted"], models: Model
             "excluded": task.outputs.exclusions(excluded, listed),
         }
     )
-    record = {
+    facts, record = with_corrections(facts, task.cohort, tested, folder)
+    record |= {
         "models": [model.id for model in models.by_fit.values()],
         "recipe": final.manifest.recipe,
         "facts": facts.model_dump(mode="json"),

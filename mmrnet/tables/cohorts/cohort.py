@@ -4,14 +4,14 @@ import datetime
 import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
 
 from mmrnet.errors import TableError
-from mmrnet.tables.cohorts.corrections import StudyName, name_study
+from mmrnet.tables.cohorts.corrections import Corrections, Review, StudyName, name_study
 from mmrnet.tables.cohorts.exclusions import Exclusion, Kind
 from mmrnet.tables.cohorts.identifiers import id_key, whole_numbers
 from mmrnet.tables.cohorts.ihc import ihc_columns
@@ -38,6 +38,7 @@ _OPTIONAL = ("site", "split", "date", LABEL_TARGET)
 _SELECTORS = ("study", "series")
 MARK_COLUMNS = ("mask", "outlines", "point")
 """The columns that say where the tumour is in one study or slide."""
+_ACQUISITION = ("thickness", "scanner")
 _IMAGE_COLUMNS = (*_SELECTORS, *MARK_COLUMNS, "mpp", "segment")
 RESERVED = (*_REQUIRED, *_OPTIONAL, *_IMAGE_COLUMNS)
 """The columns that mean something to the reader of a cohort table."""
@@ -81,14 +82,36 @@ class Patient:
         return self.site, self.id
 
 
+class Source(NamedTuple):
+    """A cohort table, and the arguments that say how to read its labels."""
+
+    path: Path
+    label: tuple[str, ...]
+    positive: str | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Cohort:
-    """The usable patients in the table's order, and sentences on how the table was read."""
+    """The usable patients in the table's order, and sentences on how the table was read.
+
+    `reviews` has the patient's key, the name and the review of each study that has corrections.
+    """
 
     patients: tuple[Patient, ...]
     classes: Classes
     notes: tuple[str, ...]
     excluded: tuple[Exclusion, ...]
+    source: Source = field(compare=False)
+    reviews: tuple[tuple[tuple[str, str], StudyName, Review], ...] = ()
+    unmatched_corrections: int = 0
+
+    @property
+    def excluded_for_key(self) -> list[Exclusion]:
+        """The exclusions for a run's key, where those of a review do not depend on the folder."""
+        return [
+            replace(one, path=None) if one.kind.startswith(Kind.REVIEW) else one
+            for one in self.excluded
+        ]
 
 
 class _Entry(NamedTuple):
@@ -100,12 +123,12 @@ class _Entry(NamedTuple):
     label: int | None
     split: str
     date: datetime.date | None
-    path: Path | None
     cells: dict[str, str]
-    written_id: str
+    row: CohortRow | None
 
     def excluded(self, reason: str, kind: str) -> Exclusion:
-        return Exclusion(self.id, self.site, self.path, reason, str(kind))
+        path = self.row.path if self.row else None
+        return Exclusion(self.id, self.site, path, reason, str(kind))
 
 
 def read_cohort(
@@ -153,6 +176,15 @@ def read_cohort(
         table, headers["patient_id"], sites=sites, labels=mapped.labels, skip=sources
     )
     _require_sites(sites, ids)
+    used = (headers["patient_id"], headers["path"], headers.get(LABEL_TARGET), *sources)
+    others = {header: "_".join(words(header)) or header for header in table if header not in used}
+    unused = unused_option_columns({name: table[header] for header, name in others.items()})
+    others |= {header: f"table_{name}" for header, name in others.items() if name in unused}
+    records = table.to_dict("records")
+    rows = [
+        cohort_row(id_, site, own[headers["path"]], {n: own[h] for h, n in others.items()}, path)
+        for id_, site, own in zip(whole_numbers(ids), sites, records, strict=True)
+    ]
     parsed = zip(
         table.index.tolist(),
         people.ids.where(ids != "", "").tolist(),
@@ -160,28 +192,31 @@ def read_cohort(
         mapped.labels.tolist(),
         map(split_name, column["split"].tolist()),
         parse_dates(column["date"].where(ids != "", "")).tolist(),
-        [image_path(text, path.parent) for text in table[headers["path"]]],
-        table.to_dict("records"),
-        whole_numbers(ids).tolist(),
+        records,
+        rows,
         strict=True,
     )
     by_patient = defaultdict(list)
     for entry in map(_Entry._make, parsed):
         by_patient[entry.id, entry.site].append(entry)
 
-    used = (headers["patient_id"], headers["path"], headers.get(LABEL_TARGET), *sources)
-    others = {header: "_".join(words(header)) or header for header in table if header not in used}
-    unused = unused_option_columns({name: table[header] for header, name in others.items()})
-    others |= {header: f"table_{name}" for header, name in others.items() if name in unused}
-    patients, excluded = [], []
+    corrections, names = Corrections(path), [row.name for row in rows if row]
+    reviews = dict(zip(names, corrections.of_each(names), strict=True)) if corrected else {}
+    patients, excluded, reviewed = [], [], []
     for entries in by_patient.values():
         left_out = _exclusions(entries)
         if any(entry.number in mapped.excluded for entry in entries):
             why = "the recipe leaves this label out"
             left_out = [entry.excluded(why, "label not in the task") for entry in entries]
         excluded += left_out
-        if len(left_out) < len(entries):
-            patients.append(_patient(entries, others, path))
+        if len(left_out) == len(entries):
+            continue
+        patient = _patient(entries, others, path)
+        if own := {row.name: reviews[row.name] for row in patient.rows if corrected}:
+            reviewed += [(patient.key, name, one) for name, one in own.items() if one.history]
+            patient, left_out = _corrected(patient, own, others)
+            excluded += left_out
+        patients += [patient] if patient.rows else []
     if not patients:
         raise TableError(
             f"{path.name} has no usable patient; for one, {excluded[0].reason}. "
@@ -198,8 +233,27 @@ def read_cohort(
             )
         notes += (f"{repeated} id(s) occur at several sites and count as separate patients.",)
     return Cohort(
-        patients=tuple(patients), classes=mapped.classes, notes=notes, excluded=tuple(excluded)
+        patients=tuple(patients),
+        classes=mapped.classes,
+        notes=notes,
+        excluded=tuple(excluded),
+        source=Source(path, tuple(label), positive),
+        reviews=tuple(reviewed),
+        unmatched_corrections=corrections.warn_of_unmatched(names) if corrected else 0,
     )
+
+
+def cohort_row(
+    patient_id: str, site: str, images: str, cells: Mapping[str, str], table: Path
+) -> CohortRow | None:
+    """Return a row of a table with its paths made absolute, or None if it names no images."""
+    if not (path := image_path(images, table.parent)):
+        return None
+    cells = {
+        name: str(image_path(text, table.parent)) if names_file(name, text) else text
+        for name, text in cells.items()
+    }
+    return CohortRow(path=path, cells=cells, name=name_study(patient_id, site, path, cells))
 
 
 def unused_option_columns(columns: Mapping[str, pd.Series]) -> set[str]:
@@ -290,7 +344,7 @@ def _exclusions(entries: list[_Entry]) -> list[Exclusion]:
         return [entry.excluded(reason, Kind.CONFLICTING) for entry in entries]
     else:
         kind, problem = Kind.NO_IMAGES, "path"
-        entries = [entry for entry in entries if not entry.path]
+        entries = [entry for entry in entries if not entry.row]
     return [entry.excluded(f"row {entry.number} has no {problem}", kind) for entry in entries]
 
 
@@ -303,15 +357,8 @@ def _patient(entries: list[_Entry], others: Mapping[str, str], table: Path) -> P
             f"{', '.join(str(entry.number) for entry in entries)}). Give all their rows one split."
         )
     rows: dict[tuple[object, ...], CohortRow] = {}
-    for entry in entries:
-        if entry.path:
-            cells = {name: entry.cells[header] for header, name in others.items()}
-            for name, text in cells.items():
-                if names_file(name, text):
-                    cells[name] = str(image_path(text, table.parent))
-            study = name_study(entry.written_id, entry.site, entry.path, cells)
-            row = CohortRow(path=entry.path, cells=cells, name=study)
-            rows.setdefault((row.path, *map(cells.get, _SELECTORS)), row)
+    for row in filter(None, (entry.row for entry in entries)):
+        rows.setdefault((row.path, *map(row.cells.get, _SELECTORS)), row)
     facts = {
         header: first.site
         if name == "site"
@@ -328,6 +375,27 @@ def _patient(entries: list[_Entry], others: Mapping[str, str], table: Path) -> P
         rows=tuple(rows.values()),
         facts=facts,
     )
+
+
+def _corrected(
+    patient: Patient, reviews: Mapping[StudyName, Review], others: Mapping[str, str]
+) -> tuple[Patient, list[Exclusion]]:
+    """Apply the reviews of a patient's studies. The date stays, and with it the side of a split."""
+    rows, excluded = [], []
+    for row in patient.rows:
+        if (review := reviews[row.name]).exclusion:
+            why = review.rejection
+            excluded.append(Exclusion(patient.id, patient.site, row.path, why.reason, why.kind))
+        else:
+            rows.append(replace(row, cells=review.applied_to(row.cells)))
+    if rows == list(patient.rows):
+        return patient, []
+    facts = {
+        header: next(filter(None, (row.cells[name] for row in rows)), "")
+        for header, name in others.items()
+        if name in _ACQUISITION
+    }
+    return replace(patient, rows=tuple(rows), facts={**patient.facts, **facts}), excluded
 
 
 def _check_splits(patients: list[Patient], has_column: bool, table: Path) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ A row of a cohort has a `name`, under which `Corrections` stores actions and giv
 """
 
 import datetime
+import logging
 import os
 import re
 import threading
@@ -21,10 +22,14 @@ from typing import NamedTuple
 
 from mmrnet.errors import TableError
 from mmrnet.storage import digest
+from mmrnet.tables.cohorts.exclusions import Kind, Rejection
 from mmrnet.tables.cohorts.identifiers import id_key
 from mmrnet.tables.journal import Journal
 from mmrnet.tables.messages import listed
 
+log = logging.getLogger(__name__)
+
+SUFFIX = ".corrections.csv"
 REASONS = (
     "no tumour visible",
     "tumour outside the scan",
@@ -38,8 +43,10 @@ REASONS = (
 """The reasons to exclude a study that a report names. Other text may identify someone."""
 MAX_VALUE_LENGTH = 500
 
-_COLUMNS = ("number", "patient_id", "site", "action", "value", "who", "scores_seen_in")
-_COLUMNS += ("table_mark", "path", "full_path", "key", "time")
+_COLUMNS = (
+    *("number", "patient_id", "site", "action", "value", "who", "scores_seen_in"),
+    *("table_mark", "path", "full_path", "key", "time"),
+)
 _POINT = re.compile(r"-?\d+(\.\d+)?( -?\d+(\.\d+)?){2}")
 # Without it, a spreadsheet would make a number or a date of a series' id.
 _SERIES_PREFIX = "series "
@@ -127,9 +134,18 @@ class Review:
         """Whether the person has finished with the study. Choosing a series does not finish it."""
         return bool(self.exclusion or (self.standing and self.standing[-1].action != Action.SERIES))
 
+    @property
+    def rejection(self) -> Rejection:
+        """The exclusion, with a kind that identifies no one."""
+        known = (one for one in REASONS if self.exclusion.casefold().startswith(one))
+        kind = f"{Kind.REVIEW}: {next(known, 'another reason')}"
+        return Rejection(kind, f"Excluded in review: {self.exclusion}")
+
     def applied_to(self, cells: Mapping[str, str]) -> dict[str, str]:
         """Return a row's cells with the chosen series and point."""
         changes = {"series": self.series} if self.series else {}
+        if self.series and "thickness" in cells:  # It was that of another series.
+            changes["thickness"] = ""
         if self.point:
             changes |= {"point": self.point, "mask": "", "segment": ""}
         return {**cells, **changes}
@@ -167,7 +183,7 @@ class Corrections:
     """
 
     def __init__(self, cohort: Path | str) -> None:
-        self.path = Path(cohort).with_suffix(".corrections.csv")
+        self.path = Path(cohort).with_suffix(SUFFIX)
         self._folder = self.path.absolute().parent.resolve()
         self._journal = Journal(self.path, _COLUMNS)
         self._lock = threading.RLock()
@@ -190,6 +206,17 @@ class Corrections:
             self._refresh()
             matched = {one for study in studies for one in self._history(study)}
             return sorted({one for own in self._by_key.values() for _, one in own} - matched)
+
+    def warn_of_unmatched(self, studies: Iterable[StudyName]) -> int:
+        """Log the corrections that are about none of these studies, and return their number."""
+        lost = [one for one in self.unmatched(studies) if one.action != Action.CHECKED]
+        if lost:
+            log.warning(
+                "%d row(s) of %s match no row of the cohort table, and are not applied. They are "
+                "about %s. If those images have moved, put their new place in the column 'path'.",
+                *(len(lost), self.path, listed(dict.fromkeys(one.patient_id for one in lost))),
+            )
+        return len(lost)
 
     def add(
         self,
@@ -220,6 +247,7 @@ class Corrections:
             review = self.of(study)
             if action == Action.UNDO and not review.standing:
                 return review
+            run = self._relative(Path(scores_seen_in).resolve()) if scores_seen_in else ""
             cells = {
                 "number": str(self._last_number + 1),
                 "patient_id": study.patient_id,
@@ -227,7 +255,7 @@ class Corrections:
                 "action": str(action),
                 "value": _SERIES_PREFIX * (action == Action.SERIES) + value,
                 "who": who,
-                "scores_seen_in": scores_seen_in and self._relative(Path(scores_seen_in).resolve()),
+                "scores_seen_in": run,
                 "table_mark": study.mark,
                 "path": self._relative(study.path),
                 "full_path": str(study.path),

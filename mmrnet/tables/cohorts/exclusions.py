@@ -24,7 +24,7 @@ class Kind(StrEnum):
     USED_FOR_MODEL = "used to make the model"
     COPY_OF_PATIENT = "copy of another patient"
     ONE_MODALITY = "one modality only"
-    REVIEW = "excluded in review"
+    REVIEW = "in review"
 
 
 @dataclass(frozen=True)

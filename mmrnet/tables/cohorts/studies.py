@@ -1,10 +1,11 @@
 """The rows of a cohort table as studies, for work that needs no labels."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from mmrnet.errors import TableError
-from mmrnet.tables.cohorts.cohort import CohortRow, image_path, names_file, unused_option_columns
-from mmrnet.tables.cohorts.corrections import name_study
+from mmrnet.tables.cohorts.cohort import CohortRow, cohort_row, unused_option_columns
+from mmrnet.tables.cohorts.corrections import Corrections
 from mmrnet.tables.cohorts.identifiers import whole_numbers
 from mmrnet.tables.cohorts.patients import patient_columns
 from mmrnet.tables.columns import find_column, optional_column, words
@@ -20,7 +21,10 @@ class ListedStudy(NamedTuple):
 
 
 def read_studies(source: TableSource, *, corrected: bool = True) -> list[ListedStudy]:
-    """Return the rows that have an id or a path, in the table's order, or raise `TableError`."""
+    """Return the rows that have an id or a path, in the table's order, or raise `TableError`.
+
+    Unless `corrected` is false, corrections are applied, and the studies they exclude are absent.
+    """
     table, path = read_table(source, expect=["patient_id", "path"]), table_path(source)
     named = optional_column(table, "patient_id") or next(iter(patient_columns(table)), None)
     ids, paths = (
@@ -33,15 +37,20 @@ def read_studies(source: TableSource, *, corrected: bool = True) -> list[ListedS
     records = table.to_dict("records")
     for patient_id, plain_id, record in zip(ids, whole_numbers(ids), records, strict=True):
         cells = {name: record[header] for name, header in names.items() if name not in unused}
-        for name, text in cells.items():
-            if names_file(name, text):
-                cells[name] = str(image_path(text, path.parent))
-        images = image_path(record[paths], path.parent)
-        if images:
-            study = name_study(plain_id, cells.get("site", ""), images, cells)
-            studies.append(ListedStudy(patient_id, CohortRow(path=images, cells=cells, name=study)))
-        elif patient_id:
-            studies.append(ListedStudy(patient_id, None))
+        row = cohort_row(plain_id, cells.get("site", ""), record[paths], cells, path)
+        if patient_id or row:
+            studies.append(ListedStudy(patient_id, row))
     if not any(one.row for one in studies):
         raise TableError(f"{path.name} has no row with a path. Fill in the column 'path'.")
-    return studies
+    return _corrected(studies, Corrections(path)) if corrected else studies
+
+
+def _corrected(studies: list[ListedStudy], corrections: Corrections) -> list[ListedStudy]:
+    names = [row.name for _, row in studies if row]
+    corrections.warn_of_unmatched(names)
+    reviews = dict(zip(names, corrections.of_each(names), strict=True))
+    return [
+        ListedStudy(id_, row and replace(row, cells=reviews[row.name].applied_to(row.cells)))
+        for id_, row in studies
+        if not (row and reviews[row.name].exclusion)
+    ]
