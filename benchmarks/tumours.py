@@ -51,7 +51,8 @@ def planted(options: argparse.Namespace) -> None:
     test.drop(columns=["truth", "mask"]).to_csv(clicks := options.work / "clicks.csv", index=False)
 
     start, run = time.perf_counter(), options.work / "run"
-    mmrnet.train(table, run, recipe=options.recipe, settings=PLANTED | options.settings)
+    settings = PLANTED | options.settings
+    mmrnet.train(table, run, recipe=options.recipe, settings=settings, scheduler=options.scheduler)
     print(f"Training and testing took {(time.perf_counter() - start) / 60:.1f} minutes.")
     found = predictions(run)
     scores = {"as marked": found["probability"]}
@@ -109,6 +110,7 @@ def main() -> None:
     parser.add_argument("--against-quick", action="store_true")
     parser.add_argument("--recipe", default="ct-tumour")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--scheduler", help="Train the planted cohort on this Dask cluster.")
     parser.add_argument("--work", type=Path, default=Path("build/tumours"))
     options = parser.parse_args()
     options.settings = dict(one.split("=", 1) for one in options.set)
