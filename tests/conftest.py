@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from mmrnet.hardware import tune_process
+
+tune_process()
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 

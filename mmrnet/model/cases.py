@@ -105,6 +105,8 @@ class Preprocessed(Generic[Geometry]):
         What the domain gate checks, by code.
     source_hashes, signature
         Hashes that know the same images under other options, and the same study in other images.
+    extras_hash
+        A hash of what a model uses beside these pixels, such as a click or a further phase.
     image_names
         Where a reader finds each plane of `pixels` in the archive.
     tumour
@@ -126,6 +128,7 @@ class Preprocessed(Generic[Geometry]):
     identifiers: Mapping[str, str] = field(default_factory=dict)
     source_hashes: tuple[str, ...] = ()
     signature: StudySignature = field(default_factory=StudySignature)
+    extras_hash: str = ""
     phantom: bool = False
     image_names: tuple[str, ...] = ()
     tumour: Tumour | None = None

@@ -18,8 +18,17 @@ from mmrnet.model.modality import Preprocessor
 from mmrnet.storage import atomic_write, cache_folder, digest, write_json
 
 # Raise it when the same files give another record: other facts, another series, or a refusal.
-RECORD_VERSION = 6
-_PLAIN_FIELDS = ("source", "facts", "measures", "source_hashes", "phantom", "rows", "absent")
+RECORD_VERSION = 7
+_PLAIN_FIELDS = (
+    "source",
+    "facts",
+    "measures",
+    "source_hashes",
+    "extras_hash",
+    "phantom",
+    "rows",
+    "absent",
+)
 
 
 @dataclass(frozen=True, kw_only=True)

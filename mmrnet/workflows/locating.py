@@ -47,9 +47,8 @@ def read_tumours(
     """Read each of these patients with their own marks, and in every less exact way."""
     rows = [(patient, row) for patient in patients for row in surveyed.rows[patient]]
     tasks = [(located.out_of_fold.get(patient, located.preprocessor), row) for patient, row in rows]
-    outcomes = pool.isolated(
-        partial(_read, finder), tasks, READING, limit_s=lambda _: FINDING_LIMIT_S
-    )
+    limit_s = surveyed.time_limit_s or FINDING_LIMIT_S
+    outcomes = pool.isolated(partial(_read, finder), tasks, READING, limit_s=lambda _: limit_s)
     ways: dict[int, list[_Ways]] = {patient: [] for patient in patients}
     for done, ((patient, row), (_, outcome)) in enumerate(zip(rows, outcomes, strict=True), 1):
         if isinstance(outcome, Lost):

@@ -33,7 +33,8 @@ FINDING_LIMIT_S = 3600  # Where a network looks for the tumour as the images are
 class PreprocessedCohort:
     """`images[i]` belongs to `patients[i]`, and was read from their `rows[i]`.
 
-    `refused` are the patients whose images could not be read.
+    `refused` are the patients whose images could not be read. `time_limit_s` is the user's limit
+    for a row, which also holds if it is read again.
     """
 
     patients: list[Patient]
@@ -41,14 +42,16 @@ class PreprocessedCohort:
     rows: list[list[CohortRow]]
     refused: list[tuple[Patient, Message]]
     excluded: list[Exclusion]
+    time_limit_s: float | None
 
     @property
     def key(self) -> str:
-        """A hash of the patients, images and rows. Moving the files does not change it."""
+        """A hash of the patients, images and marks. Moving the files does not change it."""
         people = [[p.id, p.site, p.label, p.split, p.date, dict(p.facts)] for p in self.patients]
         images = [[case.fingerprint for case in cases] for cases in self.images]
-        rows = [own for cases in self.images for case in cases if (own := case.details.rows)]
-        return digest([people, images, [one.patient_id for one in self.excluded], *rows])
+        hashes = (case.details.extras_hash for cases in self.images for case in cases)
+        excluded = [one.patient_id for one in self.excluded]
+        return digest([people, images, excluded, *filter(None, hashes)])
 
 
 def pool_for(patients: Sequence[Patient], out: Path, scheduler: object) -> Pool:
@@ -124,6 +127,7 @@ def preprocess_cohort(
             if not images[i]
         ],
         excluded=excluded,
+        time_limit_s=time_limit_s,
     )
 
 

@@ -1,10 +1,13 @@
 """The geometry and the rules between the locator's logits and the images of a tumour."""
 
 import numpy as np
+import pydicom
 import pytest
 import torch
+from cohorts import ct
 from scipy import ndimage
 
+from mmrnet.ct.phantom_cohort import write_phantom_cohort
 from mmrnet.ct.slices import turn
 from mmrnet.ct.steps import Scan
 from mmrnet.ct.tumour import candidates, grids
@@ -103,6 +106,19 @@ def test_a_phase_is_shifted_back_by_its_anatomy_and_must_cover_the_tumour():
     assert aligned(breathed, crop, outline) == pytest.approx(arterial[12:28, 20:50, 20:50])
     upper = grids.cropped(breathed, np.array([20, 0, 0]), np.array([20, 70, 70]))
     assert aligned(upper, crop, outline) is None
+
+
+def test_a_corrected_further_phase_makes_another_run(tmp_path):
+    write_phantom_cohort(tmp_path, patients=2)
+    study = min((tmp_path / "studies").iterdir())
+    finder, preprocessor = ct(**{"ct.focus": "tumour", "ct.tumour.phases": "arterial"})
+    before = preprocessor.survey.preprocess(finder.find(study, {})[0])
+    image = pydicom.dcmread(file := sorted((study / "SE2").iterdir())[9])
+    image.PixelData = (image.pixel_array + 1).tobytes()
+    image.save_as(file)
+    after = preprocessor.survey.preprocess(finder.find(study, {})[0])
+    assert np.array_equal(before.pixels, after.pixels)
+    assert before.extras_hash != after.extras_hash
 
 
 def test_the_locator_answers_for_the_voxels_that_it_is_shown():

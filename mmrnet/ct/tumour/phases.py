@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mmrnet.ct.recipe import CtConfig
 from mmrnet.ct.slices import spacing_zyx_mm
 from mmrnet.ct.steps import AIR_HU, Scan
 from mmrnet.ct.tumour import grids
@@ -16,8 +17,12 @@ MAX_SHIFT_MM = 20
 _ANATOMY_HU = (-200, 30)
 
 
-def read_phase(study: Study, main: Volume, rules: SelectionRules, phase: str) -> Scan | None:
-    """Return a study's series of a phase, or None unless it has one in the main series' space."""
+def read_phases(study: Study, main: Volume, config: CtConfig) -> list[Scan | None]:
+    """Return each further phase, or None where the study has none in the main series' space."""
+    return [_read_phase(study, main, config.selection, one) for one in config.tumour.phases]
+
+
+def _read_phase(study: Study, main: Volume, rules: SelectionRules, phase: str) -> Scan | None:
     try:
         volume = read_ct(study, rules=rules.model_copy(update={"phase": phase}))
     except ImageError:

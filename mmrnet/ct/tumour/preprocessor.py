@@ -16,7 +16,7 @@ from mmrnet.ct.slices import AXES, spacing_zyx_mm, turn
 from mmrnet.ct.steps import Scan, window
 from mmrnet.ct.tumour import grids
 from mmrnet.ct.tumour.overview import whole_planes
-from mmrnet.ct.tumour.phases import aligned, read_phase
+from mmrnet.ct.tumour.phases import aligned, read_phases
 from mmrnet.ct.tumour.survey import Survey, Surveyor
 from mmrnet.ct.tumour.views import through_tumour, tumour_images
 from mmrnet.dicom import Study
@@ -134,6 +134,7 @@ class TumourPreprocessor(CtPreprocessor):
 
     def reader(self, case: Case[Study]) -> Callable[[Mark], Preprocessed[VolumeGeometry]]:
         survey = cache(lambda: Survey(self.open(case), self.config))
+        phases = cache(lambda: read_phases(case.content, survey().study.volume, self.config))
 
         @cache
         def found() -> list:
@@ -143,11 +144,6 @@ class TumourPreprocessor(CtPreprocessor):
             body = survey().body
             logits = tumour_logits(list(self.assets.values()), body.voxels)
             return candidates(replace(body, voxels=logits), self.diameter_mm)
-
-        @cache
-        def phases() -> list[Scan | None]:
-            main, rules = survey().study.volume, self.config.selection
-            return [read_phase(case.content, main, rules, one) for one in self.tumour.phases]
 
         def read(mark: Mark) -> Preprocessed[VolumeGeometry]:
             from mmrnet.ct.tumour.candidates import at_point, ball, only_tumour

@@ -10,9 +10,11 @@ from mmrnet.ct.recipe import CtConfig, CtRecipe
 from mmrnet.ct.slices import spacing_zyx_mm
 from mmrnet.ct.steps import Scan, crop_to_body, resize, window
 from mmrnet.ct.tumour import grids
+from mmrnet.ct.tumour.phases import read_phases
 from mmrnet.dicom import Study
 from mmrnet.errors import AnnotationError, ImageError
 from mmrnet.model.cases import Case, Preprocessed, Tumour
+from mmrnet.storage import digest
 from mmrnet.training.cache import fingerprint
 
 SURVEY_MM = 2.0
@@ -84,7 +86,8 @@ class Surveyor(CtPreprocessor):
     def __init__(self, recipe: CtRecipe) -> None:
         super().__init__(recipe)
         config = self.config.model_dump(mode="json", include={"selection", "window_hu"})
-        self.settings = ["ct survey", self.version, config, self.config.tumour.locate]
+        tumour = self.config.tumour
+        self.settings = ["ct survey", self.version, config, tumour.locate, tumour.phases]
 
     def preprocess(self, case: Case[Study]) -> Preprocessed[VolumeGeometry]:
         survey = Survey(self.open(case), self.config)
@@ -100,7 +103,7 @@ class Surveyor(CtPreprocessor):
             start = np.rint(grids.voxel_at(near.affine, body.affine[:3, 3])).astype(int)
             share = np.rint(255 * grids.interpolated(mask, near)).astype(np.uint8)
             pixels[1] = grids.padded_box(share, start, np.array(body.voxels.shape))
-        # A click and a further phase change no pixel here, and yet they make another run.
         click = [] if survey.point is None else survey.point.round(1).tolist()
-        rows = {"point": click, "files": [len(case.files)]}
-        return replace(survey.preprocessed(pixels, body.affine), tumour=tumour, rows=rows)
+        phases = read_phases(case.content, survey.study.volume, self.config)
+        extras = digest([click, [one and fingerprint(one.voxels) for one in phases]])
+        return replace(survey.preprocessed(pixels, body.affine), tumour=tumour, extras_hash=extras)
