@@ -91,15 +91,15 @@ class Journal:
         table = parse_table(whole, self._path, expect=self._columns)
         if absent := [name for name in self._columns if name not in table]:
             raise TableError(f"{self._path} has lost the column(s) {listed(absent)}. Restore them.")
-        self._is_in_own_form = end == len(data) and data.startswith(_header(table.columns))
-        self._order = list(table.columns)
+        self._order = list(dict.fromkeys([*self._columns, *table.columns]))
+        self._is_in_own_form = end == len(data) and data.startswith(_header(self._order))
         return dict(zip(table.index.tolist(), table.to_dict("records"), strict=True))
 
     def _rewrite(self, rows: Sequence[Mapping[str, str]]) -> None:
         """Start the file, or bring back its form after a kill or a spreadsheet's other dialect."""
-        self._order = list(rows[0]) if rows else self._columns
+        lines = _lines([row[name] for name in self._order] for row in rows)
         with atomic_write(self._path) as draft, draft.open("wb") as stream:
-            _write(stream, _header(self._order) + _lines(row.values() for row in rows))
+            _write(stream, _header(self._order) + lines)
         folder = os.open(self._path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
