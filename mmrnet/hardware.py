@@ -20,6 +20,14 @@ RuntimeName = Literal[
 ]
 
 CGROUPS, OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+PROCESSORS = Path("/proc/cpuinfo")
+# The values of ONEDNN_MAX_CPU_ISA, from the oldest instruction set to the newest.
+_ISAS = "SSE41 AVX AVX2 AVX512_CORE AVX2_VNNI AVX512_CORE_VNNI AVX512_CORE_BF16".split()  # noqa: SIM905
+_REQUIRED_ISA = {
+    "avx_vnni": "AVX2_VNNI",
+    "avx512_vnni": "AVX512_CORE_VNNI",
+    "avx512_bf16": "AVX512_CORE_BF16",
+}
 _OUT_OF_MEMORY = (
     "out of memory",
     "can't allocate memory",
@@ -44,6 +52,16 @@ def cpu_count() -> int:
             raise RunError(f"MMRNET_THREADS is {asked!r}. Give a whole number of 1 or more.")
         counts.append(int(asked))
     return min(counts)
+
+
+def processor_features() -> set[str]:
+    """Return the processor's flags and any cap on them by ONEDNN_MAX_CPU_ISA, which is applied."""
+    flags = set()
+    with suppress(OSError, StopIteration), PROCESSORS.open() as lines:  # Only Linux on x86 has any.
+        flags.update(next(line for line in lines if line.startswith("flags")).split())
+    cap = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "DEFAULT"
+    off = {flag for flag, isa in _REQUIRED_ISA.items() if cap.upper() in _ISAS[: _ISAS.index(isa)]}
+    return flags - off | {cap}
 
 
 def memory_bytes() -> int:

@@ -3,14 +3,14 @@
 import logging
 import platform
 from collections.abc import Collection
-from typing import Protocol, get_args
+from typing import Any, Protocol, get_args
 
 import numpy as np
 
 from mmrnet.errors import RunError
 from mmrnet.gpus import best_device, usable_gpus
-from mmrnet.hardware import RuntimeName, is_out_of_memory
-from mmrnet.inference.openvino_runtime import OpenVinoRuntime, processor_features
+from mmrnet.hardware import RuntimeName, cpu_count, is_out_of_memory, processor_features
+from mmrnet.inference.compiling import CompiledNetwork, import_openvino
 from mmrnet.inference.saved_encoder import SavedEncoder
 
 log = logging.getLogger(__name__)
@@ -30,8 +30,8 @@ def faster_runtimes() -> list[RuntimeName]:
     has: dict[RuntimeName, bool] = {
         "cuda-float16": bool(usable_gpus()),
         # Without VNNI, sums of 8-bit products saturate, unlike those that were checked.
-        "openvino-int8": bool(features.get("avx512_vnni") or features.get("avx_vnni")),
-        "openvino-bfloat16": bool(features.get("avx512_bf16")),
+        "openvino-int8": bool(features & {"avx512_vnni", "avx_vnni"}),
+        "openvino-bfloat16": "avx512_bf16" in features,
     }
     return [name for name in has if has[name]]
 
@@ -78,10 +78,40 @@ def open_runtime(
             "Leave the runtime on 'auto'."
         )
     return (
-        OpenVinoRuntime(encoder, name)
+        _OpenVinoRuntime(encoder, name)
         if name.startswith("openvino")
         else _TorchRuntime(encoder, name)
     )
+
+
+class _OpenVinoRuntime:
+    """Each core takes one image at a time, so that none waits for another."""
+
+    def __init__(self, encoder: SavedEncoder, name: RuntimeName) -> None:
+        self.name = name
+        self._network = CompiledNetwork(
+            encoder.weights.stem,
+            [encoder.checksum, name],
+            encoder.load_int8 if name == "openvino-int8" else encoder.load,
+            (1, *encoder.image_shape),
+            precision="bf16" if name == "openvino-bfloat16" else "f32",
+            streams=cpu_count(),
+        )
+        self._queue = import_openvino().AsyncInferQueue(self._network.model)
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        features = np.empty((len(images), self._network.model.output(0).shape[1]), np.float32)
+
+        def keep(request: Any, index: int) -> None:
+            features[index] = request.get_output_tensor(0).data[0]
+
+        self._queue.set_callback(keep)
+        try:
+            for index, image in enumerate(images):
+                self._queue.start_async(image[None], index)
+        finally:
+            self._queue.wait_all()
+        return features
 
 
 class _TorchRuntime:

@@ -24,3 +24,10 @@ class SavedEncoder:
         from mmrnet.model.encoder import load_encoder
 
         return load_encoder(self.weights)
+
+    def load_int8(self) -> "Encoder":
+        from safetensors.torch import load_file
+
+        from mmrnet.inference.quantisation import quantised
+
+        return quantised(self.load(), load_file(self.int8)) if self.int8 else self.load()

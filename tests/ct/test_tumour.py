@@ -11,10 +11,12 @@ from mmrnet.ct.phantom_cohort import write_phantom_cohort
 from mmrnet.ct.slices import turn
 from mmrnet.ct.steps import Scan
 from mmrnet.ct.tumour import candidates, grids
+from mmrnet.ct.tumour.logits import tumour_logits
 from mmrnet.ct.tumour.network import UNKNOWN, Locator, dice_and_cross_entropy
 from mmrnet.ct.tumour.phases import aligned
 from mmrnet.ct.tumour.views import through_tumour, tumour_images
 from mmrnet.errors import ImageError
+from mmrnet.model.encoder import save_weights
 from mmrnet.training.muon import Muon
 
 
@@ -130,6 +132,19 @@ def test_the_locator_answers_for_the_voxels_that_it_is_shown():
     with torch.no_grad():
         moved = (network(changed) - network(grey)).abs()[0]
     assert np.unravel_index(int(moved.argmax()), moved.shape) == pytest.approx((4, 16, 37), abs=5)
+
+
+def test_compiled_locators_give_the_mean_of_torchs_logits_at_any_size(tmp_path):
+    torch.manual_seed(0)
+    locators, files = [Locator().eval() for _ in "ab"], [tmp_path / name for name in "ab"]
+    for locator, file in zip(locators, files, strict=True):
+        save_weights(locator, file)
+    for shape in ((12, 36, 24), (25, 7, 40)):
+        grey = np.random.default_rng(0).integers(0, 256, shape, np.uint8) >> np.uint8(shape[0] % 5)
+        padded = torch.from_numpy(np.pad(grey, [(0, -side % 12) for side in shape]))[None]
+        expected = sum(one(padded)[0].detach().numpy() for one in locators) / 2
+        found = tumour_logits(files, grey)
+        np.testing.assert_allclose(found, expected[tuple(map(slice, shape))], atol=1e-4)
 
 
 def test_what_lies_near_a_click_costs_nothing():

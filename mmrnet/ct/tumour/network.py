@@ -1,17 +1,14 @@
 """The locator: a network that gives each voxel of a survey its probability of being tumour."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 from monai.networks.nets import SegResNet
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
-
-from mmrnet.gpus import best_device
 
 # The network works on cells of this many voxels a side, which makes it 27 times as cheap.
 CELL = 3
@@ -19,7 +16,6 @@ GREY_BINS, ROUGHNESS_BINS = 16, 8
 WIDTH = 16
 BLOCKS = (1, 1, 2)
 UNKNOWN = -1  # The target near a click, where the tumour's edge could be anywhere.
-_SIDE_STEP = CELL * 2 ** (len(BLOCKS) - 1)
 _TUMOUR_LOGIT_AT_FIRST = -4
 _EMPTY_DICE_VOXELS = 300
 _CROSS_ENTROPY_WEIGHT = 10
@@ -47,19 +43,47 @@ class Locator(nn.Module):
         self.to(memory_format=torch.channels_last_3d)
 
     def forward(self, grey: torch.Tensor) -> torch.Tensor:
-        wide = grey.short()
-        steps = torch.stack([(wide - wide.roll(1, axis)).abs() for axis in (1, 2, 3)])
-        roughness = (1.0 + steps.sum(dim=0, dtype=torch.int16)).log2_()
-        roughness = roughness.clamp_(max=ROUGHNESS_BINS - 1).byte()
-        cells = _cells(grey)
-        ones = torch.ones((), device=grey.device).expand(cells.shape)
-        counts = torch.zeros(*cells.shape[:-1], GREY_BINS + ROUGHNESS_BINS, device=grey.device)
-        counts.scatter_add_(-1, (cells // (256 // GREY_BINS)).long(), ones)
-        counts.scatter_add_(-1, (GREY_BINS + _cells(roughness)).long(), ones)
-        features = self.embedding(torch.cat([cells / 64 - 2, counts.sqrt_()], dim=-1))
-        logits = self.body(features.permute(0, 4, 1, 2, 3)).permute(0, 2, 3, 4, 1)
-        blocks = logits.unflatten(-1, (CELL, CELL, CELL))
-        return blocks.permute(0, 1, 4, 2, 5, 3, 6).reshape(grey.shape).float()
+        return _voxels(self.cell_logits(_described(grey)))
+
+    def cell_logits(self, cells: torch.Tensor) -> torch.Tensor:
+        return self.body(self.embedding(cells).permute(0, 4, 1, 2, 3)).permute(0, 2, 3, 4, 1)
+
+
+class Ensemble(nn.Module):
+    """The mean logits of some saved locators."""
+
+    def __init__(self, weights: Sequence[Path]) -> None:
+        super().__init__()
+        with torch.random.fork_rng(devices=[]):
+            self.locators: Any = nn.ModuleList(Locator() for _ in weights)
+        for locator, file in zip(self.locators, weights, strict=True):
+            locator.load_state_dict(load_file(file))
+        self.eval()
+
+    def forward(self, grey: torch.Tensor) -> torch.Tensor:
+        cells = _described(grey)
+        first, *others = (locator.cell_logits(cells) for locator in self.locators)
+        return _voxels(sum(others, first) / len(self.locators))
+
+
+def _described(grey: torch.Tensor) -> torch.Tensor:
+    """Return each cell's voxels and its two histograms."""
+    wide = grey.short()
+    steps = [(wide - wide.roll(1, axis)).abs() for axis in (1, 2, 3)]
+    roughness = (1.0 + sum(steps[1:], steps[0])).log2_().clamp_(max=ROUGHNESS_BINS - 1).byte()
+    cells = _cells(grey)
+    ones = torch.ones((), device=grey.device).expand(cells.shape)
+    counts = torch.zeros(*cells.shape[:-1], GREY_BINS + ROUGHNESS_BINS, device=grey.device)
+    counts.scatter_add_(-1, (cells // (256 // GREY_BINS)).long(), ones)
+    counts.scatter_add_(-1, (GREY_BINS + _cells(roughness)).long(), ones)
+    return torch.cat([cells / 64 - 2, counts.sqrt_()], dim=-1)
+
+
+def _voxels(cells: torch.Tensor) -> torch.Tensor:
+    """Undo `_cells`."""
+    count, *sides, _ = cells.shape
+    blocks = cells.unflatten(-1, (CELL, CELL, CELL)).permute(0, 1, 4, 2, 5, 3, 6)
+    return blocks.reshape(count, *(side * CELL for side in sides)).float()
 
 
 def _cells(voxels: torch.Tensor) -> torch.Tensor:
@@ -78,21 +102,3 @@ def dice_and_cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch
     dice = (2 * overlap + _EMPTY_DICE_VOXELS) / (sizes + _EMPTY_DICE_VOXELS)
     cross_entropy = functional.binary_cross_entropy_with_logits(logits, targets)
     return 1 - dice.mean() + _CROSS_ENTROPY_WEIGHT * cross_entropy
-
-
-def tumour_logits(weights: Sequence[Path], grey_zyx: np.ndarray) -> np.ndarray:
-    """Return the mean of the saved locators' logits for a survey, in float32 on any device."""
-    padded = np.pad(grey_zyx, [(0, -side % _SIDE_STEP) for side in grey_zyx.shape])
-    grey = torch.from_numpy(padded)[None].to(best_device())
-    with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        networks = [_loaded(file, file.stat().st_mtime_ns) for file in weights]
-        logits = torch.stack([network(grey)[0] for network in networks]).mean(dim=0)
-    return logits[tuple(map(slice, grey_zyx.shape))].cpu().numpy()
-
-
-@lru_cache(maxsize=4)
-def _loaded(weights: Path, stamp: int) -> Locator:
-    with torch.random.fork_rng(devices=[]):
-        network = Locator()
-    network.load_state_dict(load_file(weights))
-    return network.eval().to(best_device())

@@ -15,6 +15,7 @@ from mmrnet.ct.recipe import LOCATOR_FILES, CtRecipe
 from mmrnet.ct.slices import AXES, spacing_zyx_mm, turn
 from mmrnet.ct.steps import Scan, window
 from mmrnet.ct.tumour import grids
+from mmrnet.ct.tumour.logits import tumour_logits
 from mmrnet.ct.tumour.overview import whole_planes
 from mmrnet.ct.tumour.phases import aligned, read_phases
 from mmrnet.ct.tumour.survey import Survey, Surveyor
@@ -139,7 +140,6 @@ class TumourPreprocessor(CtPreprocessor):
         @cache
         def found() -> list:
             from mmrnet.ct.tumour.candidates import candidates
-            from mmrnet.ct.tumour.network import tumour_logits
 
             body = survey().body
             logits = tumour_logits(list(self.assets.values()), body.voxels)

@@ -13,7 +13,8 @@ from mmrnet.ct.recipe import LOCATOR_FILES
 from mmrnet.ct.steps import Scan
 from mmrnet.ct.tumour.candidates import CLICK_TOLERANCE, candidates
 from mmrnet.ct.tumour.grids import ras_at
-from mmrnet.ct.tumour.network import Locator, dice_and_cross_entropy, tumour_logits
+from mmrnet.ct.tumour.logits import tumour_logits
+from mmrnet.ct.tumour.network import Locator, dice_and_cross_entropy
 from mmrnet.ct.tumour.patches import CLICK_REACH, PATCHES_PER_BATCH, Patches, marked_voxel
 from mmrnet.execution import Pool, Resources
 from mmrnet.gpus import best_device
