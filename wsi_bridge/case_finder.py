@@ -1,8 +1,8 @@
-"""Grouping the slides and tile folders on disk into cases."""
+"""Grouping the slides, tile folders or feature files on disk into cases."""
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
@@ -31,23 +31,27 @@ class SlideImage:
 
 @dataclass(frozen=True, kw_only=True)
 class Specimen:
-    """A case's slides, or else its tile files. `left_out` says why any others are not used."""
+    """A case's slides, tile files or feature files. `left_out` says why any others are unused."""
 
     slides: tuple[SlideImage, ...]
     tiles: tuple[Path, ...]
+    features: tuple[Path, ...]
     left_out: tuple[Message, ...]
     warnings: tuple[Message, ...]
 
 
 class SlideFinder:
-    """A case is one patient's slides, or a folder of their tiles."""
+    """A case is one patient's slides or feature files, or a folder of their tiles."""
 
     options = frozenset({"mpp", "outlines"})
+
+    def __init__(self, sources: Callable[[Path], list[Source]] = find_sources) -> None:
+        self._sources = sources
 
     def find(self, path: Path, options: Mapping[str, str]) -> list[Case]:
         """Return a case for each TCGA patient, and for each other slide or tile folder."""
         groups = defaultdict(list)
-        for source in find_sources(path):
+        for source in self._sources(path):
             groups[source.barcode.patient_id or source.path, source.is_tiles].append(source)
         if options.get("outlines") and sum(map(len, groups.values())) > 1:
             raise ImageError(
@@ -58,7 +62,7 @@ class SlideFinder:
         return [_case(sources, options, is_named=path.is_file()) for sources in groups.values()]
 
     def survey(self, folder: Path, progress: Progress) -> Iterator[Listing]:
-        sources = {(one.path, one.barcode.patient_id): one for one in find_sources(folder)}
+        sources = {(one.path, one.barcode.patient_id): one for one in self._sources(folder)}
         patients_in = Counter(path for path, _ in sources)
         for done, source in enumerate(sources.values(), 1):
             barcode, problem = source.barcode, None
@@ -109,7 +113,7 @@ def _case(sources: Sequence[Source], options: Mapping[str, str], *, is_named: bo
         if count := kinds.count(NonDiagnostic.FROZEN):
             text = f"{count} tile(s) are from a frozen section by their barcode."
             warnings.append(Message(Caution.NOT_DIAGNOSTIC, text))
-    else:
+    elif not sources[0].is_features:
         given = Path(options["outlines"]) if options.get("outlines") else None
         slides = tuple(image for source in used for image in _images(source, given, left_out))
     patient_id = sources[0].barcode.patient_id
@@ -120,6 +124,7 @@ def _case(sources: Sequence[Source], options: Mapping[str, str], *, is_named: bo
         content=Specimen(
             slides=slides,
             tiles=files if sources[0].is_tiles else (),
+            features=files if sources[0].is_features else (),
             left_out=tuple(left_out),
             warnings=tuple(warnings),
         ),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from mmrnet.codes import PHANTOM_WARNING
 from mmrnet.model.cases import Case, Preprocessed
 from mmrnet.report.canvas import COLOURS, house_style, shortened
 from mmrnet.storage import atomic_write, write_json
+from wsi_bridge.feature_files import open_features
 from wsi_bridge.preprocessor import SlidePreprocessor
 from wsi_bridge.slide import open_slide
 from wsi_bridge.whole_slides import SampledSlide, sample_slides
@@ -53,11 +55,7 @@ def explain(
     if preprocessed.phantom and PHANTOM_WARNING not in notice:
         notice += " The slide is a phantom."
 
-    def save(figure: Figure, ending: str) -> None:
-        figure.supxlabel(notice, fontsize="medium")
-        with atomic_write(Path(f"{stem}{ending}.png")) as draft:
-            figure.savefig(draft, dpi=DPI, bbox_inches="tight", metadata={"Disclaimer": notice})
-
+    save = partial(_save, stem, notice)
     with house_style():
         save(_top_tiles(case, preprocessed, values), "-top-tiles")
         # The filters run again, because a preprocessed case keeps only its sampled tiles.
@@ -67,10 +65,40 @@ def explain(
             number = f"-slide{slide.index + 1}" if len(case.content.slides) > 1 else ""
             own = preprocessed.geometry.files == slide.index
             squares = _squares(preprocessed.geometry.corners_xy[own], slide.sample.side)
-            save(_heatmap(slide, background, squares, values[own]), f"{number}-heatmap")
+            save(_heatmap(slide.image.name, background, squares, values[own]), f"{number}-heatmap")
             save(_filters(slide, background), f"{number}-filters")
             objects = _objects(squares, values[own], preprocessed.geometry.weights[own], notice)
             write_json(objects, Path(f"{stem}{number}.geojson"))
+
+
+def explain_features(
+    case: Case,
+    preprocessed: Preprocessed,
+    scores: Mapping[str, np.ndarray],
+    stem: Path,
+    notice: str,
+) -> None:
+    """Write `STEM-heatmap.png` for each file with coordinates, and `STEM.geojson` if in pixels."""
+    (values,), geometry = scores.values(), preprocessed.geometry
+    for index in np.unique(geometry.files[geometry.sides_px > 0]):
+        path, own = case.content.features[index], geometry.files == index
+        number = f"-slide{index + 1}" if len(case.content.features) > 1 else ""
+        squares = _squares(geometry.corners_xy[own], geometry.sides_px[own][0])
+        with house_style():
+            _save(
+                stem, notice, _heatmap(path.name, None, squares, values[own]), f"{number}-heatmap"
+            )
+        with open_features(path) as file:
+            is_in_pixels = file.unit == "px"
+        if is_in_pixels:
+            objects = _objects(squares, values[own], geometry.weights[own], notice)
+            write_json(objects, Path(f"{stem}{number}.geojson"))
+
+
+def _save(stem: Path, notice: str, figure: Figure, ending: str) -> None:
+    figure.supxlabel(notice, fontsize="medium")
+    with atomic_write(Path(f"{stem}{ending}.png")) as draft:
+        figure.savefig(draft, dpi=DPI, bbox_inches="tight", metadata={"Disclaimer": notice})
 
 
 def _squares(corners_xy: np.ndarray, side: float) -> np.ndarray:
@@ -103,14 +131,18 @@ def _paint(panel: Axes, squares: np.ndarray, **style: object) -> PolyCollection:
 
 
 def _heatmap(
-    slide: SampledSlide, background: _Background, squares: np.ndarray, scores: np.ndarray
+    name: str, background: _Background | None, squares: np.ndarray, scores: np.ndarray
 ) -> Figure:
     figure = _panels(1, 1, 8, background)
     (panel,) = figure.axes
-    panel.images[0].set_alpha(0.6)
+    if background:
+        panel.images[0].set_alpha(0.6)
+    else:
+        (left, top), (right, bottom) = squares.min(axis=(0, 1)), squares.max(axis=(0, 1))
+        panel.set(xlim=(left, right), ylim=(bottom, top), aspect="equal")
     tiles = _paint(panel, squares, array=scores, cmap=SCORE_COLOURS, clim=(0, 1), alpha=0.8)
     figure.colorbar(tiles, shrink=0.6, label="Tile score (1 favours the positive class)")
-    panel.set_title(f"{shortened(slide.image.name, 70)}: the {len(scores)} scored tiles")
+    panel.set_title(f"{shortened(name, 70)}: the {len(scores)} scored tiles")
     return figure
 
 

@@ -1,4 +1,4 @@
-"""Finding slides and folders of tiles on disk, without reading pixels."""
+"""Finding slides, folders of tiles and feature files on disk, without reading pixels."""
 
 import os
 from collections import defaultdict
@@ -37,16 +37,18 @@ SLIDE_SUFFIXES = {
 _PICTURES = {".png", ".jpg", ".jpeg"}
 _UNSUPPORTED = {".czi", ".isyntax", ".vsi", ".kfb", ".sdpc"}
 _DICOM = {".dcm", ".dicom"}
+_FEATURES = {".h5", ".hdf5", ".pt", ".npy"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """A slide and every file that it is stored in, or one patient's folder of tiles."""
+    """A slide and every file that it is stored in, a patient's folder of tiles, or features."""
 
     path: Path
     files: tuple[Path, ...]
     barcode: Barcode
     is_tiles: bool = False
+    is_features: bool = False
 
     def scenes(self, outlines: Path | None = None) -> dict[int | None, Path | None]:
         """Return a slide's scenes with the outlines of each. A lone scene has the number None.
@@ -77,6 +79,12 @@ class Source:
 
 def find_sources(path: Path) -> list[Source]:
     """Return the slides and tiles in a file or folder, or raise `ImageError` if it has none."""
+    if holds_features(path):
+        raise ImageError(
+            f"{path} holds features, and the model takes images. Give the slide or its tiles, or "
+            "use a model that was trained on such features.",
+            Reason.UNLIKE_FEATURES,
+        )
     if path.is_file():
         if _is_tile(path):
             return [Source(path=path, files=(path,), barcode=barcode_in(path.name), is_tiles=True)]
@@ -99,13 +107,49 @@ def find_sources(path: Path) -> list[Source]:
     return sources
 
 
+def find_feature_files(path: Path) -> list[Source]:
+    """Return the feature files in a file or folder, or raise `ImageError` if it has none."""
+    if not path.exists():
+        text = f"{path} does not exist. Give a feature file, or a folder of them."
+        raise ImageError(text, Reason.NOT_FOUND)
+    # CLAM and TRIDENT keep the tiles' bare coordinates in `patches`.
+    folders = (one for one in _folders(path) if one == path or one.name != "patches")
+    found = [path] if path.is_file() else [file for one in folders for file in _files_in(one)]
+    files = {file for file in found if file.suffix.lower() in _FEATURES}
+    if not files:
+        raise ImageError(
+            f"{path} holds no feature file (.h5, .pt, .npy). The model takes features and no "
+            "images, so extract them in the same way as those that it was trained on.",
+            Reason.UNLIKE_FEATURES,
+        )
+    # CLAM writes each slide twice, and only the h5 file has coordinates.
+    twins = {f.parent.parent / "pt_files" / f"{f.stem}.pt" for f in files if f.suffix == ".h5"}
+    return [
+        Source(path=file, files=(file,), barcode=barcode_in(file.name), is_features=True)
+        for file in sorted(files - twins)
+    ]
+
+
+def holds_features(path: Path) -> bool:
+    """Tell whether the first few files are features, with no images beside them but thumbnails."""
+    files = _first_files(path)
+    suffixes = [file.suffix.lower() for file in files]
+    features, pictures = (sum(map(suffixes.count, kind)) for kind in (_FEATURES, _PICTURES))
+    has_slides = not SLIDE_SUFFIXES.isdisjoint(suffixes)
+    return 0 < features >= pictures / 2 and not has_slides and not any(map(_may_be_dicom, files))
+
+
 def looks_like_slides(path: Path) -> bool:
-    """Tell whether the first few files are slides or tiles, with no other scan among them."""
-    under = (file for folder in _folders(path) for file in _files_in(folder))
-    files = [path] if path.is_file() else list(islice(under, FILES_TO_RECOGNISE))
+    """Tell whether the first few files are slides, tiles or features, and none is another scan."""
+    files = _first_files(path)
     named = [file for file in files if file.suffix.lower() in SLIDE_SUFFIXES | _PICTURES]
     others = [file for file in files if file not in named and _may_be_dicom(file)]
-    return all(map(_slide_series, others)) if others else bool(named)
+    return all(map(_slide_series, others)) if others else bool(named) or holds_features(path)
+
+
+def _first_files(path: Path) -> list[Path]:
+    under = (file for folder in _folders(path) for file in _files_in(folder))
+    return [path] if path.is_file() else list(islice(under, FILES_TO_RECOGNISE))
 
 
 def _folders(root: Path) -> Iterator[Path]:

@@ -9,6 +9,7 @@ class TileGeometry(NamedTuple):
     """For each tile: its file, its top left corner and side in level-0 pixels, and its weight.
 
     `files` index `Specimen.slides`, or for ready-cut tiles `Specimen.tiles`, whose corners are 0.
+    For `Specimen.features`, corners and sides are in the file's own unit, or 0 if it has none.
     """
 
     files: np.ndarray

@@ -1,27 +1,61 @@
 """H&E slides as a modality."""
 
+import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from mmrnet.codes import Reason
 from mmrnet.model.cases import Case, Evidence, Preprocessed
 from mmrnet.model.modality import AcquisitionFact, Modality
+from mmrnet.model.recipe import NetworkConfig
 from mmrnet.progress import Progress
 from wsi_bridge.case_finder import SlideFinder
-from wsi_bridge.finding import looks_like_slides
+from wsi_bridge.feature_bags import FeaturePreprocessor
+from wsi_bridge.finding import find_feature_files, find_sources, holds_features, looks_like_slides
 from wsi_bridge.preprocessor import SlidePreprocessor
-from wsi_bridge.recipe import SlideRecipe
+from wsi_bridge.recipe import SlideConfig, SlideRecipe
+
+SAMPLED_PATHS = 25
+
+
+def _adapted(recipe: SlideRecipe, paths: Sequence[Path]) -> SlideRecipe:
+    """If most inputs are feature files, take out of a recipe all that comes before the head."""
+    sample = [path for path in paths[:: len(paths) // SAMPLED_PATHS + 1] if path.exists()]
+    if not recipe.network.precomputed and 2 * sum(map(holds_features, sample)) <= len(sample):
+        return recipe
+    logging.getLogger("mmrnet.slides").info(
+        "These are feature files, so no encoder, tiling or choice of tumour is applied."
+    )
+    network = NetworkConfig(name="unnamed", pretrained=False, frozen=True, precomputed=True)
+    slide = SlideConfig(features=recipe.slide.features)
+    return recipe.model_copy(update={"network": network, "slide": slide})
+
+
+def _finder(recipe: SlideRecipe) -> SlideFinder:
+    return SlideFinder(find_feature_files if recipe.network.precomputed else find_sources)
+
+
+def _preprocessor(
+    recipe: SlideRecipe, model: Path | None = None
+) -> SlidePreprocessor | FeaturePreprocessor:
+    if recipe.network.precomputed:
+        return FeaturePreprocessor(recipe)
+    return SlidePreprocessor(recipe, model)
 
 
 def _write_heatmaps(
-    preprocessor: SlidePreprocessor,
+    preprocessor: SlidePreprocessor | FeaturePreprocessor,
     case: Case,
     preprocessed: Preprocessed,
     evidence: Evidence,
     stem: Path,
 ) -> None:
-    from wsi_bridge.explain import explain
+    from wsi_bridge.explain import explain, explain_features
 
-    explain(case, preprocessed, evidence.scores, stem, preprocessor, evidence.notice)
+    if isinstance(preprocessor, FeaturePreprocessor):
+        explain_features(case, preprocessed, evidence.scores, stem, evidence.notice)
+    else:
+        explain(case, preprocessed, evidence.scores, stem, preprocessor, evidence.notice)
 
 
 def _write_demo(folder: Path, progress: Progress) -> None:
@@ -38,12 +72,14 @@ SLIDES = Modality(
         "scanner": AcquisitionFact("scanner", is_in_card=True),
         "thickness": AcquisitionFact("section thickness"),
         "tiles": AcquisitionFact("number of tiles", is_summed=True),
+        "encoder": AcquisitionFact("encoder of the features"),
         "mpp": AcquisitionFact("scan resolution"),
     },
     exclusion_kinds={Reason.NOT_DIAGNOSTIC: "not a diagnostic tumour slide"},
     recognises=looks_like_slides,
-    finder=lambda recipe: SlideFinder(),
-    preprocessor=SlidePreprocessor,
+    adapted=_adapted,
+    finder=_finder,
+    preprocessor=_preprocessor,
     write_heatmaps=_write_heatmaps,
     write_demo=_write_demo,
 )

@@ -27,6 +27,16 @@ class ReadyCutConfig(Section):
     used: bool | None = None
 
 
+class FeaturesConfig(Section):
+    """Which feature files a model takes. Training fills in what the cohort's files record."""
+
+    max_tiles: PositiveInt = 4096
+    width: PositiveInt | None = None
+    level: Literal["tile", "slide"] | None = None
+    encoder: str | None = None
+    tile_um: PositiveFloat | None = None
+
+
 class SlideConfig(Section):
     """How a slide becomes tiles: `tile_px` pixels of `mpp` microns, resized to `image_px`."""
 
@@ -42,6 +52,7 @@ class SlideConfig(Section):
     min_distance: PositiveFloat = 3
     tumour: TumourConfig = TumourConfig()
     ready_cut: ReadyCutConfig = ReadyCutConfig()
+    features: FeaturesConfig = Field(default=FeaturesConfig(), exclude_if=FeaturesConfig().__eq__)
 
     @property
     def tile_um(self) -> float:

@@ -24,6 +24,15 @@ class Runtime(Protocol):
     def __call__(self, images: np.ndarray) -> np.ndarray: ...
 
 
+class NoEncoder:
+    """The runtime of a model whose cases are features already."""
+
+    name: RuntimeName = "torch"
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        return images
+
+
 def faster_runtimes() -> list[RuntimeName]:
     """Return the reduced-precision runtimes that this machine supports, fastest first."""
     features = processor_features()

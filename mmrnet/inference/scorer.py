@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from mmrnet.hardware import RuntimeName
-from mmrnet.inference.runtime import open_runtime
+from mmrnet.inference.runtime import NoEncoder, Runtime, open_runtime
 from mmrnet.inference.saved_encoder import SavedEncoder
 from mmrnet.model.cases import Bag, weights_of
 from mmrnet.model.domain_gate import FeatureMoments, feature_moments
@@ -68,13 +68,18 @@ class Scorer:
                 image_shape=image_shape,
             )
 
+        def opened(name: str) -> Runtime:
+            if recipe.network.precomputed:
+                return NoEncoder()
+            return open_runtime(saved(name), runtime, approved)
+
         def head(name: str) -> "Head":
             from mmrnet.model.head import load_head
 
             return load_head(recipe.head, files[name])
 
         self._recipe, self._turn = recipe, threading.Lock()
-        self._runtime = cache(lambda name: open_runtime(saved(name), runtime, approved))
+        self._runtime = cache(opened)
         self._module = cache(lambda name: saved(name).load())
         self._head = cache(head)
 

@@ -143,6 +143,7 @@ class Bag:
 
     `weights`, if any, are positive, and are what `weighted` pooling weighs the images by. If the
     images were dimmed or `turned` for the network, `plain` has them as a person should see them.
+    If the network is `precomputed`, `images` are their features: float32 (n, features).
     """
 
     images: np.ndarray

@@ -128,6 +128,8 @@ class Modality:
         Given a model's recipe, returns further rows of its card, which are also in the methods.
     recognises
         Tells at a glance whether a file or folder is plainly of this kind.
+    adapted
+        Returns a recipe as it applies to the inputs at these paths, such as files of features.
     finder, preprocessor
         Built from a recipe. A preprocessor is also given the folder of a model's assets, if any.
     write_heatmaps
@@ -144,6 +146,7 @@ class Modality:
     remedy: Callable[[Any], str] = lambda recipe: ""
     card: Callable[[Any], Mapping[str, str]] = lambda recipe: {}
     recognises: Callable[[Path], bool]
+    adapted: Callable[[Any, Sequence[Path]], "Recipe"] = lambda recipe, paths: recipe
     finder: Callable[[Any], CaseFinder]
     preprocessor: Callable[[Any, Path | None], Preprocessor]
     write_heatmaps: Callable[[Any, Case, Preprocessed, Evidence, Path], None]

@@ -54,6 +54,7 @@ class NetworkConfig(Section):
     pretrained: bool = True
     weights: Path | None = None
     frozen: bool = False
+    precomputed: bool = Field(default=False, exclude_if=not_)  # The cases are features already.
     trainable_share: float = Field(default=1, gt=0, le=1)
     features: Literal["output", "stages"] = "output"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from mmrnet.execution import SCORING, Pool
-from mmrnet.inference.runtime import Runtime, open_runtime
+from mmrnet.inference.runtime import NoEncoder, Runtime, open_runtime
 from mmrnet.inference.saved_encoder import SavedEncoder
 from mmrnet.model.modality import Preprocessor
 from mmrnet.progress import Progress
@@ -16,22 +16,27 @@ from mmrnet.training.cache import CachedCase
 
 
 def encode_cohort(
-    weights: Path,
+    weights: Path | None,
     preprocessor: Preprocessor,
     images: Sequence[Sequence[CachedCase]],
     *,
     pool: Pool,
     progress: Progress,
 ) -> list[dict[str, Path]]:
-    """Return each patient's file of features for each view, making those that are absent."""
-    saved = SavedEncoder(
-        weights=weights, checksum=checksum(weights), image_shape=preprocessor.image_shape
-    )
+    """Return each patient's file of features for each view, making those that are absent.
+
+    Without `weights`, the cases are features already, and a patient's only case serves as it is.
+    """
+    saved, shape = None, preprocessor.image_shape
+    if weights:
+        saved = SavedEncoder(weights=weights, checksum=checksum(weights), image_shape=shape)
     folder, files = cache_folder("features"), []
     for cases in images:
-        key = digest([saved.checksum, preprocessor.settings, [case.file.name for case in cases]])
+        names = [case.file.name for case in cases]
+        key = digest([saved and saved.checksum, preprocessor.settings, names])
         views = views_of(preprocessor, cases)
-        files.append({view: folder / f"{key}-{view}.npy" for view in views})
+        ready = None if saved or len(cases) > 1 else cases[0].file
+        files.append({view: ready or folder / f"{key}-{view}.npy" for view in views})
     pairs = zip(images, files, strict=True)
     absent = [(cases, own) for cases, own in pairs if not all(map(_is_whole, own.values()))]
     for done, _ in enumerate(pool.map(_Encode(saved, preprocessor), absent, SCORING), 1):
@@ -46,7 +51,7 @@ def views_of(preprocessor: Preprocessor, cases: Sequence[CachedCase]) -> list[st
 
 
 class _Encode:
-    def __init__(self, encoder: SavedEncoder, preprocessor: Preprocessor) -> None:
+    def __init__(self, encoder: SavedEncoder | None, preprocessor: Preprocessor) -> None:
         self._encoder, self._preprocessor = encoder, preprocessor
 
     def __reduce__(self) -> tuple:
@@ -64,7 +69,7 @@ class _Encode:
 
     @cached_property
     def _run(self) -> Runtime:
-        return open_runtime(self._encoder)
+        return open_runtime(self._encoder) if self._encoder else NoEncoder()
 
 
 def _is_whole(file: Path) -> bool:

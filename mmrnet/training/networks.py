@@ -57,10 +57,10 @@ class Networks:
         self.groups = np.array([f"{y} {s}" for y, s in zip(labels, strata, strict=True)])
         self.frozen = recipe.network.frozen
         self._draws_evenly = recipe.training.balance == "batches" or any(strata)
-        weights = work / SHARED_ENCODER
-        self.shared_weights = [weights] if self.frozen else []
+        weights = None if recipe.network.precomputed else work / SHARED_ENCODER
+        self.shared_weights = [weights] if self.frozen and weights else []
         if self.frozen:
-            if not weights.exists():
+            if weights and not weights.exists():
                 with seeded(recipe.seed):
                     save_weights(new_encoder(recipe.network, preprocessor.image_shape), weights)
             self._feature_files = encode_cohort(

@@ -63,7 +63,9 @@ def with_precisions(
         for fold in range(recipe.split.folds):
             encoders[weight_names(view, fold, frozen=recipe.network.frozen)[0]].append(view)
     files = {name: file for name, file in files.items() if name not in map(int8_name, encoders)}
-    is_large = all(files[name].stat().st_size >= MIN_ENCODER_BYTES for name in encoders)
+    is_large = not recipe.network.precomputed and all(
+        files[name].stat().st_size >= MIN_ENCODER_BYTES for name in encoders
+    )
     rng = np.random.default_rng(recipe.seed)
     needed = {*manifest.variants[0].views} if manifest.variants else set()
     held_out = [one for one in held_out if one.views.keys() >= needed]

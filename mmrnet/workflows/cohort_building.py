@@ -149,7 +149,7 @@ def build_cohort(
     recipe = recipe or modality_of(export.folder for export in exports).default_recipe
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
     modality = modality_named(recipe.modality)
-    finder = modality.finder(recipe)
+    finder = modality.finder(modality.adapted(recipe, [export.folder for export in exports]))
 
     named = _several(label_column or ())
     table = read_spreadsheet(labels, id_column, patient_column, *named)

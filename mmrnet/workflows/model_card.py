@@ -53,6 +53,10 @@ def describe(
         f"For each view ({', '.join(model.preprocessor.views)}), {network.name} with {start} "
         f"weights was {kept}{f', in each of {folds} folds' if folds > 1 else ''}."
     )
+    if network.precomputed:
+        networks = (
+            f"A head was trained on the given features{f' in each of {folds} folds' * (folds > 1)}."
+        )
     is_gp = any(one.decision.fusion.method == "gp" for one in manifest.variants)
     scores = "cross-fitted " * (is_gp or decision.fusion.method == "gp") + "held-out scores"
     calibration = (

@@ -108,7 +108,7 @@ def load(
 ) -> Task:
     """Read the table and the recipe, and refuse at once a cohort that is too small to split."""
     cohort = read_cohort(table, label=label, positive=positive)
-    paths = (row.path for patient in cohort.patients for row in patient.rows)
+    paths = [row.path for patient in cohort.patients for row in patient.rows]
     recipe = load_recipe(recipe_name or modality_of(paths).default_recipe, settings)
     if recipe.exclude_labels:
         cohort = read_cohort(table, label=label, positive=positive, exclude=recipe.exclude_labels)
@@ -116,6 +116,7 @@ def load(
         log.info("%s", note)
     plan = plan_splits(cohort.patients, recipe.split, seed=recipe.seed, classes=cohort.classes)
     modality = modality_named(recipe.modality)
+    recipe = modality.adapted(recipe, paths)
     outputs = Outputs(folder, table, cohort, subgroups, recipe.decision.by)
     return Task(
         recipe=recipe,
