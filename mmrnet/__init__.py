@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mmrnet.pacs.operations.status import status
     from mmrnet.pacs.retraction import retract
     from mmrnet.workflows.cohort_building import build_cohort
+    from mmrnet.workflows.comparison import compare_runs
     from mmrnet.workflows.demo import demo
     from mmrnet.workflows.doctor import doctor
     from mmrnet.workflows.evaluation import evaluate
@@ -38,6 +39,7 @@ __all__ = [
     "build_cohort",
     "calibrate",
     "check",
+    "compare_runs",
     "convert",
     "demo",
     "doctor",
@@ -76,6 +78,7 @@ __getattr__ = lazy_exports(
         "workflows.cohort_building": ["build_cohort"],
         "ct.conversion": ["convert"],
         "ct.inspection": ["inspect"],
+        "workflows.comparison": ["compare_runs"],
         "workflows.demo": ["demo"],
         "workflows.evaluation": ["evaluate"],
         "workflows.radiomics_table": ["radiomics"],

@@ -11,8 +11,9 @@ from tempfile import TemporaryDirectory
 
 import platformdirs
 
+MODEL_CARD = "model_card.md"
 # A model holds no patient's id, and a service account must be able to read it.
-_MODEL_FILES = ("model.json", "fused.json", "*.safetensors")
+_MODEL_FILES = ("model.json", "fused.json", MODEL_CARD, "*.safetensors")
 
 
 @contextmanager

@@ -75,6 +75,12 @@ SLIDES = Modality(
         "encoder": AcquisitionFact("encoder of the features"),
         "mpp": AcquisitionFact("scan resolution"),
     },
+    acquisition_table={
+        "scanner": "Scanner",
+        "mpp": "Scan resolution (µm per pixel)",
+        "thickness": "Section thickness (µm)",
+        "tiles": "Tiles analysed",
+    },
     exclusion_kinds={Reason.NOT_DIAGNOSTIC: "not a diagnostic tumour slide"},
     recognises=looks_like_slides,
     adapted=_adapted,

@@ -1,14 +1,14 @@
-"""The command that reports on a table of predictions, and how any run is summed up."""
+"""The command that reports on a table of predictions or on runs, and how any run is summed up."""
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
 import mmrnet
-from mmrnet.cli.options import Out, Overwrite, Positive, Subgroups
+from mmrnet.cli.options import Out, Overwrite, Positive, Subgroups, usage_errors
 from mmrnet.cli.terminal import printable
 
 if TYPE_CHECKING:
@@ -16,7 +16,14 @@ if TYPE_CHECKING:
 
 
 def report(
-    table: Annotated[Path, Argument(help="A table with a label and a score for each patient.")],
+    sources: Annotated[
+        list[Path],
+        Argument(
+            metavar="TABLE | RUN...",
+            help="A table with a label and a score for each patient. Or several runs to compare "
+            "or pool, each as its folder or its metrics.json.",
+        ),
+    ],
     out: Out,
     label: Annotated[str | None, Option(help="The column of true labels.")] = None,
     score: Annotated[
@@ -42,11 +49,38 @@ def report(
     prevalence: Annotated[
         list[float] | None, Option(help="Give PPV and NPV at this prevalence. May be repeated.")
     ] = None,
+    precision: Annotated[
+        list[float] | None,
+        Option(help="Give the test patients needed for intervals of ± this. May be repeated."),
+    ] = None,
+    cohort: Annotated[
+        list[str] | None, Option(help="Of several runs, take this test cohort. May be repeated.")
+    ] = None,
+    patients: Annotated[
+        Literal["same", "different"] | None,
+        Option(help="Say whether several runs share patients, where their files do not show it."),
+    ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write a statistical report on a table of predictions, from mmrnet or any other model."""
+    """Write a statistical report on any model's predictions, or compare or pool several runs."""
     from mmrnet.stats import Targets
+    from mmrnet.stats.sample_size import check_precision
 
+    if len(sources) > 1:
+        columns = (label, score, patient_id, positive, subgroup, by)
+        numbers = (threshold, band, sensitivity, specificity, prevalence, precision)
+        if any(columns) or any(one is not None for one in numbers):
+            raise typer.BadParameter("several runs take only --cohort, --patients and --overwrite.")
+        return show_run(
+            mmrnet.compare_runs(
+                sources, out, cohorts=cohort or (), patients=patients, overwrite=overwrite
+            )
+        )
+    if cohort or patients or sources[0].suffix == ".json":
+        raise typer.BadParameter("metrics.json, --cohort and --patients need at least two runs.")
+    with usage_errors("--precision"):
+        for half_width in precision or ():
+            check_precision(half_width)
     if not all(0 < one <= 1 for one in (sensitivity, specificity) if one is not None):
         raise typer.BadParameter("sensitivity and specificity must be above 0 and at most 1.")
     if not all(0 < one < 1 for one in prevalence or ()):
@@ -56,7 +90,7 @@ def report(
     given = {"sensitivity": sensitivity, "specificity": specificity, "by": by}
     targets = {name: value for name, value in given.items() if value}
     run = mmrnet.write_report(
-        table,
+        sources[0],
         out,
         label=label,
         scores=score or (),
@@ -67,6 +101,7 @@ def report(
         band=band,
         targets=Targets.model_validate(targets) if targets else None,
         prevalences=prevalence or (),
+        precisions=precision or (),
         overwrite=overwrite,
     )
     for note in run.metrics["notes"]:

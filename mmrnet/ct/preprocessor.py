@@ -87,11 +87,17 @@ class CtPreprocessor:
         region = "mask" if self.config.roi else "body"
         count = self.config.slices_per_axis
         self.description = (
-            f"One CT series of each study (preferred phase: {self.config.selection.phase}) was "
-            f"cropped to the {region}, windowed from {low:g} to {high:g} HU, and cut into "
+            f"{self._series_chosen} It was cropped to the {region}, "
+            f"windowed from {low:g} to {high:g} HU, and cut into "
             f"{'all its' if count == 'all' else f'up to {count} evenly spaced'} slices along each "
-            f"axis, at {self.config.image_px} px."
+            f"axis, at {self.config.image_px} × {self.config.image_px} pixels."
         )
+
+    @property
+    def _series_chosen(self) -> str:
+        phase = self.config.selection.phase
+        which = "in any contrast phase" if phase == "any" else f"preferring the {phase} phase"
+        return f"One CT series was selected from each study, {which}."
 
     def preprocess(self, case: Case[Study]) -> Preprocessed[VolumeGeometry]:
         if self.config.roi and not case.options.get("mask"):

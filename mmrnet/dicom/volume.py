@@ -38,9 +38,9 @@ class Volume:
     phantom
         Whether the images are marked as not of a patient.
     facts
-        `thickness` (mm), `scanner`, `kernel`, `phase`, `scan_length_mm`, `slices` and `year`,
-        each where known. The phase rests on both tags and images, and is "enhanced" if they
-        show contrast but not its timing.
+        `thickness` (mm), `pixel_mm`, `scanner`, `kvp`, `kernel`, `phase`, `scan_length_mm`,
+        `slices` and `year`, each where known. The phase rests on both tags and images, and is
+        "enhanced" if they show contrast but not its timing.
     enhanced
         Whether intravenous contrast was given, or None if that is unclear.
     study_uids
@@ -98,7 +98,9 @@ def read_ct(
         doubts = [_phase_conflict(tagged, level)]
     facts = {
         "thickness": chosen.thickness_mm or chosen.step_mm,
+        "pixel_mm": round(float(np.linalg.norm(steps, axis=1).max()), 4),
         "scanner": chosen.scanner,
+        "kvp": chosen.frames[len(chosen.frames) // 2].kvp if chosen.frames else None,
         "kernel": chosen.kernel,
         "phase": None if chosen.phase == "unknown" else chosen.phase,
         "scan_length_mm": round(len(planes) * float(np.linalg.norm(affine[:3, axis])), 1),

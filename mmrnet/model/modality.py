@@ -120,6 +120,8 @@ class Modality:
         The subclass of `Recipe` that adds this modality's section.
     acquisition_facts
         What the audit and the model card say of a case's `facts`, by their names.
+    acquisition_table
+        The facts in a report's table of acquisition, with the heading of each.
     exclusion_kinds
         By reason code, how `mmrnet cohort` counts a case that it leaves out, if not as unreadable.
     remedy
@@ -142,6 +144,7 @@ class Modality:
     default_recipe: str
     demo_recipe: str
     acquisition_facts: Mapping[str, AcquisitionFact]
+    acquisition_table: Mapping[str, str] = field(default_factory=dict)
     exclusion_kinds: Mapping[str, str] = field(default_factory=dict)
     remedy: Callable[[Any], str] = lambda recipe: ""
     card: Callable[[Any], Mapping[str, str]] = lambda recipe: {}

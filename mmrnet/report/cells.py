@@ -82,6 +82,12 @@ def leading_auc(auc: Mapping[str, Any]) -> Number:
     return estimate(auc["safe"] if auc.get("lead") == "safe" else auc)
 
 
+def quoted_auc(cohort: Mapping[str, Any]) -> Number:
+    """Return the AUC to quote for a cohort: that over all repeats, if it was cross-validated."""
+    folded = cohort.get("cross_validation")
+    return estimate(folded) if folded else leading_auc(cohort["auc"])
+
+
 def cut_off(values: Sequence[float]) -> Cell:
     """Return one cut-off, or the range of several."""
     if len(set(values)) < 2:

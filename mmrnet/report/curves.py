@@ -1,6 +1,6 @@
 """Figures of the scores themselves: ROC, precision-recall, dots, calibration and net benefit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pandas as pd
@@ -94,6 +94,19 @@ def compared_curves(
     return figure
 
 
+def runs(scores: Mapping[str, pd.DataFrame]) -> Figure | None:
+    """Draw the ROC curve of each named table of `label` and `probability`."""
+    drawn = {name: rows for name, rows in scores.items() if rows["label"].nunique() == 2}
+    if len(drawn) < 2:
+        return None
+    figure, (axes,) = panels(1, legend_rows=len(drawn))
+    for name, rows in drawn.items():
+        _draw_roc(axes, rows["label"].to_numpy(), rows["probability"].to_numpy(), shortened(name))
+    _frame_roc(axes)
+    legend_below(axes)
+    return figure
+
+
 def dots(predictions: Predictions, metrics: Metrics) -> Figure | None:
     cohorts = [one for one in _scored(predictions, metrics) if one[1]["n"]]
     if not cohorts:
@@ -138,4 +151,18 @@ def reliability(metrics: Metrics) -> Figure | None:
     benefit.set(xlim=(0, 1), ylim=(-top / 4, top * 1.1))
     benefit.set(xlabel="Threshold probability", ylabel="Net benefit")
     legend_below(curve, benefit)
+    return figure
+
+
+def learning_curve(metrics: Metrics) -> Figure | None:
+    points = metrics.get("learning_curve", ())
+    if len(points) < 2:
+        return None
+    figure, (axes,) = panels(1)
+    sizes = [one["patients"] for one in points]
+    areas, low, high = ([one["auc"][end] for one in points] for end in ("value", "low", "high"))
+    axes.fill_between(sizes, low, high, alpha=0.18, linewidth=0)
+    axes.plot(sizes, areas, "o-", markersize=4)
+    axes.axhline(0.5, **GUIDE)
+    axes.set(xlim=(0, None), ylim=(None, 1.01), xlabel="Patients trained on", ylabel="AUC")
     return figure

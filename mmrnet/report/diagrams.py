@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from mmrnet.report.canvas import COLOURS, GREY, GUIDE, WIDTH_IN, legend_below, panels, shortened
-from mmrnet.report.cells import UNDEFINED, leading_auc, p_value
+from mmrnet.report.cells import UNDEFINED, Number, estimate, p_value, quoted_auc
 from mmrnet.report.facts import RunFacts
 from mmrnet.report.tables import Metrics, class_names, cohort_name, why_no_auc
 from mmrnet.tables import TRAIN
@@ -69,6 +69,8 @@ class _ForestRow(NamedTuple):
     figures: Metrics | None = None
     remark: str = ""
     is_level: bool = False
+    pooled: Number | None = None
+    is_prediction: bool = False
 
 
 def forests(metrics: Metrics) -> Iterator[Figure]:
@@ -83,6 +85,24 @@ def forests(metrics: Metrics) -> Iterator[Figure]:
                 rows.append(_ForestRow(shortened(column), remark=remark))
                 for level, one in levels.items():
                     rows.append(_ForestRow(f"\u2003{shortened(level, 24)}", one, is_level=True))
+    return _pages(rows)
+
+
+def forests_of_runs(metrics: Metrics) -> Iterator[Figure]:
+    """Yield forest plots of several runs' AUCs, which end with any pooled estimate."""
+    rows = [
+        _ForestRow(shortened(name), one, is_level=True) for name, one in metrics["runs"].items()
+    ]
+    if pooled := metrics["pooled"]:
+        rows.append(_ForestRow("Pooled, random effects", pooled=estimate(pooled["auc"])))
+        if pooled["prediction"]:
+            further = estimate(pooled["prediction"])
+            rows.append(_ForestRow("Prediction interval", pooled=further, is_prediction=True))
+        rows.append(_ForestRow("", remark=f"I² {pooled['i2']:.0%}, τ² {pooled['tau2']:.3f}"))
+    return _pages(rows)
+
+
+def _pages(rows: list[_ForestRow]) -> Iterator[Figure]:
     for start in range(0, len(rows), FOREST_ROWS):
         yield _forest(rows[start : start + FOREST_ROWS])
 
@@ -96,18 +116,25 @@ def _forest(rows: list[_ForestRow]) -> Figure:
     axes.axvline(0.5, **GUIDE)
     sheet.text(2.7, 0.2, "Positive / all", ha="right", va="center", weight="bold")
     sheet.text(5.35, 0.2, "AUC (95% interval)", va="center", weight="bold")
-    for index, (name, one, remark, is_level) in enumerate(rows):
+    for index, (name, one, remark, is_level, pooled, is_prediction) in enumerate(rows):
         y = 0.35 + ROW_IN * (index + 0.5)
         sheet.text(0.05, y, name, va="center", weight="normal" if is_level else "bold")
         if one:
             sheet.text(2.7, y, f"{one['positives']:,} / {one['n']:,}", ha="right", va="center")
-            auc = leading_auc(one["auc"])
+            auc = quoted_auc(one)
             remark = why_no_auc(one)
             if not one["note"]:
                 remark, colour = str(auc), COLOURS[0] if is_level else "black"
                 ends = np.array([auc.low, auc.value, auc.high])
                 axes.plot(ends, [index] * 3, "s-", markevery=[1], markersize=4, lw=1, color=colour)
-        sheet.text(5.35, y, remark, va="center", color="black" if one and not one["note"] else GREY)
+        elif pooled and is_prediction:
+            remark = pooled.interval
+            axes.plot(np.array([pooled.low, pooled.high]), [index] * 2, "-", lw=2, color=GREY)
+        elif pooled:
+            remark, corners = str(pooled), [pooled.low, pooled.value, pooled.high, pooled.value]
+            axes.fill(corners, index + np.array([0, -0.3, 0, 0.3]), color="black")
+        is_figure = pooled or (one and not one["note"])
+        sheet.text(5.35, y, remark, va="center", color="black" if is_figure else GREY)
     return figure
 
 

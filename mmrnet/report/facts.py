@@ -22,7 +22,7 @@ class RunFacts(BaseModel, frozen=True, extra="forbid"):
     card
         The rows of the model card.
     methods
-        Sentences on how the model was made and used.
+        Paragraphs on how the model was made and used.
     cut_offs_from
         The patients on whom the table's cut-offs were fitted, as the end of a sentence.
     losses
@@ -39,6 +39,11 @@ class RunFacts(BaseModel, frozen=True, extra="forbid"):
         Those of the clinical facts in the development patients, as `metrics.json` holds them.
     development_without_reading
         How many development patients could not be used, because no single tumour was found.
+    acquisition, learning_curve
+        As `metrics.json` holds them.
+    preprocessing
+        A hash of the settings that prepared the images. Runs that share it give the same images
+        the same hashes.
     remedy
         What to try, beside more patients, if the model does no better than chance.
     """
@@ -58,6 +63,9 @@ class RunFacts(BaseModel, frozen=True, extra="forbid"):
     view_groups: dict[str, tuple[str, ...]] = {}
     odds_ratios: dict[str, Any] = {}
     development_without_reading: int = 0
+    acquisition: dict[str, Any] = {}
+    learning_curve: tuple[dict[str, Any], ...] = ()
+    preprocessing: str = ""
     remedy: str = ""
 
 

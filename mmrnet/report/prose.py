@@ -5,7 +5,7 @@ from importlib.metadata import version
 from statistics import fmean
 
 from mmrnet.codes import Caution
-from mmrnet.report.cells import Number, Table, cut_off, leading_auc, p_value, percent
+from mmrnet.report.cells import Number, Table, cut_off, leading_auc, p_value, percent, quoted_auc
 from mmrnet.report.facts import RunFacts
 from mmrnet.report.tables import Metrics
 from mmrnet.stats.cut_offs import CutOffSource
@@ -21,7 +21,7 @@ CHECKLIST = Table(
     [
         [
             "Participants",
-            "Flow, exclusions, characteristics",
+            "Flow, exclusions, characteristics, acquisition",
             "Setting, dates, eligibility, ethics approval",
         ],
         [
@@ -29,7 +29,7 @@ CHECKLIST = Table(
             "The mapping of labels",
             "The assay, its timing, and who was blinded",
         ],
-        ["Sample size", "Counts and interval widths", "Why this many patients"],
+        ["Sample size", "Counts, interval widths, patients needed", "Why this many patients"],
         ["Missing data", "Failed cases, missing values", "Why they are missing"],
         [
             "Model",
@@ -66,7 +66,7 @@ def summary(metrics: Metrics, facts: RunFacts | None = None) -> list[str]:
             f"No single tumour was found in {unread:,} development patient(s), so the classifier "
             "could not learn from them. A mask or point would let it."
         )
-    areas = [leading_auc(one["auc"]) for one in cohorts.values() if not one["note"]]
+    areas = [quoted_auc(one) for one in cohorts.values() if not one["note"]]
     is_chance = any((one.low or 0) <= 0.5 <= (one.high or 0) for one in areas)
     if facts.remedy and (is_chance or Caution.NO_SIGNAL in metrics["warning_codes"]):
         paragraphs.append(facts.remedy)
@@ -99,9 +99,14 @@ def _cohort(name: str, cohort: Metrics, metrics: Metrics) -> Iterator[str]:
     if cohort["note"]:
         yield cohort["note"]
     else:
-        auc = leading_auc(cohort["auc"])
+        auc = quoted_auc(cohort)
         yield f"The AUC is {auc.main} (95% interval {auc.interval})."
-        if folds := cohort["comparison"]["folds"]:
+        if len(repeats := cohort.get("cross_validation", {}).get("repeats", ())) > 1:
+            yield (
+                f"That is the mean of {len(repeats)} repeats, which range from "
+                f"{Number(min(repeats))} to {Number(max(repeats))}."
+            )
+        elif folds := cohort["comparison"]["folds"]:
             mean = Number(fmean(areas[metrics["score"]] for areas in folds["auc"].values()))
             yield f"That pools {len(folds['auc'])} folds, whose own AUCs average {mean}."
         if auc.high is not None and auc.high < 0.5:
@@ -110,6 +115,8 @@ def _cohort(name: str, cohort: Metrics, metrics: Metrics) -> Iterator[str]:
             yield "That cannot be told from chance."
         elif auc.value == 1 and Caution.PHANTOM_MODEL not in metrics["warning_codes"]:
             yield "The classes are perfectly separated, which is rare in patients: look for a leak."
+        if len(repeats) > 1:
+            yield "The other figures are those of the first repeat."
     yield from _calls(cohort, metrics)
     if "locator" in cohort:
         yield from _unaided(cohort["locator"])
@@ -210,12 +217,20 @@ def statistical_methods(metrics: Metrics, facts: RunFacts) -> str:
     cohorts = metrics["cohorts"].values()
     compared = [one for cohort in cohorts for one in (cohort["comparison"], cohort["views"]) if one]
     sentences = [
-        "The unit of analysis was the patient. Intervals are 95% and tests are two-sided. The AUC "
-        "has DeLong's interval, or Newcombe's score interval (widened to DeLong's variance where "
-        "that is larger) with few patients or an AUC near 1. Proportions have Wilson intervals, F1 "
-        "that of the Jaccard index transformed, and average precision and predictive values at "
-        "other prevalences logit intervals."
+        "Statistical analysis. The unit of analysis was the patient. Confidence intervals are 95% "
+        "and tests are two-sided. Discrimination was measured by the area under the receiver "
+        "operating characteristic curve (AUC), with DeLong's interval or, with few patients or an "
+        "AUC near 1, Newcombe's score interval (widened to DeLong's variance where that was "
+        "larger). Wilson's interval was used for proportions and, through the Jaccard index, for "
+        "the F1 score. Logit intervals were used for average precision and for predictive values "
+        "at other prevalences."
     ]
+    if any("cross_validation" in one for one in cohorts):
+        sentences.append(
+            "In cross-validation, the AUC was computed from the out-of-fold predictions of all "
+            "patients and averaged over any repeats. Because the folds share training patients, "
+            "its score interval used twice DeLong's variance, plus the variance of that average."
+        )
     if any(one["thresholds"] for one in cohorts):
         sentences.append(cut_off_source(metrics, facts))
     if any(one["calibration"] for one in cohorts):
@@ -241,11 +256,18 @@ def statistical_methods(metrics: Metrics, facts: RunFacts) -> str:
         sentences.append("Odds ratios have Wald's intervals and tests.")
     if any(one["folds"] and one["folds"]["lsd"] for one in compared):
         sentences.append("AUCs over folds were compared by Fisher's least significant difference.")
-    if any(one["columns"] for one in metrics["characteristics"].values()):
+    groups = len(metrics["patients"]["cohorts"])
+    if metrics["patients"]["columns"]:
         sentences.append(
-            "Characteristics were compared by Student's t test where Shapiro-Wilk found both "
-            "classes normal and otherwise by Mann-Whitney's, and by Pearson's χ² or, with an "
-            "expected count below 5, Fisher's test."
+            "Continuous characteristics were compared by Student's t test where the Shapiro-Wilk "
+            "test found each group normal, and otherwise by the Mann-Whitney test"
+            + " (between cohorts, by analysis of variance or Kruskal-Wallis)" * (groups > 2)
+            + "."
+        )
+    if metrics["patients"]["columns"] or groups > 1:
+        sentences.append(
+            "Categories were compared by Pearson's χ² test or, with an expected count below 5, "
+            "Fisher's exact test."
         )
     software = f"mmrnet {version('mmrnet')}, SciPy {version('scipy')}"
     sentences.append(f"The analysis used {software} and statsmodels {version('statsmodels')}.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from matplotlib.figure import Figure
 
-from mmrnet.report import curves, diagrams, parts, prose, tables
+from mmrnet.report import curves, diagrams, parts, prose, study, tables
 from mmrnet.report.cells import Table
 from mmrnet.report.facts import RunFacts
 from mmrnet.report.tables import Metrics
@@ -37,6 +37,7 @@ def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dic
         "Accuracy": [
             roc_picture(predictions, metrics),
             tables.accuracy(metrics),
+            study.repeats(metrics),
             prose.cut_off_source(metrics, facts) if double else "",
             tables.in_domain(metrics),
             tables.calls(metrics),
@@ -85,7 +86,19 @@ def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dic
         "Patients": [
             Picture("flow", "The flow of patients.", diagrams.flow(metrics)),
             tables.corrections(metrics),
+            study.patients(metrics),
+            study.acquisition(metrics),
             *tables.characteristics(metrics),
+        ],
+        "Sample size": [
+            Picture(
+                "learning-curve",
+                "The AUC in held-out development patients against the number of patients trained "
+                "on, with 95% intervals.",
+                curves.learning_curve(metrics),
+            ),
+            study.learning_curve(metrics),
+            *study.sample_size(metrics),
         ],
         "Audit": [tables.audit(metrics)],
         "Errors": [tables.worst_errors(metrics)],
@@ -98,7 +111,7 @@ def sections(predictions: Predictions, metrics: Metrics, facts: RunFacts) -> dic
             ),
         ],
         "Methods": [
-            " ".join(filter(None, facts.methods)),
+            *facts.methods,
             prose.statistical_methods(metrics, facts),
             prose.CHECKLIST,
         ],

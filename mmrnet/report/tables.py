@@ -28,6 +28,7 @@ _FIGURES = {
     "npv": "NPV",
     "f1": "F1",
 }
+_REFITTED = "AUC, allowing for cross-validation"
 _SOURCES = {
     CutOffSource.GIVEN: "Given by the user",
     CutOffSource.TABLE: "Frozen beforehand",
@@ -71,6 +72,7 @@ def by_column(
 
 def accuracy(metrics: Metrics) -> Table:
     columns: dict[str, dict[str, Cell]] = {}
+    is_refitted = bool(cohorts_with("cross_validation", metrics))
     any_safe = any(one["auc"].get("lead") == "safe" for _, one in _cohorts(metrics))
     for name, cohort in _cohorts(metrics):
         auc = cohort["auc"]
@@ -79,6 +81,7 @@ def accuracy(metrics: Metrics) -> Table:
             f"Of whom {metrics['classes']['positive']}": cohort["positives"],
             "AUC": leading_auc(auc),
             **({"AUC, with DeLong's interval": estimate(auc)} if any_safe else {}),
+            **({_REFITTED: estimate(cohort.get("cross_validation"))} if is_refitted else {}),
             "Average precision": estimate(cohort["average_precision"]),
             "Cut-off": cut_off(cohort["thresholds"]),
             "Source of the cut-off": _source(cohort["cut_off"]) if cohort["thresholds"] else None,
@@ -95,6 +98,11 @@ def accuracy(metrics: Metrics) -> Table:
     )
     if cohorts_with("without_signal", metrics):
         note = note.replace("every scored patient", "every scored patient who has a cut-off")
+    if is_refitted:
+        note += (
+            " In cross-validation each patient also trains the models that test the others. Quote "
+            "the AUC that allows for this; the other intervals do not, and may be too narrow."
+        )
     return by_column("Accuracy", "Accuracy, with 95% intervals", columns, note)
 
 
@@ -278,15 +286,18 @@ def characteristics(metrics: Metrics) -> Iterator[Table]:
     for number, (name, cohort) in enumerate(metrics["characteristics"].items(), 1):
         rows: list[list[Cell]] = []
         for column, one in cohort["columns"].items():
-            for place, (level, cells) in enumerate(_described(one, cohort["n"]).items()):
+            for place, (level, cells) in enumerate(described(one, cohort["n"]).items()):
                 test: list[Cell] = ["", ""] if place else [one["test"], p_value(one["p"])]
                 rows.append([column, level, *cells, *test])
         sides = zip(class_names(metrics), cohort["n"], strict=True)
         headers = ["Column", "Level", *(f"{side} (n = {n})" for side, n in sides), "Test", "p"]
-        yield Table(f"Patients {number}", f"Characteristics of the {name} cohort", headers, rows)
+        caption = f"Characteristics of the {name} cohort, by class"
+        yield Table(f"Patients {number}", caption, headers, rows)
 
 
-def _described(column: Metrics, sizes: list[int]) -> dict[str, list[Cell]]:
+def described(column: Metrics, sizes: list[int]) -> dict[str, list[Cell]]:
+    """Return the rows of one characteristic, with a cell for each of the groups of these sizes."""
+
     def shares(counts: list[int]) -> list[Cell]:
         return [
             f"{n} ({n / size:.1%})" if size else None for n, size in zip(counts, sizes, strict=True)
@@ -294,7 +305,7 @@ def _described(column: Metrics, sizes: list[int]) -> dict[str, list[Cell]]:
 
     if "levels" in column:
         return {level: shares(counts) for level, counts in column["levels"].items()}
-    normal = column["test"] == "t"
+    normal = column.get("test") in ("t", "ANOVA")
     form = "{mean:.4g} ± {sd:.3g}" if normal else "{median:.4g} ({q1:.4g} to {q3:.4g})"
     cells: list[Cell] = [one and form.format(**one) for one in column["numbers"]]
     missing = {"(missing)": shares(column["missing"])} if any(column["missing"]) else {}

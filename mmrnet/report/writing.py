@@ -53,6 +53,7 @@ def render(
         "notes": [*facts.notes, *predictions.notes],
     }
     known = {"corrections", "odds_ratios", "development_without_reading"}
+    known |= {"acquisition", "learning_curve", "preprocessing"}
     metrics |= facts.model_dump(include=known, exclude_defaults=True)
     metrics["summary"] = prose.summary(metrics, facts)
     shown = metrics
@@ -72,7 +73,7 @@ def publish(
     *,
     title: str,
     kind: str,
-    sheet: Table,
+    sheet: Table | None = None,
     overwrite: bool,
 ) -> None:
     """Write any report's files, within `house_style`, and list its figures in `metrics`.
@@ -98,8 +99,8 @@ def publish(
     metrics["figures"] = list(drawings)
     for file in earlier - written:  # It would pass for one of this report's.
         file.unlink(missing_ok=True)
-    sheets = [part for part in parts if isinstance(part, Table)]
-    write_workbook([*sheets, sheet], [title, *metrics["warnings"]], folder / "tables.xlsx")
+    sheets = [part for part in (*parts, sheet) if isinstance(part, Table)]
+    write_workbook(sheets, [title, *metrics["warnings"]], folder / "tables.xlsx")
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True

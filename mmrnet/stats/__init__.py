@@ -4,9 +4,12 @@
 """
 
 from mmrnet.stats.calibration import Calibration, fit_calibration
+from mmrnet.stats.cross_validation import cross_validated_auc
 from mmrnet.stats.cut_offs import Band, Targets, bands_by_level, double_threshold, youden_threshold
+from mmrnet.stats.pooling import CohortAuc, pool_aucs
 from mmrnet.stats.proportions import Confusion, Estimate, confusion, predictive_values, wilson
 from mmrnet.stats.roc import Auc, Difference, auc, average_precision, paired_delong, roc_counts
+from mmrnet.stats.sample_size import patients_for_auc, patients_for_proportion
 from mmrnet.stats.subgroups import levels_of, measurements, require_categories
 from mmrnet.stats.summary import Analysis, summarise
 
@@ -15,6 +18,7 @@ __all__ = [
     "Auc",
     "Band",
     "Calibration",
+    "CohortAuc",
     "Confusion",
     "Difference",
     "Estimate",
@@ -23,11 +27,15 @@ __all__ = [
     "average_precision",
     "bands_by_level",
     "confusion",
+    "cross_validated_auc",
     "double_threshold",
     "fit_calibration",
     "levels_of",
     "measurements",
     "paired_delong",
+    "patients_for_auc",
+    "patients_for_proportion",
+    "pool_aucs",
     "predictive_values",
     "require_categories",
     "roc_counts",

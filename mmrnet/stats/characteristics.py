@@ -1,6 +1,7 @@
-"""The table of patient characteristics: each clinical column, by class, with a test."""
+"""The table of patient characteristics: each clinical column, by class or cohort, with a test."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,31 +15,31 @@ MIN_EXPECTED_COUNT = 5
 
 
 def characteristic(labels: pd.Series, values: pd.Series) -> dict[str, Any]:
-    """Describe numbers, or the levels of `levels_of`, in the negatives and in the positives.
-
-    Numbers get Student's t test where Shapiro-Wilk finds both classes normal, and otherwise
-    Mann-Whitney's. Levels get Pearson's χ², or Fisher's test where an expected count is below 5.
-    Missing values are counted, and take no part in a test.
-    """
-    with warnings.catch_warnings(action="ignore"):  # SciPy's, about samples that do not vary.
-        if isinstance(values.dtype, pd.CategoricalDtype):
-            return _levels(labels, values)
-        return _numbers(labels, values)
+    """Describe numbers, or the levels of `levels_of`, in the negatives and in the positives."""
+    values, classes = values[labels.index], [labels == label for label in (0, 1)]
+    return in_groups(values, classes) | group_test(values, classes)
 
 
-def _numbers(labels: pd.Series, values: pd.Series) -> dict[str, Any]:
-    from scipy import stats
+def across_cohorts(patients: pd.DataFrame, columns: dict[str, pd.Series]) -> dict[str, Any]:
+    """Describe each column in all patients and then in each cohort, and compare the cohorts."""
+    names = patients["split"].unique().tolist()
+    cohorts = [patients["split"] == name for name in names]
+    groups = [patients["split"].notna(), *cohorts]
+    return {
+        "cohorts": names,
+        "n": [int(own.sum()) for own in groups],
+        "label": group_test(patients["label"].astype("category"), cohorts),
+        "columns": {
+            name: in_groups(values, groups) | group_test(values, cohorts)
+            for name, values in columns.items()
+        },
+    }
 
-    groups = [values[labels == label].dropna().to_numpy() for label in (0, 1)]
-    test = p = None
-    if min(map(len, groups)) >= 3 and values.nunique() > 1:
-        if all(
-            np.ptp(one) and (len(one) > MAX_SHAPIRO_PATIENTS or stats.shapiro(one)[1] > NORMALITY_P)
-            for one in groups
-        ):
-            test, p = "t", float(stats.ttest_ind(*groups).pvalue)
-        else:
-            test, p = "Mann-Whitney", float(stats.mannwhitneyu(*groups).pvalue)
+
+def in_groups(values: pd.Series, groups: Sequence[pd.Series]) -> dict[str, Any]:
+    """Count each level, or sum up the numbers, in each group. A group is a boolean column."""
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        return {"levels": {str(n): row.tolist() for n, row in _counts(values, groups).iterrows()}}
 
     def describe(own: np.ndarray) -> dict[str, float] | None:
         if len(own) < 2:
@@ -46,26 +47,59 @@ def _numbers(labels: pd.Series, values: pd.Series) -> dict[str, Any]:
         figures = [own.mean(), own.std(ddof=1), *np.quantile(own, [0.25, 0.5, 0.75])]
         return dict(zip(("mean", "sd", "q1", "median", "q3"), map(float, figures), strict=True))
 
-    missing = [int(values[labels == label].isna().sum()) for label in (0, 1)]
-    return {"numbers": [*map(describe, groups)], "missing": missing, "test": test, "p": p}
+    return {
+        "numbers": [describe(values[own].dropna().to_numpy()) for own in groups],
+        "missing": [int(values[own].isna().sum()) for own in groups],
+    }
 
 
-def _levels(labels: pd.Series, levels: pd.Series) -> dict[str, Any]:
+def group_test(values: pd.Series, groups: Sequence[pd.Series]) -> dict[str, Any]:
+    """Return the name and the p of a test between the groups, in which no missing value counts.
+
+    Numbers get Student's t test where Shapiro-Wilk finds every group normal, and otherwise
+    Mann-Whitney's. For more than two groups, these are an analysis of variance and Kruskal-Wallis.
+    Levels get Pearson's χ², or Fisher's test where an expected count is below 5.
+    """
+    with warnings.catch_warnings(action="ignore"):  # SciPy's, about samples that do not vary.
+        if len(groups) < 2:
+            found = None
+        elif isinstance(values.dtype, pd.CategoricalDtype):
+            found = _test_levels(_counts(values, groups).drop(MISSING, errors="ignore").to_numpy())
+        else:
+            found = _test_numbers([values[own].dropna().to_numpy() for own in groups])
+    test, p = (found[0], np.asarray(found[1].pvalue).item()) if found else (None, None)
+    return {"test": test, "p": p}
+
+
+def _counts(levels: pd.Series, groups: Sequence[pd.Series]) -> pd.DataFrame:
+    counts = pd.DataFrame({n: levels[own].value_counts(sort=False) for n, own in enumerate(groups)})
+    return counts[counts.any(axis=1)]
+
+
+def _test_numbers(groups: list[np.ndarray]) -> tuple[str, Any] | None:
     from scipy import stats
 
-    counts = pd.DataFrame({c: levels[labels == c].value_counts(sort=False) for c in (0, 1)})
-    counts = counts[counts.any(axis=1)]
-    table = counts.drop(MISSING, errors="ignore").to_numpy()
-    test = p = None
-    if len(table) > 1 and table.any(axis=0).all():
-        pearson = stats.chi2_contingency(table, correction=False)
-        if pearson.expected_freq.min() >= MIN_EXPECTED_COUNT:
-            test, p = "χ²", float(pearson.pvalue)
-        elif len(table) == 2:
-            test, p = "Fisher", float(stats.fisher_exact(table).pvalue)
-        else:
-            sampling = stats.MonteCarloMethod(rng=np.random.default_rng(0))
-            fisher = stats.fisher_exact(table, method=sampling)
-            test, p = "Fisher, Monte Carlo", np.asarray(fisher.pvalue).item()
-    rows = {str(level): row.tolist() for level, row in counts.iterrows()}
-    return {"levels": rows, "test": test, "p": p}
+    if min(map(len, groups)) < 3 or not np.ptp(np.concatenate(groups)):
+        return None
+    if all(
+        np.ptp(one) and (len(one) > MAX_SHAPIRO_PATIENTS or stats.shapiro(one)[1] > NORMALITY_P)
+        for one in groups
+    ):
+        return ("ANOVA", stats.f_oneway(*groups)) if groups[2:] else ("t", stats.ttest_ind(*groups))
+    if groups[2:]:
+        return "Kruskal-Wallis", stats.kruskal(*groups)
+    return "Mann-Whitney", stats.mannwhitneyu(*groups)
+
+
+def _test_levels(table: np.ndarray) -> tuple[str, Any] | None:
+    from scipy import stats
+
+    if len(table) < 2 or not table.any(axis=0).all():
+        return None
+    pearson = stats.chi2_contingency(table, correction=False)
+    if pearson.expected_freq.min() >= MIN_EXPECTED_COUNT:
+        return "χ²", pearson
+    if table.shape == (2, 2):
+        return "Fisher", stats.fisher_exact(table)
+    sampling = stats.MonteCarloMethod(rng=np.random.default_rng(0))
+    return "Fisher, Monte Carlo", stats.fisher_exact(table, method=sampling)

@@ -70,7 +70,7 @@ def auc(labels: ArrayLike, scores: ArrayLike) -> Auc:
     positives, negatives = _placements(labels, scores)
     value, sizes = float(positives.mean()), (len(positives), len(negatives))
     variance = _variance(positives, negatives)
-    safe = _score_interval(value, variance or 0, *sizes)
+    safe = score_interval(value, variance or 0, *sizes)
     if variance is None:
         return Auc(value=value, safe=safe, lead="safe")
     reach = Z_95 * math.sqrt(variance)
@@ -114,14 +114,14 @@ def average_precision(labels: ArrayLike, scores: ArrayLike) -> Estimate:
     return Estimate(value=value, low=low, high=high)
 
 
-def modelled_variance(area: float, positives: int, negatives: int) -> float:
+def modelled_variance(area: float, positives: float, negatives: float) -> float:
     """Return Hanley and McNeil's variance of an AUC, in Newcombe's symmetric form."""
     others = (positives + negatives) / 2 - 1
     spread = 1 + others * ((1 - area) / (2 - area) + area / (1 + area))
     return area * (1 - area) * spread / (positives * negatives)
 
 
-def _score_interval(value: float, variance: float, positives: int, negatives: int) -> Estimate:
+def score_interval(value: float, variance: float, positives: float, negatives: float) -> Estimate:
     """Return the AUCs within 1.96 of their own standard errors of `value`, as Wilson does.
 
     This is Newcombe's interval, widened where DeLong's variance exceeds the modelled one.

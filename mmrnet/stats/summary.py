@@ -1,5 +1,6 @@
 """Every figure of a report, from a table of predictions: the content of `metrics.json`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -9,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from mmrnet.stats.accuracy import accuracy, calls, screening
-from mmrnet.stats.characteristics import characteristic
+from mmrnet.stats.characteristics import across_cohorts, characteristic
 from mmrnet.stats.comparisons import against_combined, compare, grouped_scores
+from mmrnet.stats.cross_validation import cross_validation
 from mmrnet.stats.cut_offs import (
     Band,
     CutOffSource,
@@ -23,6 +25,7 @@ from mmrnet.stats.guarantee import CONFIDENCE, patients_needed, rule_out_cut_off
 from mmrnet.stats.proportions import Confusion, predictive_values, wilson
 from mmrnet.stats.reliability import reliability
 from mmrnet.stats.roc import average_precision
+from mmrnet.stats.sample_size import check_precision, sample_sizes
 from mmrnet.stats.situations import locator, situations, without_signal
 from mmrnet.stats.subgroups import (
     add_holm,
@@ -35,6 +38,8 @@ from mmrnet.stats.subgroups import (
 from mmrnet.tables import TRAIN, Predictions, level_key
 
 WORST_ERRORS = 5
+IMAGE_HASHES = "image_hashes"
+_HASH = re.compile("h[0-9a-f]{12}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +49,7 @@ class Analysis:
     `subgroups` gives each column's cut points, if any. `threshold` and `band` override the
     table's own cut-offs. Without `cut_offs`, nothing is judged at any cut-off. `view_groups` names
     sets of views, each of which is compared with the main score as a model of its own.
+    `precisions` are the half-widths of intervals for which to give the patients needed.
     """
 
     subgroups: Mapping[str, Sequence[float]] = field(default_factory=dict)
@@ -52,6 +58,7 @@ class Analysis:
     cut_offs: bool = True
     targets: Targets = field(default_factory=Targets)
     prevalences: Sequence[float] = (0.05, 0.15, 0.3)
+    precisions: Sequence[float] = (0.1, 0.05, 0.025)
     view_groups: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -59,6 +66,8 @@ class Analysis:
             raise ValueError(f"the threshold must be finite, got {self.threshold}")
         if not all(0 < prevalence < 1 for prevalence in self.prevalences):
             raise ValueError(f"a prevalence must lie between 0 and 1, got {self.prevalences}")
+        for precision in self.precisions:
+            check_precision(precision)
 
 
 def summarise(
@@ -143,6 +152,9 @@ def summarise(
             "locator": locator(own, cells.loc[own.index], predictions.classes),
             "situations": situations(own, cells.loc[own.index], predictions.classes),
             "without_signal": int(is_uncalled[own.index].sum()),
+            "cross_validation": has_auc and cross_validation(own, cells.loc[own.index]),
+            "sample_size": has_auc and name != TRAIN and sample_sizes(cohort, analysis.precisions),
+            "image_hashes": _image_hashes(cells.loc[scored.index]),
         }
         cohort |= {key: part for key, part in parts.items() if part}
     return {
@@ -152,6 +164,7 @@ def summarise(
         "scores_are_probabilities": bool(are_probabilities),
         "targets": analysis.targets.model_dump(),
         "characteristics": characteristics,
+        "patients": across_cohorts(patients, described),
     }
 
 
@@ -194,6 +207,12 @@ def _with_cut_offs(
         for own, band in members:
             patients.loc[own, ["band_low", "band_high"]] = band.low, band.high
     return patients, sources
+
+
+def _image_hashes(cells: pd.DataFrame) -> str:
+    """Return a run's hashes in an order of their own, so that none can be paired with a row."""
+    found = {one for cell in cells.get(IMAGE_HASHES, ()) for one in cell.split()}
+    return " ".join(sorted(filter(_HASH.fullmatch, found)))
 
 
 def _source(source: CutOffSource, cohort: str) -> dict[str, Any]:

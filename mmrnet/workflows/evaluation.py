@@ -88,7 +88,7 @@ def evaluate(
         facts, record = with_corrections(facts, table, tested, folder)
         record |= {"models": [model.id], "facts": facts.model_dump(mode="json")}
         with finish(folder, key, record):
-            outputs.write(tested, excluded, facts)
+            outputs.write(tested, excluded, facts, usable=usable)
     return Run(folder)
 
 

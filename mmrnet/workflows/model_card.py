@@ -1,8 +1,9 @@
 """A model's card and methods, written from its real settings."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from statistics import fmean
 
@@ -13,13 +14,48 @@ from mmrnet.model.decision import Decision
 from mmrnet.model.recipe import Recipe
 from mmrnet.model.variants import Variant
 from mmrnet.report import RunFacts
+from mmrnet.storage import digest
+from mmrnet.training.readings import Localising
+from mmrnet.workflows.acquisition import acquisition
 from mmrnet.workflows.preprocessing import PreprocessedCohort
 
-_OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSProp", "muon": "Muon"}
+INTENDED_USE = "Research only. It does not replace a test on tissue."
+_ARCHITECTURES = {
+    r"resnet(\d+)": r"ResNet-\1",
+    r"densenet(\d+)": r"DenseNet-\1",
+    r"vgg(\d+)": r"VGG-\1",
+    r"efficientnet_b(\d)": r"EfficientNet-B\1",
+    r"convnext_(tiny|small|base|large)": r"ConvNeXt-\1",
+    r"inception_v(\d)": r"Inception-v\1",
+    r"vit_(tiny|small|base|large|huge|giant)_\w+": r"a \1 vision transformer",
+}
+_AUGMENTATIONS = {
+    "rotate_deg": "rotation by up to {:g}°",
+    "shift": "translation by up to {:.0%}",
+    "zoom": "scaling by up to {:.0%}",
+    "flip": "flipping",
+    "brightness": "changes of brightness by up to {:.0%}",
+    "contrast": "changes of contrast by up to {:.0%}",
+    "saturation": "changes of saturation by up to {:.0%}",
+    "hue": "changes of hue by up to {:.0%}",
+    "blur_px": "blurring by up to {:g} pixels",
+}
+_PRECISIONS = {
+    "int8": "8-bit integer",
+    "float16": "16-bit floating-point",
+    "bfloat16": "16-bit floating-point",
+}
+_OPTIMIZERS = {
+    "sgd": "stochastic gradient descent",
+    "adam": "Adam",
+    "adamw": "AdamW",
+    "rmsprop": "RMSProp",
+    "muon": "Muon",
+}
 _MARKS: dict[Mark, str] = {"mask": "from a mask", "point": "from a point", "locator": "unaided"}
 _POOLINGS = {
-    "mean": "the mean of its images' probabilities",
-    "weighted": "the weighted mean of its images' probabilities",
+    "mean": "the mean probability of its images",
+    "weighted": "the weighted mean probability of its images",
     "top-k": "the mean logit of its highest-scoring images",
     "attention": "a gated-attention mean of its images' logits",
 }
@@ -33,35 +69,28 @@ def describe(
     split: str = "",
     runtime: str = "",
     unread: int = 0,
+    cohorts: Sequence[str] = (),
 ) -> RunFacts:
     """Return what a report says of a model, and of the images that it was run on.
 
     `split` says how the patients were divided. `runtime` is what ran the saved model on them.
-    `unread` counts the development patients in whom no single tumour was found.
+    `unread` counts the development patients in whom no single tumour was found. `cohorts` names
+    that of each usable patient, or is "" for one who is in none. The default is their `split`.
     """
     recipe, manifest, decision = model.recipe, model.manifest, model.manifest.decision
-    network, folds = recipe.network, recipe.split.folds
-    start = (
-        "given" if network.weights else "published pretrained" if network.pretrained else "random"
-    )
-    kept = "frozen, with a head trained on its features" if network.frozen else "fine-tuned"
-    if start == "random" and not network.frozen:
-        kept = "trained"
-    if network.trainable_share < 1 and not network.frozen:
-        kept += f" in the last {network.trainable_share:.0%} of its weight tensors"
-    networks = (
-        f"For each view ({', '.join(model.preprocessor.views)}), {network.name} with {start} "
-        f"weights was {kept}{f', in each of {folds} folds' if folds > 1 else ''}."
-    )
-    if network.precomputed:
-        networks = (
-            f"A head was trained on the given features{f' in each of {folds} folds' * (folds > 1)}."
-        )
+    networks = _networks(model)
     is_gp = any(one.decision.fusion.method == "gp" for one in manifest.variants)
-    scores = "cross-fitted " * (is_gp or decision.fusion.method == "gp") + "held-out scores"
+    scores = "cross-fitted " * (is_gp or decision.fusion.method == "gp") + "scores"
     calibration = (
-        "" if manifest.recalibration else f"Probabilities come from Platt scaling of the {scores}."
+        f"Probabilities were calibrated by Platt scaling of the held-out patients' {scores}."
+    ) * (not manifest.recalibration)
+    pooling = (
+        f"The score of {'an image' if manifest.linear_models else 'a'} view was "
+        f"{_POOLINGS[recipe.head.pooling]}."
     )
+    formats = [one.rpartition("-")[2] for one in runtime.split(" or ")]
+    widths = sorted({_PRECISIONS.get(one, "32-bit floating-point") for one in formats})
+    arithmetic = f"in {' or '.join(widths)} arithmetic"
     own_rows = {**model.modality.card(recipe), **_linear_models(model)}
     variants = {situation(model, one): one for one in manifest.variants}
     decisions = {
@@ -79,9 +108,11 @@ def describe(
     gate = f"A case is declined unless: {usual}." if recipe.gate else "Off"
     precisions = [f"{name}: {check}." for name, check in manifest.precisions.items()]
     subjects = "phantoms" if manifest.phantom else "patients"
-    libraries = ", ".join(
-        f"{name} {version(name)}" for name in ("mmrnet", "torch", "timm", "gpytorch")
-    )
+    names = {"mmrnet": "mmrnet", "torch": "PyTorch", "timm": "timm", "gpytorch": "GPyTorch"}
+    libraries = _listed([f"{name} {version(package)}" for package, name in names.items()])
+    cohorts = cohorts or [patient.split or "all" for patient in usable.patients]
+    reader = model.preprocessor
+    reader = reader.survey if isinstance(reader, Localising) else reader
     return RunFacts(
         classes=manifest.classes,
         targets=recipe.decision.targets,
@@ -94,26 +125,21 @@ def describe(
         + " (separately for each variant in the model card)" * (len(variants) > 1),
         view_groups=_view_groups(model),
         development_without_reading=unread,
+        acquisition=acquisition(usable, cohorts, model.modality.acquisition_table),
+        # The settings do not say which encoder made a feature file, and the model does.
+        preprocessing=digest([reader.settings, recipe.network.precomputed and model.id])[:16],
         remedy=model.modality.remedy(recipe),
         methods=(
-            split,
-            model.preprocessor.description,
-            _images_read(model, usable),
-            networks,
-            _training(recipe),
-            f"{'An image' if manifest.linear_models else 'A'} view's score was "
-            f"{_POOLINGS[recipe.head.pooling]}.",
-            *own_rows.values(),
-            _variants(model),
-            calibration,
-            manifest.recalibration,
-            f"Patients were scored by the runtime {runtime}."
-            if runtime
-            else "Scoring was in float32.",
+            _paragraph("Patients", split),
+            _paragraph("Images", model.preprocessor.description, _images_read(model, usable)),
+            _paragraph("Model", networks, pooling, *own_rows.values()),
+            _paragraph("Training", _training(recipe)),
+            _paragraph("Probabilities", _variants(model), calibration, manifest.recalibration),
+            _paragraph("Software", f"Scores were computed with {libraries}, {arithmetic}."),
         ),
         card={
             "Model id": model.id,
-            "Intended use": "Research only. It does not replace a test on tissue.",
+            "Intended use": INTENDED_USE,
             **({"Target": f"{manifest.classes.target} status"} if manifest.classes.target else {}),
             "Output": f"The probability of {manifest.classes.positive}",
             "Input": model.preprocessor.description,
@@ -137,6 +163,40 @@ def describe(
             "Software of this run": libraries,
         },
     )
+
+
+def _paragraph(heading: str, *sentences: str) -> str:
+    return " ".join([f"{heading}.", *filter(None, sentences)]) if any(sentences) else ""
+
+
+def _listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+
+
+def _networks(model: Predictor) -> str:
+    network, folds, views = model.recipe.network, model.recipe.split.folds, model.preprocessor.views
+    name = f"the network {network.name}"
+    for pattern, usual in _ARCHITECTURES.items():
+        if match := re.fullmatch(pattern, network.name.partition(".")[0]):
+            name = f"{match.expand(usual)} (timm model {network.name})"
+    start = "published pretrained" if network.pretrained else "random"
+    start = "our own pretrained" if network.weights else start
+    text = f"Image features were extracted by {name}, with {start} weights. "
+    if network.precomputed:
+        text = "A classifier was trained on the precomputed features"
+    elif network.frozen:
+        text += "The weights were kept fixed, and a classifier was trained on the features"
+    else:
+        text += f"The network was {'trained' if start == 'random' else 'fine-tuned'}"
+        if network.trainable_share < 1:
+            text += f" in the last {network.trainable_share:.0%} of its weight tensors,"
+        text += " together with a classifier"
+    if len(views) > 1:
+        text += f", separately for each view ({_listed(views)})"
+    text += "."
+    if folds > 1:
+        text += f" One was trained in each of the {folds} folds, and their scores were averaged."
+    return text
 
 
 def _rule(decision: Decision, recipe: Recipe) -> str:
@@ -171,17 +231,24 @@ def _variants(model: Predictor) -> str:
         text = (
             "Each development patient was read once for each way of finding the tumour that their "
             "marks allowed: from a mask, from a point, and unaided. A reading in which the locator "
-            "missed the marked tumour trained no view, but counted in the calibration. "
+            "missed the marked tumour was left out of training, but counted in the calibration. "
         )
     if len(variants) > 1:
         text += (
-            f"Fusion, calibration and cut-offs were fitted for each of {len(variants)} variants, "
-            "on the held-out patients who had its mark and views; the model card lists them. "
-            "A patient was answered by the variant with the most of their views, for their own "
-            "mark or else a less exact one."
+            f"Fusion, calibration and cut-offs were fitted separately for {len(variants)} "
+            "situations (a way of finding the tumour, and a set of available views), "
+            "on the held-out patients who were in that situation. A patient's probability came "
+            "from the situation that used the most of their views, with their own way of finding "
+            "the tumour or else a less exact one. "
         )
-        return text
-    return text + model.manifest.decision.fusion.note
+    methods = {one.decision.fusion.method for one in variants or [model.manifest]}
+    if len(variants[0].views if variants else model.preprocessor.views) > 1:
+        kernel = model.recipe.fusion.kernel.replace("matern-", "Matérn ")
+        ways = ["a Gaussian process with a " + kernel + " kernel"] * ("gp" in methods)
+        ways += ["their mean"] * ("mean" in methods)
+        joined = " or, where the patients were too few for that, by ".join(ways)
+        text += f"The scores of the views were combined by {joined}."
+    return text.rstrip()
 
 
 def _linear_models(model: Predictor) -> dict[str, str]:
@@ -190,7 +257,7 @@ def _linear_models(model: Predictor) -> dict[str, str]:
     for view, folds in model.manifest.linear_models.items():
         kept = fmean(sum(map(bool, one.weights)) for one in folds)
         penalty = "an elastic-net"
-        inputs = f"{len(folds[0].weights)} features, of which it kept {kept:.0f} on average"
+        inputs = f"{len(folds[0].weights)} features, of which {kept:.0f} were retained on average"
         if view == CLINICAL:
             penalty, inputs = (
                 "a ridge",
@@ -199,10 +266,10 @@ def _linear_models(model: Predictor) -> dict[str, str]:
                     for fact in model.manifest.clinical
                 ),
             )
-        each = f", in each of the networks' {len(folds)} folds" * (len(folds) > 1)
+        each = f", fitted in each of the {len(folds)} folds" * (len(folds) > 1)
         rows[f"View {view}"] = (
-            f"The view {view} was a class-balanced logistic regression with {penalty} penalty"
-            f"{each}, on {inputs}."
+            f"The {view.replace('-', ' ')} score came from a class-balanced logistic regression "
+            f"with {penalty} penalty{each}, on {inputs}."
         )
     return rows
 
@@ -243,7 +310,10 @@ def _counted(counts: Mapping[str, int]) -> str:
 
 def _training(recipe: Recipe) -> str:
     if recipe.head.penalty:
-        return "Each head was a class-balanced ridge logistic regression on the mean features."
+        return (
+            "Each image classifier was a class-balanced logistic regression with a ridge penalty, "
+            "fitted to each patient's mean features."
+        )
     training = recipe.training
     bag = min(training.images_per_bag, training.batch_size)
     images = math.ceil(training.images_per_patient / bag) * bag
@@ -252,16 +322,16 @@ def _training(recipe: Recipe) -> str:
         within = f" in each level of {training.balance_by}" if training.balance_by else ""
         loss = f"cross-entropy, drawing each class{within} equally often,"
     momentum = f", momentum {training.momentum:g}" if training.optimizer == "sgd" else ""
-    falling = " falling along a cosine" if training.schedule == "cosine" else ""
+    falling = " with cosine decay" if training.schedule == "cosine" else ""
     text = (
-        f"Training minimised {loss} for {training.epochs} epoch(s) of {images} images a patient, "
-        f"in batches of up to {training.batch_size // bag * bag}, by "
-        f"{_OPTIMIZERS[training.optimizer]} (rate {training.learning_rate:g}{falling}{momentum}, "
-        f"weight decay {training.weight_decay:g}, seed {recipe.seed}), and kept the last epoch."
+        f"Training minimised the {loss} for {training.epochs} epoch{'s' * (training.epochs > 1)}, "
+        f"each of {images} images per patient, in batches of up to "
+        f"{training.batch_size // bag * bag} images. The optimiser was "
+        f"{_OPTIMIZERS[training.optimizer]} (learning rate {training.learning_rate:g}{falling}"
+        f"{momentum}, weight decay {training.weight_decay:g}), and the random seed was "
+        f"{recipe.seed}. The weights of the last epoch were used, without early stopping."
     )
-    changes = ", ".join(
-        name if limit is True else f"{name} {limit:g}" for name, limit in training.augment if limit
-    )
+    changes = [_AUGMENTATIONS[name].format(limit) for name, limit in training.augment if limit]
     if changes and not recipe.network.frozen:
-        text += f" Images were augmented at random, up to: {changes}."
+        text += f" Training images were augmented by random {_listed(changes)}."
     return text

@@ -13,7 +13,7 @@ from mmrnet.model.decision import fit_decision
 from mmrnet.model.recipe import Recipe
 from mmrnet.model.result import Result
 from mmrnet.progress import Progress, silent
-from mmrnet.report import RunFacts
+from mmrnet.report import RunFacts, write_card
 from mmrnet.storage import digest
 from mmrnet.tables import (
     Cohort,
@@ -21,14 +21,14 @@ from mmrnet.tables import (
     Patient,
     SplitConfig,
     TableSource,
-    map_labels,
     plan_splits,
-    same_target,
 )
 from mmrnet.tables.cohorts.exclusions import Kind
+from mmrnet.tables.cohorts.labels import described_classes, same_classes
 from mmrnet.training.cache_limit import cache_in_use
 from mmrnet.workflows.correction_counts import with_corrections
 from mmrnet.workflows.evaluation import preprocess_for, read_cohort_for
+from mmrnet.workflows.model_card import INTENDED_USE
 from mmrnet.workflows.multimodal_model import MultimodalModel
 from mmrnet.workflows.outputs import OUTPUTS, Outputs, Tested, path_of
 from mmrnet.workflows.prediction import Model
@@ -67,15 +67,8 @@ def fuse(
     if not len(members) == len(loaded) == len(cohorts) == 2:
         raise ModelError("Give two models of different modalities, and a cohort table for each.")
     classes = [model.manifest.classes for model in loaded]
-    try:
-        names = [classes[1].negative, classes[1].positive]
-        agree = map_labels(names, header="label", classes=classes[0]).labels.tolist() == [0, 1]
-    except TableError:
-        agree = False
-    if not (agree and same_target(classes[0].target, classes[1].target)):
-        targets = " and ".join(
-            f"{one.target} {one.positive} against {one.negative}".strip() for one in classes
-        )
+    if not same_classes(*classes):
+        targets = " and ".join(map(described_classes, classes))
         raise ModelError(f"The models predict {targets}. Train both on the same labels.")
     folder = Path(out)
     tables = [
@@ -135,13 +128,15 @@ def fuse(
             cut_offs_from="the patients of the other folds",
             card={
                 "Model id": final.id,
+                "Intended use": INTENDED_USE,
+                "Output": f"The probability of {final.classes.positive}",
                 "Members": ", ".join(f"{name} {model.id}" for name, model in members.items()),
                 "Fusion": final.decision.fusion.note,
             },
             methods=(
-                "Two frozen models' calibrated probabilities were the views, on patients new to "
-                f"both. Fusion, calibration and cut-off were tested in {FOLDS} folds.",
-                final.decision.fusion.note,
+                "Model. The calibrated probabilities of two fixed models were combined in patients "
+                "who were new to both. The combination, its calibration and its cut-off were "
+                f"tested by {FOLDS}-fold cross-validation. {final.decision.fusion.note}",
             ),
             excluded=outputs.exclusions(excluded, patients),
         )
@@ -156,6 +151,7 @@ def fuse(
         with finish(folder, run_key, record):
             final.write(folder / "model")
             outputs.write(tested, excluded, facts)
+            write_card(facts, Run(folder).metrics["summary"], folder / "model")
     return Run(folder)
 
 

@@ -14,6 +14,7 @@ from mmrnet.model.result import Result
 from mmrnet.report import REPORT_FILES, RunFacts
 from mmrnet.stats import Analysis, levels_of, measurements, require_categories
 from mmrnet.stats.situations import UNAIDED
+from mmrnet.stats.summary import IMAGE_HASHES
 from mmrnet.tables import (
     Cohort,
     Exclusion,
@@ -31,6 +32,7 @@ from mmrnet.tables import (
 )
 from mmrnet.tables.cohorts.exclusions import Kind
 from mmrnet.tables.cohorts.identifiers import mistyped
+from mmrnet.workflows.acquisition import image_hashes
 from mmrnet.workflows.auditing import audit
 from mmrnet.workflows.preprocessing import PreprocessedCohort
 from mmrnet.workflows.reporting import parse_subgroups, read_roles, render_table
@@ -38,7 +40,7 @@ from mmrnet.workflows.run_folder import PREDICTIONS, RECORD, SPLITS, read_record
 
 OUTPUTS = (PREDICTIONS, "excluded.csv", *REPORT_FILES)
 _MISTYPED = "possibly mistyped id"
-_OWN_COLUMNS = {"fold", "final", *(one.name for one in fields(Result))}
+_OWN_COLUMNS = {"fold", "final", IMAGE_HASHES, *(one.name for one in fields(Result))}
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ class Tested:
 
     `unaided` is what a model of the tumour said without the patient's mask or point. `is_hit` and
     `dice` compare the place that it found with that mark. `withheld` has its answers without some
-    views, by the start of their columns' names.
+    views, by the start of their columns' names. `repeats` has the outer fold and the probability in
+    each later repeat of a cross-validation.
     """
 
     patient: Patient
@@ -58,6 +61,7 @@ class Tested:
     is_hit: bool | None = None
     dice: float | None = None
     withheld: Mapping[str, Result] = field(default_factory=dict)
+    repeats: Sequence[tuple[int, float | None]] = ()
 
 
 def path_of(patient: Patient) -> str:
@@ -78,6 +82,8 @@ def _other_answers(case: Tested) -> dict[str, object]:
         cells = {f"{UNAIDED}_{name}": value for name, value in own.items()}
     for situation, result in case.withheld.items():
         cells |= {f"{situation}_{name}": getattr(result, name) for name in names}
+    for repeat, (fold, probability) in enumerate(case.repeats, 2):
+        cells |= {f"repeat_{repeat}_fold": str(fold), f"repeat_{repeat}_probability": probability}
     return cells
 
 
@@ -186,8 +192,11 @@ class Outputs:
         excluded: Sequence[Exclusion],
         facts: RunFacts,
         roles: pd.DataFrame | None = None,
+        *,
+        usable: PreprocessedCohort | None = None,
     ) -> None:
         """Write the tables and the report."""
+        hashes = image_hashes(usable) if usable else {}
         predictions = pd.DataFrame(
             {
                 "patient_id": case.patient.id,
@@ -198,6 +207,7 @@ class Outputs:
                 **case.result.to_row(),
                 **{f"view_{view}": score for view, score in case.result.views.items()},
                 **_other_answers(case),
+                IMAGE_HASHES: hashes.get(case.patient.key),
             }
             for case in tested
         )

@@ -19,6 +19,7 @@ from mmrnet.model.folder import write_model
 from mmrnet.model.recipe import DecisionConfig
 from mmrnet.model.variants import Variant
 from mmrnet.progress import Progress, silent
+from mmrnet.report import write_card
 from mmrnet.stats.guarantee import CONFIDENCE, guaranteed_band, patients_needed
 from mmrnet.tables import Classes, TableSource, table_path
 from mmrnet.training.cache_limit import cache_in_use
@@ -29,7 +30,7 @@ from mmrnet.workflows.evaluation import (
     read_cohort_for,
     readings_for,
 )
-from mmrnet.workflows.model_card import situation
+from mmrnet.workflows.model_card import describe, situation
 from mmrnet.workflows.outputs import Outputs
 from mmrnet.workflows.prediction import Model, load_model
 from mmrnet.workflows.scoring import score_each
@@ -180,8 +181,12 @@ def calibrate(
             progress=progress,
         )
         write_model(manifest, files.values(), folder)
+    model = load_model(folder)
+    untested = "This model has not been tested since it was recalibrated. Use 'mmrnet evaluate'."
+    facts = describe(model, usable, notes=()).model_copy(update={"methods": ()})
+    write_card(facts, [untested], folder)
     return Recalibrated(
-        model=load_model(folder),
+        model=model,
         patients=len(labels),
         excluded=len(table.excluded) + len(usable.excluded),
         guarantee=guarantee,

@@ -25,7 +25,7 @@ from mmrnet.tables import (
     table_path,
 )
 from mmrnet.tables.columns import key
-from mmrnet.workflows.run_folder import RECORD, SPLITS, Run, read_record
+from mmrnet.workflows.run_folder import PREDICTIONS, RECORD, SPLITS, Run, read_record
 
 
 def write_report(
@@ -41,11 +41,13 @@ def write_report(
     band: tuple[float, float] | None = None,
     targets: Targets | None = None,
     prevalences: Sequence[float] = (),
+    precisions: Sequence[float] = (),
     overwrite: bool = False,
 ) -> Run:
     """Write `report.html`, `metrics.json`, `tables.xlsx` and `figures/` from a table.
 
     A run's `predictions.csv`, read in its folder, brings the run's model card and methods along.
+    The run's folder stands for that file.
 
     Parameters
     ----------
@@ -59,12 +61,15 @@ def write_report(
         Fit the double threshold for these, in place of the table's own.
     prevalences
         At which to give PPV and NPV.
+    precisions
+        Half-widths of 95% intervals, for which to give the number of test patients needed.
     overwrite
         Replace a run's own report, or files of these names that no earlier report wrote.
     """
+    if table_path(table).is_dir():
+        table = table_path(table) / PREDICTIONS
     source, folder = table_path(table), Path(out)
-    if read_record(folder / RECORD) and not overwrite:
-        raise RunError(f"{folder} holds a run's report. Choose another --out, or add --overwrite.")
+    refuse_run_folder(folder, overwrite=overwrite)
     if source.resolve() in [(folder / name).resolve() for name in REPORT_FILES]:
         raise RunError(f"The report would replace {source}. Choose another --out.")
     frame = read_table(table, expect=[label or "label", *(scores or ["probability", "score"])])
@@ -84,11 +89,18 @@ def write_report(
         band=Band(low=band[0], high=band[1]) if band else None,
         targets=targets or facts.targets,
         prevalences=prevalences or Analysis.prevalences,
+        precisions=precisions or Analysis.precisions,
     )
     columns = {"label": label, "scores": scores, "patient_id": patient_id, "positive": positive}
     roles = read_roles(source.parent) if facts.card else None
     render_table(frame, roles, folder, analysis, facts, overwrite=overwrite, **columns)
     return Run(folder)
+
+
+def refuse_run_folder(folder: Path, *, overwrite: bool) -> None:
+    """Raise `RunError` if a report would replace that of `train` or `evaluate` unasked."""
+    if read_record(folder / RECORD) and not overwrite:
+        raise RunError(f"{folder} holds a run's report. Choose another --out, or add --overwrite.")
 
 
 def read_roles(run: Path) -> pd.DataFrame | None:

@@ -19,6 +19,7 @@ from mmrnet.tables import Classes, Cohort, read_cohort, read_table
 
 FORMAT_VERSION = 2
 RECORD = "run.json"
+METRICS = "metrics.json"
 PREDICTIONS = "predictions.csv"
 SPLITS = "splits.csv"
 WORK = "unfinished"
@@ -37,7 +38,7 @@ class Run:
     @property
     def metrics(self) -> dict[str, Any]:
         """The content of `metrics.json`."""
-        return json.loads((self.folder / "metrics.json").read_bytes())
+        return json.loads((self.folder / METRICS).read_bytes())
 
     @property
     def predictions(self) -> pd.DataFrame:

@@ -96,6 +96,7 @@ def train(
             task.outputs.report_again(task.recipe.modality, data.usable, task.clinical)
             return Run(folder)
         fitted = stages.fit(task, data, pool, progress)
+        curve = stages.fit_smaller(task, data, fitted, pool, progress)
         models = stages.finalise(task, data, fitted, progress)
-        stages.report(task, data, fitted, models)
+        stages.report(task, data, fitted, models, curve)
     return Run(folder)

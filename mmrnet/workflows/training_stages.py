@@ -1,9 +1,9 @@
-"""The five stages of `train`: load, preprocess, fit, finalise and report."""
+"""The stages of `train`: load, preprocess, fit, finalise and report."""
 
 import json
 import logging
 import shutil
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -23,6 +23,7 @@ from mmrnet.model.folder import Manifest, write_model
 from mmrnet.model.modality import CaseFinder, Preprocessor, modality_named, modality_of
 from mmrnet.model.recipe import Recipe, load_recipe
 from mmrnet.progress import Progress
+from mmrnet.report import write_card
 from mmrnet.storage import checksum, digest
 from mmrnet.tables import (
     TRAIN,
@@ -35,17 +36,18 @@ from mmrnet.tables import (
     read_cohort,
 )
 from mmrnet.tables.cohorts.exclusions import Kind
-from mmrnet.tables.cohorts.splits import FINAL
+from mmrnet.tables.cohorts.splits import CROSS_VALIDATION, FINAL, fit_name
 from mmrnet.training.precision_checks import Reference, with_precisions
 from mmrnet.training.readings import Localising, Readings
 from mmrnet.workflows.auditing import audit
 from mmrnet.workflows.clinical_odds import clinical_odds
 from mmrnet.workflows.correction_counts import with_corrections
+from mmrnet.workflows.learning_curve import learning_curve
 from mmrnet.workflows.locating import locate
 from mmrnet.workflows.model_card import describe
 from mmrnet.workflows.outputs import Outputs, Tested, path_of, probabilities
 from mmrnet.workflows.preprocessing import PreprocessedCohort, exclusion_of, preprocess_cohort
-from mmrnet.workflows.run_folder import WORK, finish
+from mmrnet.workflows.run_folder import WORK, Run, finish
 from mmrnet.workflows.withholding import Reading, answers
 
 if TYPE_CHECKING:
@@ -189,6 +191,22 @@ def fit(task: Task, data: Data, pool: Pool, progress: Progress) -> dict[str, "Fi
     return fitted
 
 
+def fit_smaller(
+    task: Task, data: Data, fitted: Mapping[str, "Fitted"], pool: Pool, progress: Progress
+) -> list[dict[str, Any]]:
+    """Return the learning curve, if it is wanted. Images and features are the final fit's."""
+    if not task.recipe.split.learning_curve:
+        return []
+
+    def refit(name: str, smaller: Fit) -> "Fitted":
+        return _fit(task, data, fitted[FINAL].readings, {name: smaller}, pool, progress)[name]
+
+    labels = np.array([patient.label for patient in data.usable.patients])
+    curve = learning_curve(data.plan.final, fitted[FINAL], labels, refit, seed=task.recipe.seed)
+    pool.release()
+    return curve
+
+
 def _fit(
     task: Task,
     data: Data,
@@ -253,7 +271,13 @@ def finalise(task: Task, data: Data, fitted: Mapping[str, "Fitted"], progress: P
     return Models(by_fit=by_fit, final_files=list(files.values()))
 
 
-def report(task: Task, data: Data, fitted: Mapping[str, "Fitted"], models: Models) -> None:
+def report(
+    task: Task,
+    data: Data,
+    fitted: Mapping[str, "Fitted"],
+    models: Models,
+    curve: Sequence[dict[str, Any]],
+) -> None:
     """Give each test patient their result, and write the model, the tables and the report."""
     usable, final, folder = data.usable, models.by_fit[FINAL], task.outputs.folder
     tested = _tested(task, data, fitted, models)
@@ -268,10 +292,18 @@ def report(task: Task, data: Data, fitted: Mapping[str, "Fitted"], models: Model
     listed = [*(usable.patients[index] for index in used), *(case.patient for case in tested)]
     development = [usable.patients[index] for index in data.plan.final.development]
     unread = _unread(data.plan.final, fitted[FINAL].readings)
+    roles = _roles(data, fitted[FINAL])
+    cohorts = roles["split"].reindex(range(len(usable.patients)), fill_value="").tolist()
     facts = describe(
-        final, usable, notes=task.cohort.notes, split=data.plan.description, unread=len(unread)
+        final,
+        usable,
+        notes=task.cohort.notes,
+        split=data.plan.description,
+        unread=len(unread),
+        cohorts=cohorts,
     ).model_copy(
         update={
+            "learning_curve": tuple(curve),
             "losses": fitted[FINAL].losses,
             "odds_ratios": clinical_odds(final.manifest.clinical, development, task.cells),
             "audit": tuple(
@@ -289,7 +321,8 @@ def report(task: Task, data: Data, fitted: Mapping[str, "Fitted"], models: Model
     with finish(folder, data.key, record):
         shutil.rmtree(folder / "model", ignore_errors=True)
         write_model(final.manifest, models.final_files, folder / "model")
-        task.outputs.write(tested, excluded, facts, _roles(data, fitted[FINAL]))
+        task.outputs.write(tested, excluded, facts, roles, usable=usable)
+        write_card(facts, Run(folder).metrics["summary"], folder / "model")
 
 
 def _unread(fit: Fit, readings: Readings) -> list[int]:
@@ -310,9 +343,10 @@ def _tested(task: Task, data: Data, fitted: Mapping[str, "Fitted"], models: Mode
 
     preprocessor, tested = fitted[FINAL].readings.preprocessor, []
     has_locator = isinstance(preprocessor, Localising) and preprocessor.assets
-    for name, split, index in data.plan.tests or sorted(apparent):
+
+    def answer(name: str, split: str, index: int) -> Tested:
         patient = data.usable.patients[index]
-        case = answers(
+        return answers(
             models.by_fit[name],
             patient,
             split,
@@ -321,7 +355,16 @@ def _tested(task: Task, data: Data, fitted: Mapping[str, "Fitted"], models: Mode
             subtype=task.outputs.subtype(patient),
             cells=task.cells[patient.key],
         )
-        tested.append(replace(case, fold=name.partition("-")[2]))
+
+    later: dict[int, list[tuple[int, float | None]]] = defaultdict(list)
+    for repeat, fits in enumerate(data.plan.repeats, 2):
+        for fold, one in enumerate(fits, 1):
+            for index in one.test[CROSS_VALIDATION].tolist():
+                result = answer(fit_name(repeat, fold), CROSS_VALIDATION, index).result
+                later[index].append((fold, result.probability))
+    for name, split, index in data.plan.tests or sorted(apparent):
+        case = answer(name, split, index)
+        tested.append(replace(case, fold=name.partition("-")[2], repeats=later[index]))
     for patient, reason in data.usable.refused:
         if split := task.intended.get(patient.key, ""):
             tested.append(

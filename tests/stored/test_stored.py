@@ -10,6 +10,7 @@ import tarfile
 from contextlib import closing
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from nodes import Pacs
 
@@ -57,6 +58,15 @@ def test_the_run_gives_its_report_again(stored):
         found = again.metrics["cohorts"]["test"][figure]["value"]
         assert found == pytest.approx(recorded[figure]["value"])
     assert stored["000.nii"]["id"] in Path("again/report.html").read_text("utf-8")
+
+
+def test_the_runs_metrics_are_pooled_once_the_user_vouches_for_the_patients(stored):
+    elsewhere = {"label": ["pMMR", "dMMR"] * 4, "score": [1, 2, 3, 4, 5, 6, 7, 8]}
+    runs = ["run/metrics.json", mmrnet.write_report(pd.DataFrame(elsewhere), "elsewhere")]
+    with pytest.raises(mmrnet.MmrnetError, match="--patients different"):
+        mmrnet.compare_runs(runs, "both")
+    pooled = mmrnet.compare_runs(runs, "both", patients="different").metrics["pooled"]
+    assert 10 / 16 < pooled["auc"]["value"] < 1
 
 
 def test_warnings_that_were_stored_as_sentences_get_their_codes(stored):

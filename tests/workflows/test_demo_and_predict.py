@@ -165,8 +165,9 @@ def test_the_papers_experiments_run_on_the_demo_cohort(demo, tmp_path):
 
 
 def test_the_model_folder_holds_no_pickle_and_no_identifier(demo):
-    assert {file.suffix for file in (demo / "model").iterdir()} == {".json", ".safetensors"}
-    assert not re.search(r"PH\d|studies|démo", (demo / "model/model.json").read_text("utf-8"))
+    assert {file.suffix for file in (demo / "model").iterdir()} == {".json", ".md", ".safetensors"}
+    for name in ("model.json", "model_card.md"):
+        assert not re.search(r"PH\d|studies|démo", (demo / "model" / name).read_text("utf-8"))
 
 
 def test_only_the_model_can_be_read_by_others(demo, model, tmp_path):

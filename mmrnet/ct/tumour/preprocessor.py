@@ -257,15 +257,14 @@ class TumourPreprocessor(CtPreprocessor):
         config, tumour = self.config, self.tumour
         low, high = config.window_hu
         sentences = {
-            f"One CT series of each study (preferred phase: {config.selection.phase}) was "
-            f"windowed from {low:g} to {high:g} HU.": True,
+            f"{self._series_chosen} It was windowed from {low:g} to {high:g} HU.": True,
             "The tumour was taken from a mask.": not tumour.locate,
             "The tumour was taken from a mask where one was given. Otherwise two 3D networks "
             "(SegResNet), each trained on half of the marked development patients, outlined it at "
             "a given point or found it unaided. Each development patient was located by the "
             "network that had not been trained on them.": tumour.locate,
             f"Along each axis, {config.slices_per_axis} slices through the tumour showed "
-            f"{self.field_mm:g} mm in {config.image_px} px, with the tissue around it "
+            f"{self.field_mm:g} mm in {config.image_px} pixels, with the tissue around it "
             "dimmed.": True,
             "Each slice of a view was shown in another of the eight orientations.": tumour.turn,
             f"Radiomic features (IBSI) of the tumour, its core and a rim of {RIM_MM} mm were "

@@ -43,7 +43,7 @@ _KEYWORDS = """
     RescaleIntercept RescaleSlope RescaleType LossyImageCompression ModalityLUTSequence
     SharedFunctionalGroupsSequence PerFrameFunctionalGroupsSequence SpecificCharacterSet
     FrameOfReferenceUID ImageComments MultienergyCTCharacteristicsSequence
-    MonoenergeticEnergyEquivalent ImagesInAcquisition NumberOfSeriesRelatedInstances
+    MonoenergeticEnergyEquivalent ImagesInAcquisition NumberOfSeriesRelatedInstances KVP
 """
 # GE's Image Browser Annotation, such as "70keV", is often the only record of a GSI image's energy.
 _GE_ANNOTATION = 0x00531066
@@ -65,6 +65,7 @@ _FUNCTIONAL_GROUPS = (
     "FrameContentSequence",
     "CTImageFrameTypeSequence",
     "CTReconstructionSequence",
+    "CTXRayDetailsSequence",
     "MultienergyCTCharacteristicsSequence",
 )
 _CT_CLASSES = (
@@ -138,6 +139,7 @@ class Frame(NamedTuple):
     rescale: tuple[float, float] | None  # Slope and intercept.
     image_type: tuple[str, ...]
     kernel: str
+    kvp: float | None
     acquisition: int | None
     pass_index: tuple[int | None, str]  # A multi-frame file's time point and stack.
     instance: int | None
@@ -377,6 +379,7 @@ def _frame(
         rescale=interned(rescale),
         image_type=interned(image_type),
         kernel=tags.text("ConvolutionKernel"),
+        kvp=tags.number("KVP"),
         acquisition=tags.unsigned("FrameAcquisitionNumber") or tags.integer("AcquisitionNumber"),
         pass_index=interned((tags.unsigned("TemporalPositionIndex"), tags.text("StackID"))),
         instance=tags.integer("InstanceNumber"),

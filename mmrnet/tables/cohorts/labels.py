@@ -399,3 +399,17 @@ def _notes(header: str, label_of: dict[str, int], classes: Classes) -> tuple[str
     ]
     low = {label for text, label in label_of.items() if re.search(_MSI_LOW, key(text))}
     return (*notes, *(f"MSI-L counts as {sides[label]}, together with MSS." for label in low))
+
+
+def same_classes(first: Classes, second: Classes) -> bool:
+    """Tell whether two models can be of one target, with the same class as the positive one."""
+    try:
+        mapped = map_labels([second.negative, second.positive], header="label", classes=first)
+    except TableError:
+        return False
+    return mapped.labels.tolist() == [0, 1] and same_target(first.target, second.target)
+
+
+def described_classes(classes: Classes) -> str:
+    """Say what is predicted, as in "MMR dMMR against pMMR"."""
+    return f"{classes.target} {classes.positive} against {classes.negative}".strip()

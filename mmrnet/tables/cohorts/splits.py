@@ -4,6 +4,7 @@ import datetime
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
+from operator import not_
 from typing import Self
 
 import numpy as np
@@ -19,6 +20,7 @@ MIN_FIT = 2
 """Patients of each class that every network is fitted on."""
 MIN_HELD_OUT = 3
 """Patients of each class that are held out, over all folds."""
+MAX_REPEATS = 100
 CROSS_VALIDATION = "cross-validation"
 FINAL = "final"
 
@@ -40,6 +42,10 @@ class SplitConfig(BaseModel, frozen=True, extra="forbid"):
         Repeat the whole fit this many times, so that each development patient is tested once.
     group_by_site
         Keep each site within one outer fold.
+    repeats
+        Make the outer cross-validation this many times, each time with other folds.
+    learning_curve
+        Also train on smaller shares of the development patients, to show what more would bring.
     """
 
     folds: int = Field(default=1, ge=1)
@@ -49,6 +55,8 @@ class SplitConfig(BaseModel, frozen=True, extra="forbid"):
     external_sites: list[str] = []
     outer_folds: int | None = Field(default=None, ge=2)
     group_by_site: bool = False
+    repeats: int = Field(default=1, ge=1, le=MAX_REPEATS, exclude_if=lambda count: count == 1)
+    learning_curve: bool = Field(default=False, exclude_if=not_)
 
     @field_validator("external_sites", mode="before")
     @classmethod
@@ -64,9 +72,13 @@ class SplitConfig(BaseModel, frozen=True, extra="forbid"):
         return value
 
     @model_validator(mode="after")
-    def _grouping_has_folds(self) -> Self:
+    def _outer_folds_suit_the_rest(self) -> Self:
         if self.group_by_site and not self.outer_folds:
             raise ValueError("group_by_site applies to outer folds: set outer_folds too")
+        if self.repeats > 1 and not self.outer_folds:
+            raise ValueError("repeats applies to outer folds: set outer_folds too")
+        if self.repeats > 1 and self.group_by_site:
+            raise ValueError("folds grouped by site are the same in each repeat: set repeats=1")
         return self
 
 
@@ -92,26 +104,39 @@ class Fit:
 
 @dataclass(frozen=True, kw_only=True)
 class SplitPlan:
-    """The fit that is shipped, any outer cross-validation, and a description for the methods."""
+    """The fit that is shipped, any outer cross-validation, and a description for the methods.
+
+    `repeats` has the outer folds of the second repeat, the third, and so on.
+    """
 
     final: Fit
     outer: tuple[Fit, ...]
+    repeats: tuple[tuple[Fit, ...], ...] = ()
     description: str
 
     @property
     def fits(self) -> dict[str, Fit]:
         """Every fit, by the name of its column in `splits.csv`."""
-        return {FINAL: self.final, **{f"outer-{n}": fit for n, fit in enumerate(self.outer, 1)}}
+        return {FINAL: self.final} | {
+            fit_name(repeat, fold): fit
+            for repeat, fits in enumerate((self.outer, *self.repeats), 1)
+            for fold, fit in enumerate(fits, 1)
+        }
 
     @property
     def tests(self) -> list[tuple[str, str, int]]:
-        """The fit, the cohort and the index of every test patient."""
+        """The fit, the cohort and the index of every test patient, without the later repeats."""
         return [
             (name, split, index)
-            for name, fit in self.fits.items()
+            for name, fit in list(self.fits.items())[: 1 + len(self.outer)]
             for split, indices in fit.test.items()
             for index in indices.tolist()
         ]
+
+
+def fit_name(repeat: int, fold: int) -> str:
+    """Return the name of an outer fold's fit. Both numbers start at 1."""
+    return f"repeat-{repeat}-" * (repeat > 1) + f"outer-{fold}"
 
 
 def plan_splits(
@@ -161,20 +186,31 @@ def plan_splits(
         test = {name: new for name, part in test.items() if (new := _without(part, barred)).size}
     final = Fit(folds=splitter.folds(development, "the training part"), test=test)
 
-    outer = []
-    for number, tested in enumerate(splitter.outer_parts(development, patients), start=1):
-        folds = splitter.folds(_without(development, tested), f"outer fold {number}")
-        outer.append(Fit(folds=folds, test={CROSS_VALIDATION: _without(tested, barred)}))
+    def outer_fits(order: np.ndarray) -> tuple[Fit, ...]:
+        return tuple(
+            Fit(
+                folds=splitter.folds(_without(order, tested), f"outer fold {number}"),
+                test={CROSS_VALIDATION: _without(tested, barred)},
+            )
+            for number, tested in enumerate(splitter.outer_parts(order, patients), start=1)
+        )
+
+    def shuffled(repeat: int) -> np.ndarray:
+        draws = [digest([seed, identities[index], repeat]) for index in development]
+        return development[np.lexsort((np.array(draws), np.isin(development, barred)))]
+
+    outer = outer_fits(development)
+    repeats = tuple(outer_fits(shuffled(repeat)) for repeat in range(2, config.repeats + 1))
     description = _describe(final, len(development), rule, config)
     if barred.size:
         description += f" The {barred.size} patient(s) used for the tumour finder were not tested."
-    return SplitPlan(final=final, outer=tuple(outer), description=description)
+    return SplitPlan(final=final, outer=outer, repeats=repeats, description=description)
 
 
 def given_parts(patients: Sequence[Patient], config: SplitConfig) -> tuple[list[str], str]:
     """Name each patient's part from the table, date and site, and say by which rule, if any."""
     if any(patient.split for patient in patients):
-        return _parts_from_table(patients, config), "as the cohort table gives"
+        return _parts_from_table(patients, config), "as specified in advance"
     parts, rules = [TRAIN] * len(patients), []
     if config.external_sites or config.group_by_site:
         _require("site", [patient.id for patient in patients if not patient.site])
@@ -332,20 +368,31 @@ class _Splitter:
 def _describe(final: Fit, developing: int, rule: str, config: SplitConfig) -> str:
     if final.test:
         cohorts = ", ".join(f"{name} (n = {len(part)})" for name, part in final.test.items())
-        text = f"Patients were split {rule} into development (n = {developing}) and {cohorts}. "
+        text = (
+            f"Patients were divided {rule} into the cohorts development (n = {developing}) and "
+            f"{cohorts}. "
+        )
     else:
         text = f"All {developing} patients were used for development. "
     if config.folds == 1:
         text += f"Of the development patients, {len(final.folds[0].held_out)} were held out "
     else:
-        text += f"In {config.folds} folds, each development patient was held out once "
+        text += f"In {config.folds} inner folds, each development patient was held out once "
     text += (
         "from network training, stratified by label, to fit the fusion, calibration and cut-off."
     )
     if config.outer_folds:
         how = "grouped by site" if config.group_by_site else "stratified by label"
         text += (
-            f" The whole fit was repeated in {config.outer_folds} outer folds, {how}, "
+            f" Performance was estimated by nested cross-validation with {config.outer_folds} "
+            f"outer folds, {how}. Every step of model development was repeated in each outer fold, "
             "so that each development patient was tested once."
+        )
+    if config.repeats > 1:
+        text += f" The cross-validation was run {config.repeats} times, with new random folds."
+    if config.learning_curve:
+        text += (
+            " For the learning curve, the classifiers were retrained on nested, stratified subsets "
+            "of their training patients, and assessed in the held-out development patients."
         )
     return text
