@@ -101,6 +101,7 @@ def time_epochs(work: Path) -> tuple[float, float, str]:
             [usable.images[index] for index in chosen],
             np.array([usable.patients[index].label for index in chosen]),
             strata=[""] * PATIENTS,
+            sites=[""] * PATIENTS,
             work=Path(name),
             pool=pool,
             progress=silent,

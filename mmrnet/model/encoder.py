@@ -3,7 +3,7 @@
 import json
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from safetensors import safe_open
@@ -16,18 +16,21 @@ from mmrnet.storage import atomic_write
 
 STAGES = 4  # Of a transformer, whose every block counts as one, this many are taken.
 
+Stages = bool | Literal["spreads"]
+
 
 class Encoder(nn.Module):
     """A timm backbone with its input normalisation, which is saved with the weights.
 
     Takes images (n, height, width, 1 or 3) with values from 0 to 255, and gives (n, features).
+    `stages` adds the mean and the spread of each stage's channels, or only their `"spreads"`.
     """
 
     mean: torch.Tensor
     std: torch.Tensor
 
     def __init__(
-        self, architecture: str, arguments: dict[str, Any], stages: bool = False, **loading: Any
+        self, architecture: str, arguments: dict[str, Any], stages: Stages = False, **loading: Any
     ) -> None:
         super().__init__()
         import timm.data
@@ -52,7 +55,9 @@ class Encoder(nn.Module):
         for stage in maps[:: -max(1, len(maps) // STAGES)]:
             mean = stage.mean(dim=(2, 3), keepdim=True)
             spread = ((stage - mean).square().mean(dim=(2, 3)) + 1e-8).sqrt()
-            features += [mean.flatten(1), spread]
+            features += (
+                [spread] if self.blueprint["stages"] == "spreads" else [mean.flatten(1), spread]
+            )
         return torch.cat(features, dim=1)
 
     def width(self, image_shape: tuple[int, int, int]) -> int:
@@ -74,7 +79,7 @@ def new_encoder(config: NetworkConfig, image_shape: tuple[int, int, int]) -> Enc
         if known.get("fixed_input_size"):
             arguments["img_size"] = image_shape[0]
         arguments |= {name: _typed(text) for name, text in config.arguments.items()}
-        stages = config.features == "stages"
+        stages: Stages = "spreads" if config.features == "spreads" else config.features == "stages"
         encoder = Encoder(architecture, arguments, stages, pretrained_cfg=known or None, **loading)
     except RecipeError:
         raise

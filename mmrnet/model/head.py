@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
 
-from mmrnet.model.linear import logistic_regression
+from mmrnet.model.linear import ridge_across_sites
 from mmrnet.model.recipe import HeadConfig
 
 ATTENTION_WIDTH = 64
@@ -57,12 +57,21 @@ class Head(nn.Module):
         self.spread.copy_(torch.from_numpy(spread * math.sqrt(len(spread) / USUAL_WIDTH)))
         nn.init.zeros_(self.score.weight)
 
-    def solve(self, features: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> None:
+    def solve(
+        self, features: np.ndarray, labels: np.ndarray, weights: np.ndarray, sites: np.ndarray
+    ) -> None:
         """Fit a linear head on each patient's mean features (patients, features)."""
         self.standardise(features)
         rows = (features - self.centre.numpy()) / self.spread.numpy()
         penalty = USUAL_WIDTH * (self.config.penalty or 1)
-        slopes, bias = logistic_regression(rows.astype(float), labels, weights, penalty=penalty)
+        slopes, bias = ridge_across_sites(
+            rows.astype(float),
+            labels,
+            weights,
+            sites,
+            penalty=penalty,
+            site_penalty=self.config.site_penalty,
+        )
         self.score.load_state_dict(
             {"weight": torch.tensor(slopes)[None], "bias": torch.tensor([bias])}
         )

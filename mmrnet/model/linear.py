@@ -1,4 +1,4 @@
-"""The model of a view that is one row of numbers, such as radiomic features or clinical facts."""
+"""Logistic regression on a row for each patient: radiomics, clinical facts or mean features."""
 
 from collections.abc import Sequence
 
@@ -68,6 +68,37 @@ def logistic_regression(
         random_state=0,
     ).fit(rows, labels, balanced)
     return model.coef_[0], float(model.intercept_[0])
+
+
+def ridge_across_sites(
+    rows: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    sites: np.ndarray,
+    *,
+    penalty: float,
+    site_penalty: float,
+) -> tuple[np.ndarray, float]:
+    """Return the slopes and the bias of a ridge regression that also avoids telling sites apart.
+
+    A site's offset is how far its patients' logits lie, on average, from the mean of their own
+    class. Each patient adds `site_penalty` times half the square of that offset to the loss. So a
+    site may have more positive patients than another at no cost, and prediction needs no site.
+    """
+    if not site_penalty:
+        return logistic_regression(rows, labels, weights, penalty=penalty)
+    usual = np.array([np.average(rows, 0, weights * (labels == label)) for label in (0, 1)])
+    members = (np.unique(sites)[:, None] == sites) * weights
+    offsets = members @ (rows - usual[labels]) / np.sqrt(members.sum(axis=1, keepdims=True))
+    _, lengths, directions = np.linalg.svd(offsets, full_matrices=False)
+    # Shrinking the rows along these directions turns both penalties into one plain ridge.
+    removed = 1 - (1 + site_penalty / penalty * lengths**2) ** -0.5
+
+    def shrunk(values: np.ndarray) -> np.ndarray:
+        return values - (values @ directions.T * removed) @ directions
+
+    slopes, bias = logistic_regression(shrunk(rows), labels, weights, penalty=penalty)
+    return shrunk(slopes), bias
 
 
 def _standardised(

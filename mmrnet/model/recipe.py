@@ -46,7 +46,7 @@ class NetworkConfig(Section):
     """The encoder: any timm name. A frozen one is run once for each image, and never trained.
 
     `arguments` go to timm. `features="stages"` adds, to the network's own output, the mean and the
-    spread of each channel of each stage, which describe texture.
+    spread of each channel of each stage, which describe texture. `"spreads"` omits the means.
     """
 
     name: str = "resnet101"  # paper
@@ -56,7 +56,7 @@ class NetworkConfig(Section):
     frozen: bool = False
     precomputed: bool = Field(default=False, exclude_if=not_)  # The cases are features already.
     trainable_share: float = Field(default=1, gt=0, le=1)
-    features: Literal["output", "stages"] = "output"
+    features: Literal["output", "stages", "spreads"] = "output"
 
     @field_validator("arguments", mode="before")
     @classmethod
@@ -70,7 +70,8 @@ class HeadConfig(Section):
     """How image features become a view's score.
 
     With a `penalty`, the head is a ridge logistic regression on each patient's mean features,
-    which is solved exactly and needs none of the `training` section.
+    which is solved exactly and needs none of the `training` section. A `site_penalty` then keeps
+    it from using what tells the training sites apart.
     """
 
     pooling: Literal["mean", "weighted", "top-k", "attention"] = "mean"
@@ -78,6 +79,7 @@ class HeadConfig(Section):
     hidden: tuple[PositiveInt, ...] = ()
     dropout: float = Field(default=0, ge=0, lt=1)
     penalty: PositiveFloat | None = Field(default=None, exclude_if=not_)
+    site_penalty: NonNegativeFloat = Field(default=0, exclude_if=not_)
 
     @property
     def trains_on_bags(self) -> bool:

@@ -37,7 +37,8 @@ class Networks:
     """Trains and runs the networks of one cohort. A "patient" here is the index of a reading.
 
     A frozen encoder is saved in `work` and run over the cohort here, once; its networks are then
-    heads alone. `strata` gives each patient's level of `training.balance_by`, or "".
+    heads alone. `strata` gives each patient's level of `training.balance_by`, or "", and `sites`
+    their site.
     """
 
     def __init__(
@@ -47,13 +48,14 @@ class Networks:
         labels: np.ndarray,
         *,
         strata: Sequence[str],
+        sites: Sequence[str],
         work: Path,
         pool: Pool,
         progress: Progress,
     ) -> None:
         self.recipe, self.readings, self.labels = recipe, readings, labels
         self.preprocessor = preprocessor = readings.preprocessor
-        self.images = readings.images
+        self.images, self.sites = readings.images, np.array(sites)
         self.groups = np.array([f"{y} {s}" for y, s in zip(labels, strata, strict=True)])
         self.frozen = recipe.network.frozen
         self._draws_evenly = recipe.training.balance == "batches" or any(strata)
@@ -97,7 +99,7 @@ class Networks:
             means = np.array([self._features(view, one).mean(axis=0) for one in fold.fit])
             with seeded(seed):
                 head = Head(recipe.head, means.shape[1])
-            head.solve(means, self.labels[fold.fit], self.readings.weights(fold.fit))
+            head.solve(means, self.labels[fold.fit], self._shares(fold.fit), self.sites[fold.fit])
         else:
             encoder, head, history = self._descend(view, fold, checkpoint, seed, on_step)
         if encoder:
@@ -169,20 +171,23 @@ class Networks:
         return encoder, head, history
 
     def _batches(self, view: str, patients: np.ndarray, seed: int) -> BagBatches:
-        # A patient with several readings is drawn as often as a patient with one.
-        weights = self.readings.weights(patients)
-        _, group = np.unique(
-            self.groups[patients] if self._draws_evenly else 0 * patients, return_inverse=True
-        )
-        sizes = np.bincount(group, weights)
         return BagBatches(
             lambda patient, count, rng: self._draw(view, patient, count, rng),
             patients,
             self.labels,
             self.recipe.training,
             seed=seed,
-            shares=weights.sum() / len(sizes) / sizes[group] * weights,
+            shares=self._shares(patients),
         )
+
+    def _shares(self, patients: np.ndarray) -> np.ndarray:
+        # A patient with several readings counts as much as a patient with one.
+        weights = self.readings.weights(patients)
+        _, group = np.unique(
+            self.groups[patients] if self._draws_evenly else 0 * patients, return_inverse=True
+        )
+        sizes = np.bincount(group, weights)
+        return weights.sum() / len(sizes) / sizes[group] * weights
 
     def _draw(self, view: str, patient: int, count: int, rng: np.random.Generator) -> np.ndarray:
         if self.frozen:

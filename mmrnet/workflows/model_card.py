@@ -310,10 +310,13 @@ def _counted(counts: Mapping[str, int]) -> str:
 
 def _training(recipe: Recipe) -> str:
     if recipe.head.penalty:
-        return (
+        text = (
             "Each image classifier was a class-balanced logistic regression with a ridge penalty, "
             "fitted to each patient's mean features."
         )
+        if recipe.head.site_penalty:
+            text += " Differences in its score between sites, within each class, were penalised."
+        return text
     training = recipe.training
     bag = min(training.images_per_bag, training.batch_size)
     images = math.ceil(training.images_per_patient / bag) * bag

@@ -226,6 +226,7 @@ def _fit(
         strata=[
             level_key(one.facts[task.balance_by]) if task.balance_by else "" for one in patients
         ],
+        sites=[one.site for one in patients],
         work=task.work,
         pool=pool,
         progress=progress,
