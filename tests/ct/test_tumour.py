@@ -4,7 +4,7 @@ import numpy as np
 import pydicom
 import pytest
 import torch
-from cohorts import ct
+from cohorts import ct, save, volume
 from scipy import ndimage
 
 from mmrnet.ct.phantom_cohort import write_phantom_cohort
@@ -121,6 +121,18 @@ def test_a_corrected_further_phase_makes_another_run(tmp_path):
     after = preprocessor.survey.preprocess(finder.find(study, {})[0])
     assert np.array_equal(before.pixels, after.pixels)
     assert before.extras_hash != after.extras_hash
+
+
+def test_a_marked_tumour_is_known_again_in_another_crop_of_its_scan(tmp_path):
+    finder, preprocessor = ct(**{"ct.focus": "tumour", "ct.selection.phase": "any"})
+    mask, hashes = np.zeros((40, 40, 24), np.uint8), []
+    mask[20:26, 20:25, 10:14] = 1
+    for name, seed, start in (("whole", 0, 0), ("cropped", 0, 13), ("other", 1, 0)):
+        save(volume(seed)[start:], scan := tmp_path / f"{name}.nii")
+        save(mask[start:], marked := tmp_path / f"{name}-mask.nii")
+        (case,) = finder.find(scan, {"mask": str(marked)})
+        hashes.append({*preprocessor.survey.preprocess(case).source_hashes})
+    assert [len(hashes[0] & other) for other in hashes] == [2, 1, 0]
 
 
 def test_the_locator_answers_for_the_voxels_that_it_is_shown():

@@ -1,6 +1,7 @@
 """The whole body on the locator's grid, with what a person marked in it."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from mmrnet.training.cache import fingerprint
 SURVEY_MM = 2.0
 # Parts of a mask that lie closer than this are one tumour. Others may hold this share of it.
 MAX_GAP_MM, MAX_STRAY_SHARE = 20, 0.1
+MIN_HASHED_VALUES = 30  # A box with fewer different values might be alike in two patients.
 
 
 class Survey:
@@ -54,9 +56,17 @@ class Survey:
     def preprocessed(self, pixels: np.ndarray, affine: np.ndarray) -> Preprocessed[VolumeGeometry]:
         """Describe some pixels of this study, so that it is known again whatever is marked."""
         scan = replace(self.body, voxels=pixels, affine=affine)
-        return replace(
-            self.study.preprocessed(scan), source_hashes=(fingerprint(self.body.voxels),)
-        )
+        return replace(self.study.preprocessed(scan), source_hashes=self._hashes)
+
+    @cached_property
+    def _hashes(self) -> tuple[str, ...]:
+        """Hashes of the body, and of the tumour's box, which another crop of the scan shares."""
+        parts, scan = [self.body.voxels], self.study.upright
+        if self.mask:
+            start = np.rint(grids.voxel_at(scan.affine, self.mask.affine[:3, 3])).astype(int)
+            box = grids.padded_box(scan.voxels, start, np.array(self.mask.voxels.shape))
+            parts += [box] * (len(np.unique(box)) >= MIN_HASHED_VALUES)
+        return tuple(map(fingerprint, parts))
 
 
 def _one_tumour(mask: Scan, source: str) -> Scan:
