@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mmrnet.pacs.operations.health import check
     from mmrnet.pacs.operations.status import status
     from mmrnet.pacs.retraction import retract
+    from mmrnet.review.server import serve_review
     from mmrnet.workflows.cohort_building import build_cohort
     from mmrnet.workflows.comparison import compare_runs
     from mmrnet.workflows.demo import demo
@@ -53,6 +54,7 @@ __all__ = [
     "radiomics",
     "retract",
     "serve",
+    "serve_review",
     "status",
     "train",
     "write_report",
@@ -74,6 +76,7 @@ __getattr__ = lazy_exports(
         "pacs.node": ["serve"],
         "pacs.operations.status": ["status"],
         "pacs.retraction": ["retract"],
+        "review.server": ["serve_review"],
         "workflows.doctor": ["doctor"],
         "workflows.cohort_building": ["build_cohort"],
         "ct.conversion": ["convert"],

@@ -19,6 +19,7 @@ LAYERS = [
     "ct",
     "pacs",
     "workflows",
+    "review",
     "cli",
 ]
 

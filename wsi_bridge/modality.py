@@ -12,6 +12,7 @@ from mmrnet.progress import Progress
 from wsi_bridge.case_finder import SlideFinder
 from wsi_bridge.feature_bags import FeaturePreprocessor
 from wsi_bridge.finding import find_feature_files, find_sources, holds_features, looks_like_slides
+from wsi_bridge.pictures import pictures
 from wsi_bridge.preprocessor import SlidePreprocessor
 from wsi_bridge.recipe import SlideConfig, SlideRecipe
 
@@ -87,5 +88,6 @@ SLIDES = Modality(
     finder=_finder,
     preprocessor=_preprocessor,
     write_heatmaps=_write_heatmaps,
+    pictures=pictures,
     write_demo=_write_demo,
 )

@@ -16,7 +16,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from mmrnet.cli import cohorts, doctor, modelling, operating, pacs, reports, studies
+from mmrnet.cli import cohorts, doctor, modelling, operating, pacs, reports, reviewing, studies
 from mmrnet.cli.options import StrictCommand
 from mmrnet.cli.terminal import LogLines, print_error
 from mmrnet.errors import MmrnetError
@@ -28,6 +28,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 _COMMANDS = (
     modelling.demo,
     cohorts.cohort,
+    reviewing.review,
     modelling.train,
     modelling.predict,
     modelling.evaluate,

@@ -34,22 +34,38 @@ def write_heatmaps(
     from mmrnet.ct.picture import save_heatmaps
 
     bags = preprocessor.bags(preprocessed)
-    heats = {
-        view: heatmap.heat_of(evidence, view, bag, np.arange(len(bag.images)))
-        for view, bag in bags.items()
-    }
+    heats = view_heats(bags, evidence)
     picture = Path(f"{stem}-heatmap.png")
     if isinstance(preprocessor, TumourPreprocessor):
         save_heatmaps(bags, heats, evidence, picture, *overview(preprocessed))
-        heat = tumour_heat(preprocessed, bags, heats, preprocessor.field_mm)
         _, affine, shape = preprocessed.geometry
         inside = outline_of(preprocessed).resampled(tuple(shape), affine).view(np.uint8)
         volume = Volume(hu=inside, affine=affine, phantom=preprocessed.phantom)
         write_nifti(volume, Path(f"{stem}-tumour.nii.gz"))
     else:
         save_heatmaps(bags, heats, evidence, picture)
-        heat = heatmap.heat_volume(preprocessed, bags, heats)
+    heat = heat_on_grid(preprocessor, preprocessed, bags, heats)
     heatmap.write_heat_nifti(heat, preprocessed, Path(f"{stem}-heatmap.nii.gz"))
+
+
+def view_heats(bags: Mapping[str, Bag], evidence: Evidence) -> dict[str, np.ndarray]:
+    """Return the heat of every image of every view."""
+    return {
+        view: heatmap.heat_of(evidence, view, bag, np.arange(len(bag.images)))
+        for view, bag in bags.items()
+    }
+
+
+def heat_on_grid(
+    preprocessor: CtPreprocessor,
+    preprocessed: Preprocessed[VolumeGeometry],
+    bags: Mapping[str, Bag],
+    heats: Mapping[str, np.ndarray],
+) -> np.ndarray:
+    """Return the mean of the views' heat on the preprocessed grid [z, y, x]."""
+    if isinstance(preprocessor, TumourPreprocessor):
+        return tumour_heat(preprocessed, bags, heats, preprocessor.field_mm)
+    return heatmap.heat_volume(preprocessed, bags, heats)
 
 
 def tumour_sentences(preprocessed: Preprocessed) -> str:

@@ -16,7 +16,7 @@ from mmrnet.inference.given import Given, cells_for, looked_up
 from mmrnet.inference.scorer import Scorer, Scores
 from mmrnet.model.cases import Case, Evidence, Preprocessed, mark_of, rows_of
 from mmrnet.model.clinical import CLINICAL, clinical_row, missing_facts
-from mmrnet.model.folder import MANIFEST, Manifest, read_manifest
+from mmrnet.model.folder import Manifest, model_folder, read_manifest
 from mmrnet.model.linear import linear_score
 from mmrnet.model.modality import modality_named
 from mmrnet.model.recipe import parse_recipe
@@ -64,9 +64,7 @@ class Predictor:
                 "'mmrnet train' makes one, and 'mmrnet demo' makes one from phantoms."
             )
         limit_threads()
-        path = Path(folder)
-        if (path / "model" / MANIFEST).is_file():
-            path /= "model"
+        path = model_folder(Path(folder))
         return cls(path, *read_manifest(path), runtime)
 
     def __reduce__(self) -> tuple:

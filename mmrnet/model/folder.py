@@ -131,6 +131,11 @@ def is_fused(folder: Path) -> bool:
     return any((place / FUSED).is_file() for place in (folder, folder / "model"))
 
 
+def model_folder(path: Path) -> Path:
+    """Return the model of a run's folder, or else the path itself."""
+    return path / "model" if (path / "model" / MANIFEST).is_file() else path
+
+
 def read_manifest(folder: Path) -> tuple[str, Manifest]:
     """Return a model's id and manifest, after checking every file of it."""
     if is_fused(folder):

@@ -136,6 +136,9 @@ class Modality:
         Built from a recipe. A preprocessor is also given the folder of a model's assets, if any.
     write_heatmaps
         Writes the pictures of a result, under names that start with the given stem.
+    pictures
+        For the review of images that are no volume: RGB pictures of a case, by their captions.
+        It is given the preprocessed case unless that was refused, and any scores of its images.
     write_demo
         Writes generated cases, marked as phantoms, and `cohort.csv` into a folder.
     """
@@ -153,6 +156,9 @@ class Modality:
     finder: Callable[[Any], CaseFinder]
     preprocessor: Callable[[Any, Path | None], Preprocessor]
     write_heatmaps: Callable[[Any, Case, Preprocessed, Evidence, Path], None]
+    pictures: Callable[
+        [Case, Preprocessed | None, Mapping[str, np.ndarray]], Mapping[str, np.ndarray]
+    ] = lambda case, preprocessed, scores: {}
     write_demo: Callable[[Path, Progress], None]
 
 

@@ -36,6 +36,13 @@ def centre_of(region: Scan) -> np.ndarray:
     return ras_at(region.affine, np.argwhere(region.voxels).mean(axis=0))
 
 
+def inner_point(region: Scan) -> np.ndarray:
+    """Return the voxel of a region that is nearest to its centre, in RAS millimetres."""
+    voxels = np.argwhere(region.voxels)
+    nearest = np.square(voxels - voxels.mean(axis=0)).sum(axis=1).argmin()
+    return ras_at(region.affine, voxels[nearest])
+
+
 def padded_box(
     voxels: np.ndarray, start: np.ndarray, size: np.ndarray, fill: int = 0
 ) -> np.ndarray:

@@ -133,17 +133,17 @@ class TumourPreprocessor(CtPreprocessor):
     def preprocess(self, case: Case[Study]) -> Preprocessed[VolumeGeometry]:
         return self.reader(case)(self.marks(case)[0])
 
+    def candidates(self, survey: Survey) -> list:
+        """Return the regions that the locator finds in a study, the most likely first."""
+        from mmrnet.ct.tumour.candidates import candidates
+
+        logits = tumour_logits(list(self.assets.values()), survey.body.voxels)
+        return candidates(replace(survey.body, voxels=logits), self.diameter_mm)
+
     def reader(self, case: Case[Study]) -> Callable[[Mark], Preprocessed[VolumeGeometry]]:
         survey = cache(lambda: Survey(self.open(case), self.config))
+        found = cache(lambda: self.candidates(survey()))
         phases = cache(lambda: read_phases(case.content, survey().study.volume, self.config))
-
-        @cache
-        def found() -> list:
-            from mmrnet.ct.tumour.candidates import candidates
-
-            body = survey().body
-            logits = tumour_logits(list(self.assets.values()), body.voxels)
-            return candidates(replace(body, voxels=logits), self.diameter_mm)
 
         def read(mark: Mark) -> Preprocessed[VolumeGeometry]:
             from mmrnet.ct.tumour.candidates import at_point, ball, only_tumour

@@ -41,11 +41,9 @@ class Survey:
         self.point = study.annotation.point_ras_mm if study.annotation else None
         if study.annotation and study.annotation.mask:
             inside = study.annotation.mask.on_scan(scan.voxels.T, scan.affine).T
-            self.mask = _one_tumour(replace(scan, voxels=inside), study.annotation.mask.source)
+            self.mask = one_tumour(replace(scan, voxels=inside), study.annotation.mask.source)
             if self.point is None:
-                voxels = np.argwhere(self.mask.voxels)
-                nearest = np.square(voxels - voxels.mean(axis=0)).sum(axis=1).argmin()
-                self.point = grids.ras_at(self.mask.affine, voxels[nearest])
+                self.point = grids.inner_point(self.mask)
         elif not config.tumour.locate:
             raise ImageError(
                 f"{scan.name} has no mask, and this model has no locator (ct.tumour.locate). "
@@ -69,7 +67,7 @@ class Survey:
         return tuple(map(fingerprint, parts))
 
 
-def _one_tumour(mask: Scan, source: str) -> Scan:
+def one_tumour(mask: Scan, source: str) -> Scan:
     """Return a mask's box without any specks that lie apart. Refuse one of separate tumours."""
     from scipy import ndimage
 

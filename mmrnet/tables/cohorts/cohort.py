@@ -155,15 +155,7 @@ def read_cohort(
     """
     label = [label] if isinstance(label, str) else label
     table, path = read_table(path, expect=[*_REQUIRED, *label]), table_path(path)
-    try:
-        named = optional_column(table, "patient_id") or next(iter(patient_columns(table)), None)
-        headers = {
-            "patient_id": named or find_column(table, "patient_id"),
-            "path": find_column(table, "path"),
-        }
-    except TableError as error:
-        raise TableError(f"{error} 'mmrnet cohort' makes this table from a spreadsheet.") from None
-    headers |= {name: found for name in _OPTIONAL if (found := optional_column(table, name))}
+    headers = _headers(table)
     column = {name: cells_of(table, headers.get(name)) for name in _OPTIONAL}
     ids = parse_ids(table[headers["patient_id"]])
     # A footnote or a total under the table has no id, and what stands in its cells is no label.
@@ -176,15 +168,9 @@ def read_cohort(
         table, headers["patient_id"], sites=sites, labels=mapped.labels, skip=sources
     )
     _require_sites(sites, ids)
-    used = (headers["patient_id"], headers["path"], headers.get(LABEL_TARGET), *sources)
-    others = {header: "_".join(words(header)) or header for header in table if header not in used}
-    unused = unused_option_columns({name: table[header] for header, name in others.items()})
-    others |= {header: f"table_{name}" for header, name in others.items() if name in unused}
+    others = _other_columns(table, headers, sources)
     records = table.to_dict("records")
-    rows = [
-        cohort_row(id_, site, own[headers["path"]], {n: own[h] for h, n in others.items()}, path)
-        for id_, site, own in zip(whole_numbers(ids), sites, records, strict=True)
-    ]
+    rows = _rows(records, whole_numbers(ids), sites, headers["path"], others, path)
     parsed = zip(
         table.index.tolist(),
         people.ids.where(ids != "", "").tolist(),
@@ -241,6 +227,65 @@ def read_cohort(
         reviews=tuple(reviewed),
         unmatched_corrections=corrections.warn_of_unmatched(names) if corrected else 0,
     )
+
+
+def read_studies(path: Path) -> list[CohortRow]:
+    """Return a cohort table's rows that have an id and a path, without labels or corrections.
+
+    A row keeps only the cells that say how its images are read.
+    """
+    table = read_table(path, expect=_REQUIRED)
+    headers = _headers(table)
+    ids = parse_ids(table[headers["patient_id"]])
+    sites = patient_sites(cells_of(table, headers.get("site")), ids.map(id_key))
+    others = {
+        h: name for h, name in _other_columns(table, headers).items() if name in _IMAGE_COLUMNS
+    }
+    records = table[[headers["path"], *others]].to_dict("records")
+    rows: dict[tuple[object, ...], CohortRow] = {}
+    for row in _rows(records, whole_numbers(ids), sites, headers["path"], others, path):
+        if row and row.name.patient_id:
+            rows.setdefault((row.name.key, row.name.site, row.path), row)
+    if not rows:
+        raise TableError(f"{path.name} has no row with both a patient id and a path.")
+    return list(rows.values())
+
+
+def _headers(table: pd.DataFrame) -> dict[str, str]:
+    """Return the table's own headers of the id, the path, and the optional columns that it has."""
+    try:
+        named = optional_column(table, "patient_id") or next(iter(patient_columns(table)), None)
+        headers = {
+            "patient_id": named or find_column(table, "patient_id"),
+            "path": find_column(table, "path"),
+        }
+    except TableError as error:
+        raise TableError(f"{error} 'mmrnet cohort' makes this table from a spreadsheet.") from None
+    return headers | {name: found for name in _OPTIONAL if (found := optional_column(table, name))}
+
+
+def _other_columns(
+    table: pd.DataFrame, headers: Mapping[str, str], sources: Sequence[str] = ()
+) -> dict[str, str]:
+    """Return the name under which a row keeps each further column. `sources` hold the labels."""
+    used = (headers["patient_id"], headers["path"], headers.get(LABEL_TARGET), *sources)
+    others = {header: "_".join(words(header)) or header for header in table if header not in used}
+    unused = unused_option_columns({name: table[header] for header, name in others.items()})
+    return others | {header: f"table_{name}" for header, name in others.items() if name in unused}
+
+
+def _rows(
+    records: Sequence[Mapping],
+    ids: pd.Series,
+    sites: pd.Series,
+    path_header: str,
+    others: Mapping[str, str],
+    table: Path,
+) -> list[CohortRow | None]:
+    return [
+        cohort_row(id_, site, own[path_header], {n: own[h] for h, n in others.items()}, table)
+        for id_, site, own in zip(ids, sites, records, strict=True)
+    ]
 
 
 def cohort_row(

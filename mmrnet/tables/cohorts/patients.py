@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import pandas as pd
-from scipy.cluster.hierarchy import DisjointSet
 
 from mmrnet.errors import TableError
 from mmrnet.tables import headers
@@ -171,6 +170,8 @@ def find_patients(
 
 def joined(items: Iterable[Hashable], marks: Iterable[tuple[Hashable, Hashable]]) -> list[list]:
     """Group the items that bear one mark, directly or by way of other items."""
+    from scipy.cluster.hierarchy import DisjointSet  # Here, so that a review starts sooner.
+
     groups, first = DisjointSet(items), dict[Hashable, Hashable]()
     for item, mark in marks:
         groups.merge(item, first.setdefault(mark, item))

@@ -1,0 +1,62 @@
+"""Why a study deserves a look before the others."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from mmrnet.codes import Caution
+from mmrnet.review.records import Card, Measured
+
+KINDS = ("Refused", "Mark", "Series", "Tumour", "Outlier", "Warning")
+"""From the gravest down. All but the last make a study doubtful."""
+
+MIN_STUDIES = 8
+OUTLIER_DEVIATIONS = 3.5
+_MAD_TO_DEVIATION = 1.4826
+
+Usual = Mapping[str, tuple[float, float, float]]
+"""For each measure by name: the lowest usual value, the median, and the highest usual value."""
+
+
+class Doubt(NamedTuple):
+    kind: str
+    text: str
+
+
+def usual_ranges(cards: Iterable[Card]) -> Usual:
+    """Return the ranges beyond which a study is an outlier among these.
+
+    A range is a robust multiple of the spread, and at least half of what the domain gate allows.
+    """
+    by_name: dict[str, list[Measured]] = defaultdict(list)
+    for card in cards:
+        for one in card.measures:
+            by_name[one.name].append(one)
+    ranges = {}
+    for name, own in by_name.items():
+        if len(own) >= MIN_STUDIES:
+            is_ratio, values = own[0].is_ratio, np.array([one.value for one in own])
+            scaled = np.log(values.clip(min=1e-9)) if is_ratio else values
+            middle, least = np.median(scaled), math.log(own[0].reach) if is_ratio else own[0].reach
+            deviation = _MAD_TO_DEVIATION * np.median(abs(scaled - middle))
+            ends = middle + np.array([-1, 0, 1]) * max(OUTLIER_DEVIATIONS * deviation, least / 2)
+            ranges[name] = tuple((np.exp(ends) if is_ratio else ends).tolist())
+    return ranges
+
+
+def doubts_about(card: Card, usual: Usual) -> list[Doubt]:
+    """Return a study's doubts and warnings, the gravest first."""
+    problems = (("Refused", card.problem), ("Mark", card.mark_problem))
+    doubts = [Doubt(kind, note.text) for kind, note in problems if note]
+    for code, text in card.warnings:
+        doubts.append(Doubt("Series" if code == Caution.SERIES_CHOICE else "Warning", text))
+    if card.tumour_doubt:
+        doubts.append(Doubt("Tumour", card.tumour_doubt))
+    for value, name, unit, *_ in card.measures:
+        if name in usual and not usual[name][0] <= value <= usual[name][2]:
+            text = f"is {value:.0f}{unit}; the cohort's median is {usual[name][1]:.0f}{unit}."
+            doubts.append(Doubt("Outlier", f"{name[0].upper()}{name[1:]} {text}"))
+    return sorted(doubts, key=lambda one: KINDS.index(one.kind))
