@@ -9,12 +9,12 @@ import numpy as np
 from mmrnet.model.cases import Case, Preprocessed
 from wsi_bridge.case_finder import Specimen
 from wsi_bridge.slide import open_slide
-from wsi_bridge.whole_slides import given_mpp
 
 THUMBNAIL_PX = 1400
 MAX_SLIDES = 5
 MOSAIC_TILES = 24
 MOSAIC_TILE_PX = 192
+_ANY_MPP = 0.5  # A thumbnail needs no resolution, so a slide that records none still has one.
 _KEPT_RGB = (0, 110, 60)
 _FRAME_PX = 8
 
@@ -22,12 +22,12 @@ _FRAME_PX = 8
 def pictures(
     case: Case[Specimen], preprocessed: Preprocessed | None, scores: Mapping[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
-    """Return each slide with its kept tiles, and then some of those tiles, coloured by any scores."""
+    """Return each slide with its kept tiles, and then some of those, coloured by any scores."""
     values = next(iter(scores.values()), None)
     colours = None if values is None else _colours(values)
     found = {}
     for index, image in enumerate(case.content.slides[:MAX_SLIDES]):
-        with open_slide(image.path, given_mpp(case), scene=image.scene) as slide:
+        with open_slide(image.path, _ANY_MPP, scene=image.scene) as slide:
             thumbnail = slide.thumbnail(THUMBNAIL_PX)
             zoom = thumbnail.shape[1] / slide.size_xy[0]
         own = np.flatnonzero(preprocessed.geometry.files == index) if preprocessed else []

@@ -10,12 +10,11 @@ import numpy as np
 from mmrnet.codes import Caution
 from mmrnet.review.records import Card, Measured
 
-KINDS = ("Refused", "Mark", "Series", "Tumour", "Outlier", "Warning")
+KINDS = ("Refused", "Mark", "Choice", "Tumour", "Outlier", "Warning")
 """From the gravest down. All but the last make a study doubtful."""
 
 MIN_STUDIES = 8
-OUTLIER_DEVIATIONS = 3.5
-_MAD_TO_DEVIATION = 1.4826
+TUKEY_FENCE = 1.5
 
 Usual = Mapping[str, tuple[float, float, float]]
 """For each measure by name: the lowest usual value, the median, and the highest usual value."""
@@ -29,7 +28,7 @@ class Doubt(NamedTuple):
 def usual_ranges(cards: Iterable[Card]) -> Usual:
     """Return the ranges beyond which a study is an outlier among these.
 
-    A range is a robust multiple of the spread, and at least half of what the domain gate allows.
+    A range ends at Tukey's fences, and spans at least half of what the domain gate allows.
     """
     by_name: dict[str, list[Measured]] = defaultdict(list)
     for card in cards:
@@ -40,9 +39,12 @@ def usual_ranges(cards: Iterable[Card]) -> Usual:
         if len(own) >= MIN_STUDIES:
             is_ratio, values = own[0].is_ratio, np.array([one.value for one in own])
             scaled = np.log(values.clip(min=1e-9)) if is_ratio else values
-            middle, least = np.median(scaled), math.log(own[0].reach) if is_ratio else own[0].reach
-            deviation = _MAD_TO_DEVIATION * np.median(abs(scaled - middle))
-            ends = middle + np.array([-1, 0, 1]) * max(OUTLIER_DEVIATIONS * deviation, least / 2)
+            least = (math.log(own[0].reach) if is_ratio else own[0].reach) / 2
+            low, middle, high = np.quantile(scaled, [0.25, 0.5, 0.75])
+            fence = TUKEY_FENCE * (high - low)
+            ends = np.array(
+                [min(low - fence, middle - least), middle, max(high + fence, middle + least)]
+            )
             ranges[name] = tuple((np.exp(ends) if is_ratio else ends).tolist())
     return ranges
 
@@ -52,7 +54,7 @@ def doubts_about(card: Card, usual: Usual) -> list[Doubt]:
     problems = (("Refused", card.problem), ("Mark", card.mark_problem))
     doubts = [Doubt(kind, note.text) for kind, note in problems if note]
     for code, text in card.warnings:
-        doubts.append(Doubt("Series" if code == Caution.SERIES_CHOICE else "Warning", text))
+        doubts.append(Doubt("Choice" if code == Caution.SERIES_CHOICE else "Warning", text))
     if card.tumour_doubt:
         doubts.append(Doubt("Tumour", card.tumour_doubt))
     for value, name, unit, *_ in card.measures:

@@ -16,7 +16,7 @@ _NO_DOUBT = len(KINDS)
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class State:
-    """A study with its corrections applied. Until it `is_ready`, `card` is an earlier one or empty."""
+    """A study with its corrections. Until it `is_ready`, `card` is an earlier one, or empty."""
 
     number: int
     entry: Entry
@@ -127,7 +127,7 @@ class Gallery:
         ready = list(map(self.preparation.card, requests))
         self._cards |= {number: one for number, one in zip(chosen, ready, strict=True) if one}
         if numbers is None:
-            self._usual = usual_ranges(one[1] for one in ready if one)
+            self._usual = usual_ranges(card for _, card in list(self._cards.values()))
         states, empty = [], (None, Card())
         for number, review, request, own in zip(chosen, reviews, requests, ready, strict=True):
             stored, card = self._cards.get(number, empty)

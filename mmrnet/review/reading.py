@@ -163,7 +163,7 @@ class _Study:
         else:
             facts = preprocessed.facts
             reading = Reading(
-                source=f"{facts.get('tiles', len(preprocessed.pixels))} tiles",
+                source=f"Kept tiles: {facts.get('tiles', len(preprocessed.pixels))}",
                 facts=(f"scanned at {facts['mpp']} µm/px",) if facts.get("mpp") else (),
                 warnings=tuple(map(self._redactor.note, preprocessed.warnings)),
                 measures=cards.measured(preprocessed.measures, self._preprocessor.measures),

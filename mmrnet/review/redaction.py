@@ -3,7 +3,7 @@
 import os
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
@@ -14,10 +14,20 @@ from mmrnet.dicom.reading.phase_tags import plain_words
 from mmrnet.review.records import Note
 
 _LISTED_FILES = 20_000
-_HIDDEN = "…"
 _WORD = re.compile(r"\d[\d.,/-]*\d[^\W_]*|[^\W_]+")
-_QUOTED = re.compile(r"""(?<!\w)(['"]).*?\1(?!\w)""")
+_QUOTED = re.compile(r"""(?<!\w)(['"])(.*?)\1(?!\w)""")
 _PATH = re.compile(r"(?<![^\s(])/\S*[^\s.,;:)]")
+_STUDY, _FILE = "this study", "a file"
+_SHORTEST_NAME = 3
+# Messages are written for the command line. These make them read well on the page.
+_REWORDINGS = (
+    (rf"\bstudy \w+ in ({_STUDY}|{_FILE})", _STUDY),
+    (rf"({_STUDY}|{_FILE})(/{_FILE})+", _FILE),
+    (rf"^{_STUDY}: ", ""),
+    (r"(?<=\d) '…'(?= \()", ""),
+    (r"say so with --series \S+cropped", "use it from the list of series"),
+    (r"with --series( [\w+.-]*\d)?", "from the list of series"),
+)
 # What describes a series or names a column, and says nothing about the patient.
 _TECHNICAL = re.compile(
     r"""\d{1,3}([.,]\d{1,3})?(mm|s|sec|min|kv|kev|d)?|[bi][rvf]?\d\d[a-z]?|fc\d\d
@@ -35,19 +45,18 @@ _TECHNICAL = re.compile(
 
 
 def technical_words(text: str) -> str:
-    """Return text with every word hidden that is not a known technical one.
+    """Return text as it is if all its words are known technical ones, and otherwise only those.
+
+    Whole numbers then go too, because one beside an unknown word may be a label or an id.
 
     Examples
     --------
-    >>> technical_words("Doe^Jane 1957-02-03 dMMR Abdomen venös 1.25 B30f")
-    '… Abdomen venös 1.25 B30f'
+    >>> technical_words("Doe^Jane 1957-02-03 MSI_1 Abdomen venös 1.25 B30f")
+    'Abdomen venös 1.25 B30f'
     """
-
-    def shown(word: re.Match[str]) -> str:
-        is_known = all(map(_TECHNICAL.fullmatch, plain_words(word[0]).split()))
-        return word[0] if is_known else _HIDDEN
-
-    return re.sub(rf"{_HIDDEN}([\W_]*{_HIDDEN})+", _HIDDEN, _WORD.sub(shown, text))
+    words = _WORD.findall(text)
+    known = [word for word in words if all(map(_TECHNICAL.fullmatch, plain_words(word).split()))]
+    return text if known == words else " ".join(word for word in known if not word.isdecimal())
 
 
 def paths_under(path: Path) -> Iterator[Path]:
@@ -76,23 +85,27 @@ class Redactor:
 
     def text(self, message: str) -> str:
         """Return a message without paths, file names and quoted free text."""
-        text = re.sub(rf"\bstudy \S+ in (?={re.escape(str(self._path))})", "", message)
-        for name, instead in self._names:
-            if name in text:
-                text = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", instead, text)
-        text = _PATH.sub("a file", re.sub(r"(this study|\[file\])([/:!]\[file\])+", "a file", text))
-        text = _QUOTED.sub(lambda quoted: technical_words(quoted[0]), text)
-        text = text.replace("[file]", "a file")
+        paths, names = self._private
+        text = _PATH.sub(_FILE, _replaced(message, paths))
+        text = _QUOTED.sub(lambda quoted: f"'{technical_words(quoted[2]) or '…'}'", text)
+        text = _replaced(text, names)
+        for pattern, instead in _REWORDINGS:
+            text = re.sub(pattern, instead, text)
         return text[:1].upper() + text[1:]
 
     @cached_property
-    def _names(self) -> list[tuple[str, str]]:
-        """Each name with what stands for it, the longest first."""
-        paths = [*paths_under(self._path), *self._others]
-        below = {part for one in paths for part in one.parts[len(self._path.parts) :]}
-        bare = {*below, *(one.name for one in paths)}
-        names = {name: "[file]" for name in bare if technical_words(name) != name}
-        names |= {str(one): "[file]" for one in paths}
-        names |= {str(one): "the annotation file" for one in self._others}
-        names |= dict.fromkeys({str(self._path), self._path.name} & names.keys(), "this study")
-        return sorted(names.items(), key=lambda one: -len(one[0]))
+    def _private(self) -> tuple[dict[str, str], dict[str, str]]:
+        """The whole paths and the bare names that a message may hold, with what stands for each."""
+        inside = list(paths_under(self._path))
+        paths = dict.fromkeys(map(str, inside), _FILE) | {str(self._path): _STUDY}
+        paths |= dict.fromkeys(map(str, self._others), "the annotation file")
+        parts = {part for one in inside for part in one.parts[len(self._path.parts) :]}
+        names = {part: _FILE for part in parts if len(part) >= _SHORTEST_NAME}
+        names |= {one.name: paths[str(one)] for one in (*self._others, self._path)}
+        return paths, {name: one for name, one in names.items() if technical_words(name) != name}
+
+
+def _replaced(text: str, replacements: Mapping[str, str]) -> str:
+    for name in sorted(filter(text.__contains__, replacements), key=len, reverse=True):
+        text = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", replacements[name], text)
+    return text

@@ -77,8 +77,8 @@ def describe_scan(
         source=_title(chosen) if choice else "Volume file",
         facts=(
             {"enhanced": "contrast, phase unknown", "unknown": "phase unknown"}.get(phase, phase),
-            _slices(chosen),
             f"covers {chosen.coverage_mm:.0f} mm",
+            _slices(chosen),
         ),
         series_id=chosen.id,
         is_cut_short=isinstance(error, IncompleteError),
@@ -145,7 +145,6 @@ def _entry(series: Series, passed_over: Mapping[str, str], redactor: Redactor) -
         series.plane,
         series.phase * (series.phase != "unknown"),
         _slices(series),
-        f"covers {series.coverage_mm:.0f} mm",
     )
     return SeriesEntry(
         id=series.id,

@@ -1,6 +1,7 @@
 """What the viewer is told about one study, and the corrections that it sends back."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -120,6 +121,8 @@ class Viewer:
             value = self._checked_series(state, change)
         elif change.action in (Action.POINT, Action.PROPOSAL):
             value = " ".join(f"{mm:.1f}" for mm in self._checked_point(state, change))
+            if value == state.review.point:  # As after a double click.
+                return
         run = self._gallery.roster.run or ""
         try:
             self._gallery.corrections.add(
@@ -148,7 +151,11 @@ class Viewer:
     def _checked_point(self, state: State, change: Change) -> Point:
         stored = self._preparation.stored(change.scan)
         reading = stored.reading() if stored and stored.can_be_opened() else None
-        if change.scan != state.request.key or not (stored and reading and reading.affine):
+        # A click drops the table's mask, which changes the key but not the images.
+        row, key = state.entry.row, self._gallery.setup.key
+        states = (replace(state.review, point=point) for point in ("", "0 0 0"))
+        in_use = [request_for(row.path, one.applied_to(row.cells), key).key for one in states]
+        if change.scan not in in_use or not (stored and reading and reading.affine):
             raise RefusedError(
                 "The images on show are no longer those in use. Open the patient again."
             )

@@ -28,19 +28,20 @@ export function outcomeChip({ outcome }) {
 export function cardContent(card) {
   const { score, doubts } = card;
   const absent = card.isReady ? "No picture" : "Being prepared…";
+  const refusal = !card.picture && doubts[0]?.[0] === "Refused" && doubts[0][1];
   const lines = card.exclusion ? [["Excluded", card.exclusion]] : doubts;
   const more = lines.length > 1 && make("span.dim", {}, `(1 of ${lines.length}) `);
-  const first = lines.length > 0 && doubtLine(lines[0]);
+  const first = lines.length > 0 && doubtLine(refusal && !card.exclusion ? ["Refused", ""] : lines[0]);
   if (more) first.firstChild.after(" ", more);
   const name = make("span.name", {}, make("b", {}, make("bdi", {}, card.id)), " ", make("span.dim", {}, aside(card)));
-  const facts = [card.source, ...card.facts].filter(Boolean).join(" · ");
   return [
-    card.picture ? make("img.picture", { src: card.picture, alt: "" }) : make("div.picture", {}, absent),
+    card.picture ? make("img.picture", { src: card.picture, alt: "" }) : make("div.picture", {}, refusal || absent),
     make("p.title", {}, name, chips(card)),
     score &&
       make("p", {}, outcomeChip(score), ` Label ${score.label}`,
         score.probability !== null && ` · probability ${score.probability.toFixed(2)}`),
-    make("p.dim", { title: facts }, facts),
+    make("p.dim", { title: card.source }, card.source),
+    make("p.dim", {}, card.facts.join(" · ")),
     first && Object.assign(first, { title: lines.map((one) => one.join(": ")).join("\n") }),
   ];
 }

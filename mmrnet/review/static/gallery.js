@@ -7,14 +7,17 @@ import { get, showError } from "./server.js";
 
 const POLL_MS = 1500;
 const IDLE_POLLS = 4;
-const [MIN_WIDTH_REM, TEXT_REM, SCORE_REM, GAP_REM] = [27, 6.1, 1.4, 0.7];
+const [MIN_WIDTH_REM, TEXT_REM, SCORE_REM, GAP_REM] = [27, 7.4, 1.4, 0.7];
+
+const count = (number) => number.toLocaleString("en");
 
 export class Gallery {
   numbers = [];
   selected = 0;
   #elements = new Map();
   #isTouched = false;
-  #isPreparing = true;
+  #progress = null;
+  #changes = new Map(); // For each patient corrected since the last count: were and are they checked?
   #listings = 0;
   #loading = null;
   #columns = 1;
@@ -86,11 +89,10 @@ export class Gallery {
     const { numbers, counts, ready } = await get("list", { ...query, level: JSON.parse(byId("subgroup").value) });
     if (listing !== this.#listings) return;
     if (sort || (!this.#isTouched && this.isShown && !byId("scroller").scrollTop)) this.numbers = numbers;
-    this.#isPreparing = ready < counts.All;
-    const count = (number) => number.toLocaleString("en");
     for (const one of byId("show").options) one.textContent = `${one.value} (${count(counts[one.value])})`;
-    const preparing = this.#isPreparing ? `Prepared ${count(ready)} of ${count(counts.All)} · ` : "";
-    byId("progress").textContent = `${preparing}${count(counts.Checked)} of ${count(counts.All)} checked`;
+    this.#progress = { ready, checked: counts.Checked, all: counts.All };
+    this.#changes.clear();
+    this.#showProgress();
     byId("count").textContent = `${count(this.numbers.length)} shown`;
     byId("nobody").hidden = this.numbers.length > 0;
     byId("sort-again").hidden = String(numbers) === String(this.numbers);
@@ -98,11 +100,24 @@ export class Gallery {
     this.#draw(true);
   }
 
+  /** Count a saved correction without asking the server for the whole list. */
+  noteChecked(card, before) {
+    this.#changes.set(card.number, [this.#changes.get(card.number)?.[0] ?? before.isChecked, card.isChecked]);
+    this.#showProgress();
+  }
+
+  #showProgress() {
+    const { ready, all } = this.#progress;
+    const checked = [...this.#changes.values()].reduce((sum, [was, is]) => sum + is - was, this.#progress.checked);
+    const preparing = ready < all ? `Prepared ${count(ready)} of ${count(all)} · ` : "";
+    byId("progress").textContent = `${preparing}${count(checked)} of ${count(all)} checked`;
+  }
+
   async #poll() {
     for (let turn = 1; ; turn++) {
       // A long list takes the server longer, and its time is better spent on the images.
       await new Promise((wake) => setTimeout(wake, POLL_MS + this.numbers.length / 5));
-      const isDue = (this.isShown && this.#isPreparing) || turn % IDLE_POLLS === 0;
+      const isDue = (this.isShown && this.#progress.ready < this.#progress.all) || turn % IDLE_POLLS === 0;
       if (isDue && !document.hidden) await this.refresh().catch((error) => showError(error.message));
     }
   }

@@ -19,6 +19,7 @@ export function panelContent({ card, study, heatmap, isPreview, proposal, positi
   const doubts = study && (isPreview || !card.isReady) ? study.doubts : card.doubts;
   return [
     patient(card),
+    isPreview && section("", make("p.preview", {}, `You are looking at series ${study.shownId}, which is not the one in use.`)),
     doubts.length > 0 && section("", doubts.map(doubtLine)),
     card.score && score(card, heatmap, positive, study),
     study?.scan && !isPreview && tumour(card, study.scan, proposal),
@@ -30,7 +31,7 @@ function patient(card) {
   const { last } = card;
   return section("",
     make("div.row", {}, make("h1", {}, make("bdi", {}, card.id)), make("span.dim", {}, aside(card)), chips(card)),
-    small([card.source, ...card.facts].filter(Boolean).join(" · ")),
+    [card.source, card.facts.join(" · ")].filter(Boolean).map(small),
     card.exclusion && make("p", {}, `Reason: ${card.exclusion}`),
     last && small(`${ACTIONS[last.action]} by ${last.who}, ${new Date(last.time).toLocaleString()}`));
 }
@@ -74,15 +75,17 @@ function series(card, study, isPreview) {
   const buttons = stacks.map((one) => {
     const isShown = one.id === study.shownId;
     const use = study.isCutShort ? "Use it, though it is cut short" : "Use this series";
-    const button = make("button.series", {},
+    const button = make("button.series", { title: one.passed_over },
       make("span", {}, one.title, one.id === study.usedId && make("span.chip.good", {}, card.isSeriesChosen ? "Chosen" : "In use")),
       make("span.dim.small", {}, one.details),
-      one.passed_over && make("span.dim.small", {}, `Passed over: ${one.passed_over}`));
+      isShown && one.passed_over && make("span.dim.small", {}, `Passed over: ${one.passed_over}`));
     Object.assign(button.dataset, { command: "series", series: one.id });
     button.setAttribute("aria-pressed", isShown);
     const canUse = isShown && study.isUsable && (isPreview || study.isCutShort);
     return [button, canUse && commandButton("button.attention", "use", use, "U")];
   });
   return section(["Series ", stacks.length > 1 && make("kbd", {}, "S")], buttons,
-    others.map((one) => small(`${one.title}. ${one.passed_over}`)));
+    others.length > 0 && make("details.dim.small", {},
+      make("summary", {}, `${others.length} series without CT slices`),
+      others.map((one) => make("p", {}, `${one.title}. ${one.passed_over}`))));
 }

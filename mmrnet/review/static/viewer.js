@@ -73,6 +73,7 @@ export class Viewer {
     this.scene.moveTo(voxel, { refocus: action === "proposal" });
     if (this.#preview) return this.#hintAtPreview();
     if (this.card.exclusion) return this.hint("This study is excluded. Undo that first (Z).");
+    if (this.study.scan.mask) this.hint("This point replaces the table's mask. To keep the mask, undo it (Z).");
     this.#save({ action, scan: this.study.key, voxel });
   }
 
@@ -151,6 +152,7 @@ export class Viewer {
   async #save(change) {
     const before = this.card;
     const { card, error } = await save(before, change);
+    if (card) this.gallery.noteChecked(card, before);
     const isOpen = this.number === before.number;
     if (error?.status === 422 && isOpen) this.hint(`Not saved. ${error.message}`);
     else if (error) showError(`A correction of patient ${before.id} was not saved. ${error.message}`);
@@ -158,12 +160,13 @@ export class Viewer {
     if (card) {
       this.card = card;
       if (change.action === "series" || change.action === "undo") this.#preview = "";
+      if (change.voxel && this.study?.scan) this.study.scan.point = change.voxel;
     }
-    this.#load();
+    this.#load({ keepsImages: Boolean(card && change.voxel) });
   }
 
   /** Ask until the study is read, and then until its card and its heatmap are made. */
-  async #load() {
+  async #load({ keepsImages = false } = {}) {
     const [turn, { number }, { numbers }] = [++this.#turn, this, this.gallery];
     const next = numbers.slice(numbers.indexOf(number) + 1).slice(0, READ_AHEAD);
     const isCurrent = () => turn === this.#turn;
@@ -172,7 +175,7 @@ export class Viewer {
       const { card, study } = await get(`patients/${number}`, { series: this.#preview, next });
       if (!isCurrent()) return;
       if (isFirst) this.heatmap = null;
-      Object.assign(this, { card, study });
+      Object.assign(this, { card, study: study ?? (keepsImages ? this.study : null) });
       if (study && !this.#preview) this.#inUse = study;
       this.#render();
       if (study && card.isReady) break;
@@ -225,6 +228,10 @@ export class Viewer {
     const content = JSON.stringify(details);
     // A panel that is made again loses the focus, and any click that has begun on it.
     if (content !== this.shownPanel) fill(byId("panel"), card ? panelContent(details) : []);
+    if (content !== this.shownPanel && isPreview) {
+      const shown = document.querySelector(".series[aria-pressed=true]");
+      (toolFor("use") ?? shown)?.scrollIntoView({ block: "nearest" });
+    }
     this.shownPanel = content;
   }
 }
