@@ -63,6 +63,7 @@ def _tools(setup: Setup, path: Path) -> tuple[Modality, CaseFinder, Preprocessor
     else:
         recipe = load_recipe(modality_of([path]).default_recipe)
     modality = modality_named(recipe.modality)
+    recipe = modality.adapted(recipe, [path])
     return modality, modality.finder(recipe), modality.preprocessor(recipe, None)
 
 

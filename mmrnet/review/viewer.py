@@ -116,6 +116,8 @@ class Viewer:
     def correct(self, number: int, change: Change) -> None:
         """Check a correction against the images, and return once it is on the disk."""
         (state,) = self._gallery.states([number])
+        if change.action == Action.CHECKED and state.review.is_checked:
+            return  # The reader went on before the last correction was confirmed.
         value = change.text if change.action == Action.EXCLUDE else ""
         if change.action == Action.SERIES:
             value = self._checked_series(state, change)

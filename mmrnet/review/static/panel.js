@@ -31,7 +31,7 @@ function patient(card) {
   const { last } = card;
   return section("",
     make("div.row", {}, make("h1", {}, make("bdi", {}, card.id)), make("span.dim", {}, aside(card)), chips(card)),
-    [card.source, card.facts.join(" · ")].filter(Boolean).map(small),
+    [card.source, card.facts.map((one) => one.replaceAll(" ", "\u00a0")).join(" · ")].filter(Boolean).map(small),
     card.exclusion && make("p", {}, `Reason: ${card.exclusion}`),
     last && small(`${ACTIONS[last.action]} by ${last.who}, ${new Date(last.time).toLocaleString()}`));
 }

@@ -77,6 +77,7 @@ export class Scene {
   scroll(step) {
     const [voxel, { depth }] = [[...this.cursor], this.active.view];
     voxel[depth] = Math.round(voxel[depth]) + step;
+    this.focus = this.focus.map((value, axis) => (axis === depth ? voxel[depth] : value));
     this.#step = Math.sign(step);
     this.moveTo(voxel);
   }
@@ -170,6 +171,7 @@ export class Scene {
     };
     canvas.onpointerup = (event) => {
       const voxel = press?.marks && pane.plane && press.key === this.#planes.key && pane.voxelAt(event, this);
+      if (press && !press.marks && pane.plane) this.moveTo(this.cursor, { refocus: true });
       press = null;
       if (voxel && this.#isInside(voxel)) this.onClick(voxel);
     };
