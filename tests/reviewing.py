@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 import mmrnet
 from mmrnet.tables import read_table
 
-PATIENCE_MS = 120_000
+PATIENCE_MS = 60_000
 expect.set_options(timeout=PATIENCE_MS)
 
 # The mean place of a canvas's brightest grey pixels, away from the text at its edges.

@@ -11,6 +11,7 @@ import numpy as np
 from mmrnet.ct.explanation import heat_on_grid, view_heats
 from mmrnet.ct.preprocessor import CtPreprocessor
 from mmrnet.ct.steps import Scan
+from mmrnet.ct.tumour.logits import tumour_logits
 from mmrnet.dicom.annotations import annotation_files
 from mmrnet.errors import ImageError
 from mmrnet.inference.predictor import Predictor
@@ -28,10 +29,11 @@ from mmrnet.workflows.preprocessing import case_of
 
 
 def warm_up(setup: Setup) -> None:
-    """Import what the first patient will need, before anyone waits for it."""
+    """Load what the first patient will need, before anyone waits for it."""
     import_module("scipy.ndimage")
-    if setup.model and _model(setup.model).preprocessor.assets:
-        import_module("mmrnet.ct.tumour.network")
+    preprocessor = _model(setup.model).preprocessor if setup.model else None
+    if isinstance(preprocessor, CtPreprocessor) and preprocessor.assets:
+        tumour_logits(list(preprocessor.assets.values()), np.zeros((1, 1, 1), np.uint8))
 
 
 def prepare(setup: Setup, work: Work, known: Stored | None) -> Stored:

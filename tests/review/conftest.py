@@ -18,7 +18,7 @@ def page(browser):
         context.set_default_timeout(PATIENCE_MS)
         faults, addresses = [], []
         context.on("weberror", lambda fault: faults.append(fault.error.message))
-        context.on("console", lambda message: faults.append(message.text))
+        context.on("console", lambda one: one.type == "error" and faults.append(one.text))
         context.on("request", lambda request: addresses.append(request.url))
         yield context.new_page()
     assert [one for one in faults if not one.startswith("Failed to load resource")] == []

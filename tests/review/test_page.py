@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -71,7 +72,7 @@ def mixed(tmp_path_factory):
     write_tiles(paths["tiles"])
     paths["with-damage"] = export / "damaged"
     file = write_series(paths["with-damage"] / "Erin Example", *abdomen())[3]
-    file.rename(file.with_name("Erin dMMR.dcm")).write_bytes(b"")
+    os.truncate(file.rename(file.with_name("Erin dMMR.dcm")), 3000)
     paths["zero-bytes"] = export / "Example dMMR.nii.gz"
     paths["zero-bytes"].touch()
     rows = {"patient_id": list(paths), "path": list(paths.values()), "name": "Erin Example"}
