@@ -126,7 +126,9 @@ def _three_planes(
         for name, layer in layers.items():
             for ring in outlines(layer, axis, index + corner[axis]):
                 pixels = np.rint(origin + zoom * (ring - np.delete(corner, axis)[::-1]))
-                cv2.polylines(panel, [pixels.astype(np.int32)], True, _COLOURS_RGB[name], 2)
+                cv2.polylines(
+                    panel, [pixels.astype(np.int32)], True, _COLOURS_RGB[name], 1, cv2.LINE_AA
+                )
         if place and not layers:
             x, y = np.rint(origin + zoom * np.delete(centre, axis)[::-1]).astype(int)
             cv2.circle(panel, (x, y), 12, _COLOURS_RGB["point"], 2, cv2.LINE_AA)

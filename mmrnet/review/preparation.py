@@ -71,7 +71,7 @@ class Preparation:
             (("open",), first, 0),
             (("heatmap",), first, 0),
             (("next", "shown", "rest"), first, 0),
-            *((("shown", "rest"), own, _BACKGROUND_NICENESS) for own in background),
+            *((("next", "shown", "rest"), own, _BACKGROUND_NICENESS) for own in background),
         ]
         for worker in workers:
             self._threads.append(threading.Thread(target=self._serve, args=worker, daemon=True))
@@ -89,9 +89,10 @@ class Preparation:
             self._queues.setdefault("rest", deque()).appendleft(Work("card", request))
             self._changed.notify_all()
 
-    def wait_for(self, is_done: Callable[[], object], limit_s: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._is_stopped or is_done(), limit_s)
+    def opened(self, key: str) -> Stored | None:
+        """Return a study's files if the viewer can open them, even before its card is made."""
+        stored = self._stored.get(key) or Stored.current(key)
+        return self._stored.setdefault(key, stored) if stored and stored.can_be_opened() else None
 
     def card(self, request: Request) -> tuple[Stored | None, Card] | None:
         """Return a card that is ready, and where its picture lies."""
@@ -127,7 +128,6 @@ class Preparation:
                 self._do(work, run)
                 with self._changed:
                     self._running.remove(work)
-                    self._changed.notify_all()
         process.kill()
 
     def _take(self, queues: Sequence[Queue]) -> Work | None:

@@ -131,10 +131,9 @@ class _Study:
             pictures = self._modality.pictures(case, preprocessed, evidence.scores)
             return Heatmap(pictures=_save_pictures(pictures, stored, "heat"))
         bags = preprocessor.bags(preprocessed)
-        own = {
-            planes.HEAT: heat_on_grid(preprocessor, preprocessed, bags, view_heats(bags, evidence))
-        }
-        if preprocessed.tumour:
+        heat = heat_on_grid(preprocessor, preprocessed, bags, view_heats(bags, evidence))
+        own = {planes.HEAT: heat / max(heat.max(), 1e-12)}
+        if preprocessed.tumour and preprocessed.tumour.mark != "mask":
             own["read"] = preprocessed.pixels[0] > 0
         layers = {
             name: planes.layer_on(np.array(reading.affine), voxels, preprocessed.geometry.affine)

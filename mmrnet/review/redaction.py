@@ -17,13 +17,14 @@ _LISTED_FILES = 20_000
 _WORD = re.compile(r"\d[\d.,/-]*\d[^\W_]*|[^\W_]+")
 _QUOTED = re.compile(r"""(?<!\w)(['"])(.*?)\1(?!\w)""")
 _PATH = re.compile(r"(?<![^\s(])/\S*[^\s.,;:)]")
-_STUDY, _FILE = "this study", "a file"
+_STUDY, _FILE, _ANNOTATION = "this study", "a file", "the annotation file"
 _SHORTEST_NAME = 3
 # Messages are written for the command line. These make them read well on the page.
 _REWORDINGS = (
     (rf"\bstudy \w+ in ({_STUDY}|{_FILE})", _STUDY),
     (rf"({_STUDY}|{_FILE})(/{_FILE})+", _FILE),
     (rf"^{_STUDY}: ", ""),
+    (rf"(?<=mask) {_ANNOTATION}", ""),
     (r"(?<=\d) '…'(?= \()", ""),
     (r"say so with --series \S+cropped", "use it from the list of series"),
     (r"with --series( [\w+.-]*\d)?", "from the list of series"),
@@ -98,7 +99,7 @@ class Redactor:
         """The whole paths and the bare names that a message may hold, with what stands for each."""
         inside = list(paths_under(self._path))
         paths = dict.fromkeys(map(str, inside), _FILE) | {str(self._path): _STUDY}
-        paths |= dict.fromkeys(map(str, self._others), "the annotation file")
+        paths |= dict.fromkeys(map(str, self._others), _ANNOTATION)
         parts = {part for one in inside for part in one.parts[len(self._path.parts) :]}
         names = {part: _FILE for part in parts if len(part) >= _SHORTEST_NAME}
         names |= {one.name: paths[str(one)] for one in (*self._others, self._path)}

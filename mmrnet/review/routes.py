@@ -33,6 +33,7 @@ def create_app(gallery: Gallery, viewer: Viewer, token: str) -> Flask:
     app = Flask(__name__, static_url_path=f"/{token}/static")
     # Flask ignores the port, which an SSH tunnel may change.
     app.config["TRUSTED_HOSTS"] = ["127.0.0.1", "localhost"]
+    app.json.sort_keys = False  # type: ignore[attr-defined]
     app.register_blueprint(_pages(gallery, viewer), url_prefix=f"/{token}")
 
     @app.before_request

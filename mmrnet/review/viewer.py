@@ -1,5 +1,6 @@
 """What the viewer is told about one study, and the corrections that it sends back."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from mmrnet.review.store import LAYERS, Stored
 from mmrnet.tables.cohorts.corrections import Action
 
 WAIT_S = 0.3  # After this the browser asks again, so that no request holds a thread for long.
+_POLL_S = 0.03
 _CROPPED = ":cropped"
 
 
@@ -49,22 +51,17 @@ class Viewer:
         work = Work("volume", self._other_series(state, series) if series else state.request)
         self._preparation.want("next", [Work("volume", one.request) for one in others])
 
-        def is_done() -> bool:
-            stored = self._preparation.stored(work.request.key)
-            return bool(self._preparation.failure(work) or (stored and stored.can_be_opened()))
-
-        if not is_done():
+        deadline, stored = time.monotonic() + WAIT_S, self._preparation.opened(work.request.key)
+        while not (stored or self._preparation.failure(work)) and time.monotonic() < deadline:
             self._preparation.want("open", [work])
-            self._preparation.wait_for(is_done, WAIT_S)
+            time.sleep(_POLL_S)
+            stored = self._preparation.opened(work.request.key)
         (state,) = self._gallery.states([number])
         if not state.is_ready:
             self._preparation.want("shown", [Work("card", state.request)])
         answer = {"card": state.to_dict(), "study": None}
-        stored, reading = self._preparation.stored(work.request.key), None
-        if failure := self._preparation.failure(work):
-            reading = Reading(problem=failure)
-        elif stored and is_done():
-            reading = stored.reading()
+        failure = self._preparation.failure(work)
+        reading = stored.reading() if stored else failure and Reading(problem=failure)
         if reading:
             answer["study"] = _study(work.request, stored, reading)
         return answer

@@ -73,7 +73,7 @@ export function listenForCommands(gallery, viewer) {
     const [key, { target }] = [keyOf(event), event];
     if (document.querySelector("dialog[open]") || event.altKey) return;
     if (target.matches("input, select")) {
-      if (target.matches("input") && (key === "Enter" || key === "ArrowDown")) target.blur();
+      if (key === "Escape" || (target.matches("input") && ["Enter", "ArrowDown"].includes(key))) target.blur();
       return;
     }
     if (key === "?") return byId("help").showModal();

@@ -6,7 +6,10 @@ import { Gallery } from "./gallery.js";
 import { get, showError } from "./server.js";
 import { Viewer } from "./viewer.js";
 
-addEventListener("unhandledrejection", (event) => showError(event.reason.message));
+addEventListener("unhandledrejection", (event) => {
+  showError(event.reason.message);
+  if ("status" in event.reason) event.preventDefault(); // The server's refusal is no fault of the page.
+});
 
 const cohort = await get("cohort");
 const gallery = new Gallery(cohort, go);

@@ -40,16 +40,16 @@ function score({ score, levels }, heatmap, positive, study) {
   const views = Object.entries(score.views).map(([view, value]) =>
     [make("span", {}, view), make("progress", { value }), make("span", {}, value.toFixed(2))]);
   const cutOff = score.threshold === null ? "" : ` (cut-off ${score.threshold.toFixed(2)})`;
-  const scale = study?.scan ? "from blue (little) to red (most)" : "from violet (0) to yellow (1)";
+  const scale = study?.scan ? "from blue (little) to red (the most in this patient)" : "from violet (0) to yellow (1)";
   const isDrawn = heatmap?.layers || heatmap?.pictures?.length > 0;
   return section("The run's result",
     make("div.row", {}, outcomeChip(score), make("span", {}, "Label ", make("b", {}, score.label))),
     score.probability !== null && make("p", {}, `Probability of ${positive}: `, make("b", {}, score.probability.toFixed(2)), cutOff),
     score.reason_code && small(`Reason for no call: ${score.reason_code}`),
     views.length > 0 && make("div.views", {}, views),
-    small(Object.entries(levels).filter(([name]) => name !== "label").map((one) => one.join(" ")).join(" · ")),
+    small(Object.entries(levels).filter(([name]) => name !== "label").map((one) => one.join(": ")).join(" · ")),
     heatmap ? heatmap.notes.map(small) : small("The heatmap is being made…"),
-    isDrawn && small(`Colour shows the evidence for ${positive}, ${scale}.`),
+    isDrawn && small(`Colour shows the evidence for ${positive}, ${scale}. H hides it.`),
     heatmap?.hasOutline && legend("read", "The region that the model read"));
 }
 

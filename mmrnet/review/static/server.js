@@ -11,7 +11,7 @@ let unsaved = 0;
 export async function ask(path, query = {}, options = {}) {
   const pairs = Object.entries(query).flatMap(([name, own]) => [own].flat().map((one) => [name, one]));
   const response = await fetch(`${path}?${new URLSearchParams(pairs)}`, options).catch(() => {
-    throw new Error(NO_ANSWER);
+    throw Object.assign(new Error(NO_ANSWER), { status: 0 });
   });
   if (!response.ok) throw Object.assign(new Error(await response.text()), { status: response.status });
   if (!options.method) [...byId("errors").children].find((one) => one.title === NO_ANSWER)?.remove();

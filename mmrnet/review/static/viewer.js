@@ -6,7 +6,7 @@ import { Scene } from "./scene.js";
 import { get, save, showError, whenSaved } from "./server.js";
 
 export const WINDOWS = [
-  ["Model's", null],
+  ["Default", null],
   ["Abdomen", [-135, 215]],
   ["Liver", [-15, 165]],
   ["Lung", [-1350, 150]],
