@@ -8,6 +8,7 @@ import numpy as np
 
 from mmrnet.model.cases import Case, Preprocessed
 from wsi_bridge.case_finder import Specimen
+from wsi_bridge.geometry import TileGeometry
 from wsi_bridge.slide import open_slide
 
 THUMBNAIL_PX = 1400
@@ -23,47 +24,45 @@ def pictures(
     case: Case[Specimen], preprocessed: Preprocessed | None, scores: Mapping[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
     """Return each slide with its kept tiles, and then some of those, coloured by any scores."""
-    values = next(iter(scores.values()), None)
-    colours = None if values is None else _colours(values)
-    found = {}
-    for index, image in enumerate(case.content.slides[:MAX_SLIDES]):
+    values, slides, found = next(iter(scores.values()), None), case.content.slides, {}
+    for index, image in enumerate(slides[:MAX_SLIDES]):
         with open_slide(image.path, _ANY_MPP, scene=image.scene) as slide:
             thumbnail = slide.thumbnail(THUMBNAIL_PX)
             zoom = thumbnail.shape[1] / slide.size_xy[0]
-        own = np.flatnonzero(preprocessed.geometry.files == index) if preprocessed else []
-        for tile in own if preprocessed else ():
-            corner = zoom * preprocessed.geometry.corners_xy[tile]
-            start, stop = (
-                np.rint([corner, corner + zoom * preprocessed.geometry.sides_px[tile]])
-                .astype(int)
-                .tolist()
-            )
-            colour = _KEPT_RGB if colours is None else colours[tile].tolist()
-            cv2.rectangle(thumbnail, start, stop, colour, 3 if colours is None else cv2.FILLED)
-        found[f"Slide {index + 1} of {len(case.content.slides)}: {len(own)} kept tiles"] = thumbnail
-    if preprocessed and preprocessed.pixels.ndim == 4:  # Features have no picture.
-        total = len(preprocessed.pixels)
+        kept = _paint(thumbnail, zoom, preprocessed.geometry, index, values) if preprocessed else 0
+        found[f"Slide {index + 1} of {len(slides)}: {kept} kept tiles"] = thumbnail
+    if preprocessed and not case.content.features:
+        tiles, total = preprocessed.pixels, len(preprocessed.pixels)
         count = min(total, MOSAIC_TILES)
-        if values is None or colours is None:
-            caption, chosen = (
-                f"{count} of the {total} kept tiles",
-                np.arange(count) * total // count,
-            )
+        if values is None:
+            even = np.arange(count) * total // count
+            found[f"{count} of the {total} kept tiles"] = _mosaic(tiles[even], None)
         else:
-            caption, chosen = (
-                f"The {count} highest scores of {total} tiles",
-                np.argsort(-values)[:count],
-            )
-        frames = None if colours is None else colours[chosen]
-        found[caption] = _mosaic(preprocessed.pixels[chosen], frames)
+            best = np.argsort(-values)[:count]
+            mosaic = _mosaic(tiles[best], _colours(values[best]))
+            found[f"The {count} highest scores of {total} tiles"] = mosaic
     return found
+
+
+def _paint(
+    thumbnail: np.ndarray, zoom: float, tiles: TileGeometry, slide: int, scores: np.ndarray | None
+) -> int:
+    """Outline a slide's tiles on its thumbnail, or fill them by their scores. Return how many."""
+    own = np.flatnonzero(tiles.files == slide)
+    for tile in own:
+        corners = zoom * (tiles.corners_xy[tile] + [[0], [tiles.sides_px[tile]]])
+        start, stop = np.rint(corners).astype(int).tolist()
+        if scores is None:
+            cv2.rectangle(thumbnail, start, stop, _KEPT_RGB, 3)
+        else:
+            cv2.rectangle(thumbnail, start, stop, _colours(scores[[tile]])[0].tolist(), cv2.FILLED)
+    return len(own)
 
 
 def _colours(scores: np.ndarray) -> np.ndarray:
     """Return RGB from violet for 0 to yellow for 1. No score is mistaken for tissue or glass."""
-    return cv2.applyColorMap((255 * scores).astype(np.uint8)[None], cv2.COLORMAP_VIRIDIS)[
-        0, :, ::-1
-    ]
+    levels = (255 * scores).astype(np.uint8)[None]
+    return cv2.applyColorMap(levels, cv2.COLORMAP_VIRIDIS)[0, :, ::-1]
 
 
 def _mosaic(tiles: np.ndarray, frames: np.ndarray | None) -> np.ndarray:
@@ -75,4 +74,4 @@ def _mosaic(tiles: np.ndarray, frames: np.ndarray | None) -> np.ndarray:
         cells[number] = 0 if frames is None else frames[number]
         size = (side - 2 * edge,) * 2
         cells[number, edge:-edge, edge:-edge] = cv2.resize(tile, size, interpolation=cv2.INTER_AREA)
-    return np.vstack([np.hstack(row) for row in np.split(cells, len(cells) // columns)])
+    return np.vstack([np.hstack(list(row)) for row in np.split(cells, len(cells) // columns)])

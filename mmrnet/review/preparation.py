@@ -170,4 +170,7 @@ def _in_worker(setup: Setup, niceness: int, item: tuple[Work, Stored | None] | N
     os.nice(max(0, niceness - os.nice(0)))
     from mmrnet.review.reading import prepare, warm_up
 
-    return prepare(setup, *item) if item else warm_up(setup)
+    if item:
+        return prepare(setup, *item)
+    warm_up(setup)
+    return None
