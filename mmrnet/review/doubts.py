@@ -9,6 +9,7 @@ import numpy as np
 
 from mmrnet.codes import Caution
 from mmrnet.review.records import Card, Measured
+from mmrnet.tables.cohorts.corrections import Review
 
 KINDS = ("Refused", "Mark", "Choice", "Tumour", "Outlier", "Warning")
 """From the gravest down. All but the last make a study doubtful."""
@@ -61,4 +62,17 @@ def doubts_about(card: Card, usual: Usual) -> list[Doubt]:
         if name in usual and not usual[name][0] <= value <= usual[name][2]:
             text = f"is {value:.0f}{unit}; the cohort's median is {usual[name][1]:.0f}{unit}."
             doubts.append(Doubt("Outlier", f"{name[0].upper()}{name[1:]} {text}"))
+    return sorted(doubts, key=lambda one: KINDS.index(one.kind))
+
+
+def unsettled(doubts: list[Doubt], review: Review, *, is_ready: bool) -> list[Doubt]:
+    """Return the doubts that a person's corrections leave. A card that `is_ready` follows them."""
+    if review.point:
+        settled = ("Tumour",) if is_ready else ("Tumour", "Mark")
+        doubts = [one for one in doubts if one.kind not in settled]
+    if review.series:
+        doubts = [Doubt("Warning", one.text) if one.kind == "Choice" else one for one in doubts]
+    if review.is_outdated:
+        text = "A click was set aside, because the table has had another mark since."
+        doubts = [*doubts, Doubt("Warning", text)]
     return sorted(doubts, key=lambda one: KINDS.index(one.kind))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from mmrnet.review.doubts import KINDS, Doubt, Usual, doubts_about, usual_ranges
+from mmrnet.review.doubts import KINDS, Doubt, Usual, doubts_about, unsettled, usual_ranges
 from mmrnet.review.preparation import Preparation
 from mmrnet.review.records import Card, Request, Setup, Work, request_for
 from mmrnet.review.roster import Entry, Roster
@@ -131,14 +131,7 @@ class Gallery:
         states, empty = [], (None, Card())
         for number, review, request, own in zip(chosen, reviews, requests, ready, strict=True):
             stored, card = self._cards.get(number, empty)
-            doubts = doubts_about(card, self._usual)
-            if review.point:  # The person has settled where the tumour is.
-                doubts = [
-                    one for one in doubts if one.kind != "Tumour" and (own or one.kind != "Mark")
-                ]
-            if review.is_outdated:
-                text = "A click was set aside, because the table has had another mark since."
-                doubts.append(Doubt("Warning", text))
+            doubts = unsettled(doubts_about(card, self._usual), review, is_ready=bool(own))
             states.append(
                 State(
                     number=number,

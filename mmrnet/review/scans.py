@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmrnet.codes import Reason
+from mmrnet.codes import Caution, Reason
 from mmrnet.ct.preprocessor import CtPreprocessor, OpenedStudy
 from mmrnet.ct.steps import Scan, orient_lps
 from mmrnet.ct.tumour import grids
@@ -59,6 +59,8 @@ def describe_scan(
     study, error = viewable
     choice = study.volume.choice if study else None
     assessed = {one.id: one for one in choice.assessed} if choice else {}
+    if study and choice and (phase := study.volume.facts.get("phase")):
+        assessed[choice.series.id] = replace(choice.series, phase=phase)  # type: ignore[arg-type]
     series = tuple(
         _entry(assessed.get(one.id, one), choice.passed_over if choice else {}, redactor)
         for one in case.content.series
@@ -70,10 +72,15 @@ def describe_scan(
     volume, scan = study.volume, study.upright
     chosen = choice.series if choice else case.content.series[0]
     phase = str(volume.facts.get("phase", "unknown"))
-    regions: dict[str, Scan] = {}
+    is_cut_short, regions = isinstance(error, IncompleteError), dict[str, Scan]()
     reading = Reading(
         **known,
-        warnings=tuple(map(redactor.note, volume.warnings)),
+        # We accepted a series that is cut short only to show it, and not "on purpose".
+        warnings=tuple(
+            redactor.note(one)
+            for one in volume.warnings
+            if not (is_cut_short and one.code == Caution.MAY_BE_INCOMPLETE)
+        ),
         source=_title(chosen) if choice else "Volume file",
         facts=(
             {"enhanced": "contrast, phase unknown", "unknown": "phase unknown"}.get(phase, phase),
@@ -81,7 +88,7 @@ def describe_scan(
             _slices(chosen),
         ),
         series_id=chosen.id,
-        is_cut_short=isinstance(error, IncompleteError),
+        is_cut_short=is_cut_short,
         affine=scan.affine.tolist(),
         shape_xyz=scan.voxels.shape[::-1],
         window_hu=preprocessor.config.window_hu,

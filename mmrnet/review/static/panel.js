@@ -18,7 +18,7 @@ const small = (text) => make("p.dim.small", {}, text);
 export function panelContent({ card, study, heatmap, isPreview, proposal, positive }) {
   const doubts = study && (isPreview || !card.isReady) ? study.doubts : card.doubts;
   return [
-    patient(card),
+    patient(card, study?.source ? study : card),
     isPreview && section("", make("p.preview", {}, `You are looking at series ${study.shownId}, which is not the one in use.`)),
     doubts.length > 0 && section("", doubts.map(doubtLine)),
     card.score && score(card, heatmap, positive, study),
@@ -27,11 +27,11 @@ export function panelContent({ card, study, heatmap, isPreview, proposal, positi
   ];
 }
 
-function patient(card) {
+function patient(card, { source, facts }) {
   const { last } = card;
   return section("",
     make("div.row", {}, make("h1", {}, make("bdi", {}, card.id)), make("span.dim", {}, aside(card)), chips(card)),
-    [card.source, card.facts.map((one) => one.replaceAll(" ", "\u00a0")).join(" · ")].filter(Boolean).map(small),
+    [source, facts.map((one) => one.replaceAll(" ", "\u00a0")).join(" · ")].filter(Boolean).map(small),
     card.exclusion && make("p", {}, `Reason: ${card.exclusion}`),
     last && small(`${ACTIONS[last.action]} by ${last.who}, ${new Date(last.time).toLocaleString()}`));
 }
@@ -72,17 +72,19 @@ function tumour(card, scan, proposal) {
 function series(card, study, isPreview) {
   const stacks = study.series.filter((one) => one.is_stack);
   const others = study.series.filter((one) => !one.is_stack);
+  const [tone, use] = study.isUseRefused ? ["bad", "Refused"] : ["good", card.isSeriesChosen ? "Chosen" : "In use"];
+  const inUse = make(`span.chip.${tone}`, {}, use);
   const buttons = stacks.map((one) => {
     const isShown = one.id === study.shownId;
-    const use = study.isCutShort ? "Use it, though it is cut short" : "Use this series";
+    const offer = study.isCutShort ? "Use it, though it is cut short" : "Use this series";
     const button = make("button.series", { title: one.passed_over },
-      make("span", {}, one.title, one.id === study.usedId && make("span.chip.good", {}, card.isSeriesChosen ? "Chosen" : "In use")),
+      make("span", {}, one.title, one.id === study.usedId && inUse),
       make("span.dim.small", {}, one.details),
       isShown && one.passed_over && make("span.dim.small", {}, `Passed over: ${one.passed_over}`));
     Object.assign(button.dataset, { command: "series", series: one.id });
     button.setAttribute("aria-pressed", isShown);
     const canUse = isShown && study.isUsable && (isPreview || study.isCutShort);
-    return [button, canUse && commandButton("button.attention", "use", use, "U")];
+    return [button, canUse && commandButton("button.attention", "use", offer, "U")];
   });
   return section(["Series ", stacks.length > 1 && make("kbd", {}, "S")], buttons,
     others.length > 0 && make("details.dim.small", {},

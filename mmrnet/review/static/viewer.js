@@ -221,6 +221,7 @@ export class Viewer {
       ...study,
       series: inUse.series,
       usedId: inUse.seriesId,
+      isUseRefused: inUse.isRefused,
       shownId: this.#preview || inUse.seriesId,
     };
     const isPreview = Boolean(this.#preview);
