@@ -155,7 +155,7 @@ def measure(side: str, slide: Path, folder: Path) -> dict[str, float]:
     else:
         names = [weight_names("tiles", k, frozen=True) for k in range(model.recipe.split.folds)]
         encoder = load_encoder(model.folder / names[0][0]).to(best_device())
-        heads = [load_head(model.recipe.head, model.folder / name) for _, name in names]
+        heads = [load_head(model.recipe, model.folder / name) for _, name in names]
 
         @torch.inference_mode()
         def encode(tiles: np.ndarray) -> torch.Tensor:

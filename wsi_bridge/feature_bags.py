@@ -98,7 +98,9 @@ class FeaturePreprocessor:
         return _joined(list(slides.values()), made, warnings, self.config.max_tiles)
 
     def bags(self, preprocessed: Preprocessed) -> dict[str, Bag]:
-        return {VIEW: Bag(images=preprocessed.pixels, positions=preprocessed.geometry.corners_xy)}
+        geometry = preprocessed.geometry
+        bag = Bag(images=preprocessed.pixels, positions=geometry.corners_xy, slides=geometry.slides)
+        return {VIEW: bag}
 
     def draw(
         self, preprocessed: Preprocessed, view: str, count: int, rng: np.random.Generator

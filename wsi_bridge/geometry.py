@@ -16,3 +16,8 @@ class TileGeometry(NamedTuple):
     corners_xy: np.ndarray
     sides_px: np.ndarray
     weights: np.ndarray
+
+    @property
+    def slides(self) -> np.ndarray | None:
+        """The slide that each corner lies on, unless the tiles have no coordinates."""
+        return self.files if self.corners_xy.any() else None

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mmrnet.codes import Reason
 from mmrnet.model.cases import Case, Evidence, Preprocessed
@@ -44,6 +45,34 @@ def _preprocessor(
     return SlidePreprocessor(recipe, model)
 
 
+if TYPE_CHECKING:
+    from mmrnet.model.head import Head
+
+_ARCHITECTURES = {
+    "classic-mil": "a recurrent network over the ten highest-scoring tiles (Campanella et al.)",
+    "clam": "gated attention with an instance clustering loss (CLAM, Lu et al.)",
+    "toad": "gated attention (TOAD, Lu et al.), without its second task or the patient's sex",
+    "kat": "a kernel attention transformer (KAT, Zheng et al.)",
+}
+
+
+def _head(recipe: SlideRecipe, width: int) -> "Head | None":
+    from wsi_bridge.mil import ARCHITECTURES
+
+    name = recipe.head.architecture
+    return ARCHITECTURES[name](recipe, width) if name else None
+
+
+def _pooling(recipe: SlideRecipe) -> str:
+    if not recipe.head.architecture:
+        return ""
+    return (
+        f"the mean, over sub-bags of up to {recipe.training.bag_size} tiles, of their logits' "
+        "percentiles among held-out patients, corrected for size. Each sub-bag was read by "
+        f"{_ARCHITECTURES[recipe.head.architecture]}"
+    )
+
+
 def _write_heatmaps(
     preprocessor: SlidePreprocessor | FeaturePreprocessor,
     case: Case,
@@ -83,6 +112,8 @@ SLIDES = Modality(
         "tiles": "Tiles analysed",
     },
     exclusion_kinds={Reason.NOT_DIAGNOSTIC: "not a diagnostic tumour slide"},
+    head=_head,
+    pooling=_pooling,
     recognises=looks_like_slides,
     adapted=_adapted,
     finder=_finder,

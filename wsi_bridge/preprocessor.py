@@ -92,6 +92,7 @@ class SlidePreprocessor:
             images=preprocessed.pixels,
             positions=preprocessed.geometry.corners_xy,
             weights=weights if (weights != 1).any() else None,
+            slides=preprocessed.geometry.slides,
         )
         return {VIEW: bag}
 

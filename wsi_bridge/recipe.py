@@ -1,11 +1,12 @@
 """The slide section of a recipe."""
 
+from operator import not_
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from mmrnet.model.recipe import Recipe, Section
+from mmrnet.model.recipe import HeadConfig, Recipe, Section
 
 Stain = Literal["macenko", "none"]
 
@@ -60,8 +61,30 @@ class SlideConfig(Section):
         return self.mpp * self.tile_px
 
 
+class SlideHeadConfig(HeadConfig):
+    """With an `architecture`, the head is one of the published networks in `wsi_bridge.mil`."""
+
+    architecture: Literal["classic-mil", "clam", "toad", "kat"] | None = Field(
+        default=None, exclude_if=not_
+    )
+
+
 class SlideRecipe(Recipe):
     """A recipe for H&E slides."""
 
     modality: str = "slide"
+    head: SlideHeadConfig = SlideHeadConfig()
     slide: SlideConfig = SlideConfig()
+
+    @model_validator(mode="after")
+    def _architecture_suits_the_rest(self) -> Self:
+        head = self.head
+        needs = {
+            "network.frozen=true": self.network.frozen,
+            "a width in head.hidden": head.hidden,
+            "head.pooling=mean": head.pooling == "mean",
+            "training.images_per_bag above 1": self.training.images_per_bag > 1,
+        }
+        if head.architecture and (unmet := [need for need in needs if not needs[need]]):
+            raise ValueError(f"the head {head.architecture} needs {' and '.join(unmet)}")
+        return self

@@ -12,7 +12,7 @@ import numpy as np
 from mmrnet.hardware import RuntimeName
 from mmrnet.inference.runtime import NoEncoder, Runtime, open_runtime
 from mmrnet.inference.saved_encoder import SavedEncoder
-from mmrnet.model.cases import Bag, weights_of
+from mmrnet.model.cases import Bag
 from mmrnet.model.domain_gate import FeatureMoments, feature_moments
 from mmrnet.model.folder import int8_name, weight_names
 from mmrnet.model.recipe import Recipe
@@ -28,24 +28,6 @@ class Scores(NamedTuple):
     moments: FeatureMoments
     images: dict[str, np.ndarray]
     runtime: RuntimeName = "torch"
-
-
-class ViewLogits:
-    """What the heads on one encoder make of one view's features (images, features).
-
-    Training keeps these for every patient that it scores, so they do not hold the features.
-    """
-
-    def __init__(self, heads: Sequence["Head"], features: np.ndarray, weights: np.ndarray | None):
-        self.logits = {head: head.image_logits(features) for head in heads}
-        self._weights = weights
-
-    def scores(self) -> list[list[float]]:
-        """Return, for each head, the view's score followed by that of each image, from 0 to 1."""
-        return [
-            [head.view_score(logits, self._weights), *(1 + np.tanh(logits[:, 0] / 2)) / 2]
-            for head, logits in self.logits.items()
-        ]
 
 
 class Scorer:
@@ -76,7 +58,7 @@ class Scorer:
         def head(name: str) -> "Head":
             from mmrnet.model.head import load_head
 
-            return load_head(recipe.head, files[name])
+            return load_head(recipe, files[name])
 
         self._recipe, self._turn = recipe, threading.Lock()
         self._runtime = cache(opened)
@@ -94,7 +76,7 @@ class Scorer:
                     run = self._runtime(encoder)
                     features = np.concatenate([run(bag.images) for bag in own])
                     moments.setdefault(view, feature_moments(features))
-                    folds += ViewLogits(heads, features, weights_of(own)).scores()
+                    folds += [head.scores(features, own) for head in heads]
                 means = np.mean(folds, axis=0)
                 views[view], images[view] = float(means[0]), means[1:]
         return Scores(views, moments, images, run.name)

@@ -21,6 +21,7 @@ Acquisition = Mapping[str, Mapping[str, int]]
 Mark = Literal["mask", "point", "locator"]
 """What showed a model where the tumour is: a person's outline, their click, or its own locator."""
 MARKS: tuple[Mark, ...] = ("mask", "point", "locator")
+PLACE_COLUMNS = 3
 
 
 class Tumour(NamedTuple):
@@ -144,6 +145,7 @@ class Bag:
     `weights`, if any, are positive, and are what `weighted` pooling weighs the images by. If the
     images were dimmed or `turned` for the network, `plain` has them as a person should see them.
     If the network is `precomputed`, `images` are their features: float32 (n, features).
+    If the positions lie on several slides, `slides` numbers the slide of each, from 0.
     """
 
     images: np.ndarray
@@ -151,6 +153,7 @@ class Bag:
     weights: np.ndarray | None = None
     plain: np.ndarray | None = None
     turned: bool = False
+    slides: np.ndarray | None = None
 
     @property
     def shown(self) -> np.ndarray:
@@ -196,6 +199,16 @@ def rows_of(cases: Sequence[Preprocessed]) -> dict[str, np.ndarray]:
     """Return the mean row of each view that all of a patient's cases have."""
     shared = [view for view in cases[0].rows if all(view in one.rows for one in cases)]
     return {view: np.mean([one.rows[view] for one in cases], axis=0) for view in shared}
+
+
+def places_of(bags: Sequence[Bag]) -> np.ndarray:
+    """Return the x, y and slide of several bags' images together. Slides are numbered from 1."""
+    places, first = [], 1
+    for bag in bags:
+        slides = first + (np.zeros(len(bag.positions)) if bag.slides is None else bag.slides)
+        places.append(np.column_stack([bag.positions, slides]))
+        first = slides.max() + 1
+    return np.concatenate(places)
 
 
 def weights_of(bags: Sequence[Bag]) -> np.ndarray | None:

@@ -1,7 +1,7 @@
 """The small network that scores each image's features and pools the scores of a bag."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -11,8 +11,10 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
 
+from mmrnet.model.cases import Bag, weights_of
 from mmrnet.model.linear import ridge_across_sites
-from mmrnet.model.recipe import HeadConfig
+from mmrnet.model.modality import modality_named
+from mmrnet.model.recipe import HeadConfig, Recipe
 
 ATTENTION_WIDTH = 64
 USUAL_WIDTH = 1000
@@ -79,6 +81,16 @@ class Head(nn.Module):
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         return self._pooled(self.logits(features))
 
+    def losses(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """Return the loss terms (bags, terms) of what `forward` gave."""
+        labels = labels[:, None].expand_as(outputs)
+        return functional.binary_cross_entropy_with_logits(outputs, labels, reduction="none")
+
+    def scores(self, features: np.ndarray, bags: Sequence[Bag]) -> list[float]:
+        """Return the score of a patient's bags followed by that of each image, from 0 to 1."""
+        logits = self.image_logits(features)
+        return [self.view_score(logits, weights_of(bags)), *(1 + np.tanh(logits[:, 0] / 2)) / 2]
+
     def image_logits(self, features: np.ndarray) -> np.ndarray:
         """Return each image's logit and attention logit (images, 2), from its features."""
         with torch.inference_mode():
@@ -118,15 +130,24 @@ class Head(nn.Module):
 
     def logits(self, features: torch.Tensor) -> torch.Tensor:
         """Return the two logits of features with any leading axes, keeping their gradients."""
-        features = (features - self.centre) / self.spread
+        features = self.standardised(features)
         features = functional.dropout(features, self.config.dropout, self.training)
-        for layer in self.hidden:
-            features = functional.dropout(
-                layer(features).relu(), self.config.dropout, self.training
-            )
+        features = self.embedded(features, self.hidden)
         logits = self.score(features)
         gates = self.gate(features) if self.config.pooling == "attention" else logits
         return torch.cat([logits, gates], dim=-1).float()
+
+    def standardised(self, features: torch.Tensor) -> torch.Tensor:
+        """Return features on the scale that `standardise` measured."""
+        return (features - self.centre) / self.spread
+
+    def embedded(self, features: torch.Tensor, layers: Iterable[nn.Module]) -> torch.Tensor:
+        """Pass standardised features through hidden layers."""
+        for layer in layers:
+            features = functional.dropout(
+                layer(features).relu(), self.config.dropout, self.training
+            )
+        return features
 
     def _pooled(self, pairs: torch.Tensor) -> torch.Tensor:
         logits, gates = pairs.unbind(dim=-1)
@@ -141,10 +162,15 @@ class Head(nn.Module):
         return logits
 
 
-def load_head(config: HeadConfig, weights: Path) -> Head:
+def new_head(recipe: Recipe, width: int) -> Head:
+    """Build an untrained head for features of this width: the modality's own, or the usual one."""
+    return modality_named(recipe.modality).head(recipe, width) or Head(recipe.head, width)
+
+
+def load_head(recipe: Recipe, weights: Path) -> Head:
     """Load a saved head."""
     state = load_file(weights)
     with torch.device("meta"):
-        head = Head(config, len(state["centre"]))
+        head = new_head(recipe, len(state["centre"]))
     head.load_state_dict(state, assign=True)
     return head.eval()

@@ -24,6 +24,7 @@ from mmrnet.model.cases import (
 from mmrnet.progress import Progress
 
 if TYPE_CHECKING:
+    from mmrnet.model.head import Head
     from mmrnet.model.recipe import Recipe
 
 
@@ -128,6 +129,10 @@ class Modality:
         Given a recipe, says what to try if its model does no better than chance, or nothing.
     card
         Given a model's recipe, returns further rows of its card, which are also in the methods.
+    head
+        Given a recipe and the width of the features, builds a head of its own if one is asked for.
+    pooling
+        Given a recipe with such a head, says what a view's score is, for a report's methods.
     recognises
         Tells at a glance whether a file or folder is plainly of this kind.
     adapted
@@ -151,6 +156,8 @@ class Modality:
     exclusion_kinds: Mapping[str, str] = field(default_factory=dict)
     remedy: Callable[[Any], str] = lambda recipe: ""
     card: Callable[[Any], Mapping[str, str]] = lambda recipe: {}
+    head: Callable[[Any, int], "Head | None"] = lambda recipe, width: None
+    pooling: Callable[[Any], str] = lambda recipe: ""
     recognises: Callable[[Path], bool]
     adapted: Callable[[Any, Sequence[Path]], "Recipe"] = lambda recipe, paths: recipe
     finder: Callable[[Any], CaseFinder]

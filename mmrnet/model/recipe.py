@@ -125,6 +125,11 @@ class TrainingConfig(Section):
     mixed_precision: bool = True
     augment: AugmentConfig = AugmentConfig()
 
+    @property
+    def bag_size(self) -> int:
+        """The images in a bag, which is never larger than a batch."""
+        return min(self.images_per_bag, self.batch_size)
+
 
 class FusionConfig(Section):
     """How the views' scores are joined."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from mmrnet.model.bag_head import rows_at
 from mmrnet.model.recipe import TrainingConfig
 
 Draw = Callable[[int, int, np.random.Generator], np.ndarray]
@@ -34,7 +35,7 @@ class BagBatches(Dataset):
         shares: np.ndarray | None = None,
     ) -> None:
         self.draw, self.labels, self.seed = draw, labels, seed
-        self.images_per_bag = min(config.images_per_bag, config.batch_size)
+        self.images_per_bag = config.bag_size
         self.patients = patients
         each = math.ceil(config.images_per_patient / self.images_per_bag)
         self.edges = np.cumsum(each * (np.ones(len(patients)) if shares is None else shares))
@@ -59,3 +60,26 @@ class BagBatches(Dataset):
         # Evenly spaced marks with a random start round each share up or down without bias.
         marks = np.arange(self.bag_count) + rng.random()
         return rng.permutation(self.patients.take(self.edges.searchsorted(marks), mode="clip"))
+
+
+def size_matched(
+    bag_of: Callable[[int], tuple[np.ndarray, np.ndarray]],
+    patients: np.ndarray,
+    labels: np.ndarray,
+    limit: int,
+) -> Draw:
+    """Draw padded sub-bags of up to `limit` images, from each patient's features and places.
+
+    A sub-bag is no larger than the bag of a random patient of the other class. Both classes then
+    have the same sizes, so size tells the head nothing, however it follows the label in the cohort.
+    """
+    sizes = np.array([len(bag_of(patient)[0]) for patient in patients])
+
+    def draw(patient: int, count: int, rng: np.random.Generator) -> np.ndarray:
+        features, places = bag_of(patient)
+        others = sizes[labels[patients] != labels[patient]]
+        size = min(limit, len(features), rng.choice(others))
+        rows = rows_at(features, places, rng.choice(len(features), size, replace=False))
+        return np.pad(rows, ((0, count - size), (0, 0)))
+
+    return draw

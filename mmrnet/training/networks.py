@@ -2,29 +2,28 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional
 
 from mmrnet.execution import Pool
 from mmrnet.gpus import best_device
 from mmrnet.inference.runtime import open_runtime, torch_runtime
 from mmrnet.inference.saved_encoder import SavedEncoder
-from mmrnet.inference.scorer import ViewLogits
-from mmrnet.model.cases import weights_of
+from mmrnet.model.bag_head import BagHead
+from mmrnet.model.cases import Bag, places_of, weights_of
 from mmrnet.model.domain_gate import feature_moments
 from mmrnet.model.encoder import Encoder, new_encoder, save_weights
 from mmrnet.model.folder import SHARED_ENCODER, weight_names
-from mmrnet.model.head import Head
+from mmrnet.model.head import Head, new_head
 from mmrnet.model.recipe import AugmentConfig, Recipe
 from mmrnet.progress import Progress
 from mmrnet.tables import Fold
 from mmrnet.training.augmentation import augmented
-from mmrnet.training.batches import BagBatches
+from mmrnet.training.batches import BagBatches, Draw, size_matched
 from mmrnet.training.device import seeded
 from mmrnet.training.features import encode_cohort
 from mmrnet.training.readings import Readings
@@ -73,7 +72,9 @@ class Networks:
         """Return how many steps one network of this fold takes."""
         if self.recipe.head.penalty:
             return 1
-        return len(self._batches("", fold.fit, 0)) * self.recipe.training.epochs
+        return (
+            len(self._batches(partial(self._draw, ""), fold.fit, 0)) * self.recipe.training.epochs
+        )
 
     def train(
         self,
@@ -107,21 +108,29 @@ class Networks:
             # Converting a network for OpenVINO would not pay for a single pass.
             saved = SavedEncoder(weights=folder / encoder_name, checksum="", image_shape=shape)
             run = open_runtime(saved, torch_runtime())
-        found = {}
+        if isinstance(head, BagHead):
+            head.fit_scale(self._placed(view, patient) for patient in fold.held_out)
+            save_weights(head, folder / head_name)
+            scores = []
+            for patient in patients:
+                scores.append(head.bag_score(*self._placed(view, patient)))
+                on_moments(feature_moments(self._features(view, patient)))
+            return scores, history
+        logits, weights = {}, {}
         for patient in patients:
             bags = []
             if not self.frozen or recipe.head.pooling == "weighted":
-                bags = [self.preprocessor.bags(case.open())[view] for case in self.images[patient]]
+                bags = self._bags(view, patient)
             parts = (
                 [self._features(view, patient)] if self.frozen else [run(b.images) for b in bags]
             )
             features = np.concatenate(parts)
-            found[patient] = ViewLogits([head], features, weights_of(bags))
+            logits[patient], weights[patient] = head.image_logits(features), weights_of(bags)
             on_moments(feature_moments(features))
-        held_out = [found[patient].logits[head] for patient in fold.held_out.tolist()]
+        held_out = [logits[patient] for patient in fold.held_out.tolist()]
         head.fit_bag_size_correction(held_out, np.random.default_rng(seed))
         save_weights(head, folder / head_name)
-        return [found[patient].scores()[0][0] for patient in patients], history
+        return [head.view_score(logits[one], weights[one]) for one in patients], history
 
     def frozen_moments(self, patient: int) -> dict[str, np.ndarray]:
         """Return a patient's moments through the frozen encoder, to which every patient is new."""
@@ -140,8 +149,11 @@ class Networks:
                 rng = np.random.default_rng(seed)
                 some = fold.fit[:: math.ceil(len(fold.fit) / STANDARDISING_PATIENTS)]
                 sample = np.concatenate([self._draw(view, patient, 8, rng) for patient in some])
-                module = head = Head(recipe.head, sample.shape[1])
+                module = head = new_head(recipe, sample.shape[1])
                 head.standardise(sample)
+                if isinstance(head, BagHead):
+                    counts = np.array([len(self._features(view, one)) for one in fold.fit])
+                    head.limit_size(counts, self.labels[fold.fit])
             else:
                 encoder = new_encoder(recipe.network, shape)
                 head = Head(recipe.head, encoder.width(shape))
@@ -152,17 +164,24 @@ class Networks:
             0.5 if self._draws_evenly else np.average(self.labels[fold.fit], weights=shares)
         )
 
-        def balanced_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-            labels = labels[:, None].expand_as(logits)
+        def balanced_loss(outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
             weights = torch.where(labels > 0, 0.5 / prevalence, 0.5 / (1 - prevalence))
-            return functional.binary_cross_entropy_with_logits(logits, labels, weights)
+            return (weights[:, None] * head.losses(outputs, labels)).mean()
+
+        def batches(patients: np.ndarray) -> BagBatches:
+            draw: Draw = partial(self._draw, view)
+            if isinstance(head, BagHead):
+                draw = size_matched(
+                    partial(self._placed, view), patients, self.labels, int(head.size)
+                )
+            return self._batches(draw, patients, seed)
 
         history = fit(
             module,
-            self._batches(view, fold.fit, seed),
+            batches(fold.fit),
             balanced_loss,
             recipe.training,
-            held_out=self._batches(view, fold.held_out, seed),
+            held_out=batches(fold.held_out),
             seed=seed,
             checkpoint=checkpoint,
             device=torch.device("cpu") if self.frozen else best_device(),
@@ -170,9 +189,9 @@ class Networks:
         )
         return encoder, head, history
 
-    def _batches(self, view: str, patients: np.ndarray, seed: int) -> BagBatches:
+    def _batches(self, draw: Draw, patients: np.ndarray, seed: int) -> BagBatches:
         return BagBatches(
-            lambda patient, count, rng: self._draw(view, patient, count, rng),
+            draw,
             patients,
             self.labels,
             self.recipe.training,
@@ -195,6 +214,12 @@ class Networks:
             return features[np.resize(rng.permutation(len(features)), count)]
         cases = self.images[patient]
         return self.preprocessor.draw(cases[int(rng.integers(len(cases)))].open(), view, count, rng)
+
+    def _bags(self, view: str, patient: int) -> list[Bag]:
+        return [self.preprocessor.bags(case.open())[view] for case in self.images[patient]]
+
+    def _placed(self, view: str, patient: int) -> tuple[np.ndarray, np.ndarray]:
+        return self._features(view, patient), places_of(self._bags(view, patient))
 
     def _features(self, view: str, patient: int) -> np.ndarray:
         return _mapped(self._feature_files[patient][view])

@@ -86,7 +86,7 @@ def describe(
     ) * (not manifest.recalibration)
     pooling = (
         f"The score of {'an image' if manifest.linear_models else 'a'} view was "
-        f"{_POOLINGS[recipe.head.pooling]}."
+        f"{model.modality.pooling(recipe) or _POOLINGS[recipe.head.pooling]}."
     )
     formats = [one.rpartition("-")[2] for one in runtime.split(" or ")]
     widths = sorted({_PRECISIONS.get(one, "32-bit floating-point") for one in formats})
@@ -318,7 +318,7 @@ def _training(recipe: Recipe) -> str:
             text += " Differences in its score between sites, within each class, were penalised."
         return text
     training = recipe.training
-    bag = min(training.images_per_bag, training.batch_size)
+    bag = training.bag_size
     images = math.ceil(training.images_per_patient / bag) * bag
     loss = "class-balanced cross-entropy"
     if training.balance_by or training.balance == "batches":
