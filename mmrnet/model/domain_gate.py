@@ -1,12 +1,14 @@
 """The domain gate: is this case anything like those that the model was made from?"""
 
 from collections.abc import Mapping, Sequence
+from operator import not_
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from mmrnet.codes import Message, Reason
 from mmrnet.model.cases import Measure
+from mmrnet.model.encoder_span import EncoderSpan, fit_span
 
 FALSE_REJECTIONS = 0.01
 # A distance of 1 is the usual one between two images of the development patients. A case whose
@@ -38,6 +40,7 @@ class Gate(BaseModel, frozen=True, extra="forbid"):
     centre: dict[str, tuple[float, ...]]
     spread: dict[str, tuple[float, ...]]
     limit: float
+    spans: dict[str, EncoderSpan] = Field(default={}, exclude_if=not_)
 
     def rejection_reason(
         self,
@@ -59,6 +62,8 @@ class Gate(BaseModel, frozen=True, extra="forbid"):
                 "the network's features differ from the usual ones by "
                 f"{distance / self.limit:.2f} times the allowed amount"
             )
+        if not all(span.contains(moments[view][0]) for view, span in self.spans.items()):
+            faults.append("the features seem to come from another encoder")
         text = f"Unlike the model's training images: {'; '.join(faults)}."
         return Message(Reason.OUT_OF_DOMAIN, text) if faults else None
 
@@ -67,11 +72,14 @@ def fit_gate(
     cases: Sequence[Mapping[str, float]],
     patients: Sequence[FeatureMoments],
     measures: Mapping[str, Measure],
+    *,
+    precomputed: bool = False,
 ) -> Gate:
     """Fit on development cases' measures, and on the features of patients new to the networks.
 
     Each limit is a far quantile of these patients, with a margin. It is never nearer to their
     median than the measure's tolerance, so a few or similar patients stop only gross departures.
+    Only features that were `precomputed` may come from another encoder, and are checked for that.
     """
     tail = FALSE_REJECTIONS / (2 * len(measures) + 1)
     ranges = {}
@@ -96,7 +104,12 @@ def fit_gate(
     margin = DISTANCE_MARGIN * (1 + FEW_PATIENTS / len(patients))
     far = np.quantile([_distance(moments, centre, spread) for moments in patients], 1 - tail)
     limit = max(LEAST_LIMIT, margin * far)
-    return Gate(ranges=ranges, centre=centre, spread=spread, limit=limit)
+    spans = {
+        view: span
+        for view in centre
+        if precomputed and (span := fit_span(np.array([one[view][0] for one in patients])))
+    }
+    return Gate(ranges=ranges, centre=centre, spread=spread, limit=limit, spans=spans)
 
 
 def _distance(

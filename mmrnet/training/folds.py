@@ -157,6 +157,7 @@ def _gathered(
             [case.details.measures for p in fit.development for case in networks.images[p]],
             list(map(networks.frozen_moments if networks.frozen else moments, sample)),
             networks.preprocessor.measures,
+            precomputed=networks.recipe.network.precomputed,
         ),
         weights=tuple(sorted(weights)),
         scores=means,

@@ -158,6 +158,7 @@ def calibrate(
                 [case.details.measures for case in read],
                 moments,
                 model.preprocessor.measures,
+                precomputed=recipe.network.precomputed,
             ),
             "recalibration": f"Calibration, cut-offs and domain gate were refitted on "
             f"{len(labels)} further patients. {' '.join(lines)}",
