@@ -3,7 +3,8 @@
     python pipelines/cross_tissue.py cohort.csv --out matrix --set slide.tumour.finder=FILE
 
 The cohort needs a `tissue` column. One test part is set aside in each tissue, and serves every
-model. `OUT/report.html` holds the matrix. The same command resumes.
+model. `OUT/report.html` holds the matrix. The same command resumes. For feature files, add
+`--recipe slide-features`.
 """
 
 from dataclasses import replace

@@ -3,6 +3,8 @@
 import math
 import pickle
 import re
+import struct
+import tokenize
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +25,19 @@ MAX_CHUNK_VALUES = 2**28  # HDF5 unpacks a chunk whole, however little of it is 
 MAX_PT_BYTES = 2**31  # A .pt file is loaded whole.
 MPP_AT_1X = 10  # The convention by which 20x is 0.5 µm/px.
 
-_DAMAGE = (OSError, ValueError, TypeError, LookupError, EOFError, RuntimeError, zipfile.BadZipFile)
+_DAMAGE = (
+    OSError,
+    ValueError,
+    TypeError,
+    LookupError,
+    EOFError,
+    RuntimeError,
+    OverflowError,
+    SyntaxError,
+    struct.error,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+)
 
 
 @dataclass(frozen=True, kw_only=True)

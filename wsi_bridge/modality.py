@@ -20,10 +20,14 @@ from wsi_bridge.recipe import SlideConfig, SlideRecipe
 SAMPLED_PATHS = 25
 
 
+def _are_features(paths: Sequence[Path]) -> bool:
+    sample = [path for path in paths[:: len(paths) // SAMPLED_PATHS + 1] if path.exists()]
+    return 2 * sum(map(holds_features, sample)) > len(sample)
+
+
 def _adapted(recipe: SlideRecipe, paths: Sequence[Path]) -> SlideRecipe:
     """If most inputs are feature files, take out of a recipe all that comes before the head."""
-    sample = [path for path in paths[:: len(paths) // SAMPLED_PATHS + 1] if path.exists()]
-    if not recipe.network.precomputed and 2 * sum(map(holds_features, sample)) <= len(sample):
+    if not (recipe.network.precomputed or _are_features(paths)):
         return recipe
     logging.getLogger("mmrnet.slides").info(
         "These are feature files, so no encoder, tiling or choice of tumour is applied."
@@ -115,6 +119,7 @@ SLIDES = Modality(
     head=_head,
     pooling=_pooling,
     recognises=looks_like_slides,
+    special_recipe=lambda paths: "slide-features" if _are_features(paths) else "",
     adapted=_adapted,
     finder=_finder,
     preprocessor=_preprocessor,

@@ -59,6 +59,10 @@ class Head(nn.Module):
         self.spread.copy_(torch.from_numpy(spread * math.sqrt(len(spread) / USUAL_WIDTH)))
         nn.init.zeros_(self.score.weight)
 
+    def summary(self, features: np.ndarray) -> np.ndarray:
+        """Return what `solve` needs of one patient's features (images, features)."""
+        return features.mean(axis=0)
+
     def solve(
         self, features: np.ndarray, labels: np.ndarray, weights: np.ndarray, sites: np.ndarray
     ) -> None:
@@ -164,7 +168,10 @@ class Head(nn.Module):
 
 def new_head(recipe: Recipe, width: int) -> Head:
     """Build an untrained head for features of this width: the modality's own, or the usual one."""
-    return modality_named(recipe.modality).head(recipe, width) or Head(recipe.head, width)
+    from mmrnet.model.quadratic_head import QuadraticHead
+
+    usual = QuadraticHead if recipe.head.penalty and recipe.head.quadratic_share else Head
+    return modality_named(recipe.modality).head(recipe, width) or usual(recipe.head, width)
 
 
 def load_head(recipe: Recipe, weights: Path) -> Head:

@@ -135,6 +135,8 @@ class Modality:
         Given a recipe with such a head, says what a view's score is, for a report's methods.
     recognises
         Tells at a glance whether a file or folder is plainly of this kind.
+    special_recipe
+        Names a recipe that suits the inputs at these paths better than the default, or nothing.
     adapted
         Returns a recipe as it applies to the inputs at these paths, such as files of features.
     finder, preprocessor
@@ -159,6 +161,7 @@ class Modality:
     head: Callable[[Any, int], "Head | None"] = lambda recipe, width: None
     pooling: Callable[[Any], str] = lambda recipe: ""
     recognises: Callable[[Path], bool]
+    special_recipe: Callable[[Sequence[Path]], str] = lambda paths: ""
     adapted: Callable[[Any, Sequence[Path]], "Recipe"] = lambda recipe, paths: recipe
     finder: Callable[[Any], CaseFinder]
     preprocessor: Callable[[Any, Path | None], Preprocessor]

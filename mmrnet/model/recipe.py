@@ -71,7 +71,8 @@ class HeadConfig(Section):
 
     With a `penalty`, the head is a ridge logistic regression on each patient's mean features,
     which is solved exactly and needs none of the `training` section. A `site_penalty` then keeps
-    it from using what tells the training sites apart.
+    it from using what tells the training sites apart. With a `quadratic_share` instead, it is a
+    least-squares ridge regression that also sees the features' squares.
     """
 
     pooling: Literal["mean", "weighted", "top-k", "attention"] = "mean"
@@ -80,6 +81,7 @@ class HeadConfig(Section):
     dropout: float = Field(default=0, ge=0, lt=1)
     penalty: PositiveFloat | None = Field(default=None, exclude_if=not_)
     site_penalty: NonNegativeFloat = Field(default=0, exclude_if=not_)
+    quadratic_share: float = Field(default=0, ge=0, lt=1, exclude_if=not_)
 
     @property
     def trains_on_bags(self) -> bool:
@@ -178,6 +180,8 @@ class Recipe(Section):
                 "head.penalty needs a frozen network, mean pooling and no hidden layer. "
                 "Otherwise set head.penalty=null"
             )
+        if head.quadratic_share and head.site_penalty:
+            raise ValueError("head.site_penalty needs head.quadratic_share=0")
         if self.head.trains_on_bags and self.training.images_per_bag < 2:
             raise ValueError(f"{self.head.pooling} pooling needs training.images_per_bag above 1")
         return self

@@ -97,9 +97,9 @@ class Networks:
         encoder_name, head_name = weight_names(view, number, frozen=self.frozen)
         encoder, history = None, list[dict[str, float]]()
         if recipe.head.penalty:
-            means = np.array([self._features(view, one).mean(axis=0) for one in fold.fit])
             with seeded(seed):
-                head = Head(recipe.head, means.shape[1])
+                head = new_head(recipe, self._features(view, fold.fit[0]).shape[1])
+            means = np.array([head.summary(self._features(view, one)) for one in fold.fit])
             head.solve(means, self.labels[fold.fit], self._shares(fold.fit), self.sites[fold.fit])
         else:
             encoder, head, history = self._descend(view, fold, checkpoint, seed, on_step)

@@ -79,6 +79,9 @@ def describe(
     """
     recipe, manifest, decision = model.recipe, model.manifest, model.manifest.decision
     networks = _networks(model)
+    pooling = _POOLINGS[recipe.head.pooling]
+    if recipe.head.penalty and recipe.head.quadratic_share:
+        pooling = "the mean of its images' logits"
     is_gp = any(one.decision.fusion.method == "gp" for one in manifest.variants)
     scores = "cross-fitted " * (is_gp or decision.fusion.method == "gp") + "scores"
     calibration = (
@@ -86,7 +89,7 @@ def describe(
     ) * (not manifest.recalibration)
     pooling = (
         f"The score of {'an image' if manifest.linear_models else 'a'} view was "
-        f"{model.modality.pooling(recipe) or _POOLINGS[recipe.head.pooling]}."
+        f"{model.modality.pooling(recipe) or pooling}."
     )
     formats = [one.rpartition("-")[2] for one in runtime.split(" or ")]
     widths = sorted({_PRECISIONS.get(one, "32-bit floating-point") for one in formats})
@@ -309,6 +312,11 @@ def _counted(counts: Mapping[str, int]) -> str:
 
 
 def _training(recipe: Recipe) -> str:
+    if recipe.head.penalty and recipe.head.quadratic_share:
+        return (
+            "Each head was a ridge regression on the mean features and their mean squared "
+            "distances from the usual ones."
+        )
     if recipe.head.penalty:
         text = (
             "Each image classifier was a class-balanced logistic regression with a ridge penalty, "

@@ -111,7 +111,10 @@ def load(
     """Read the table and the recipe, and refuse at once a cohort that is too small to split."""
     cohort = read_cohort(table, label=label, positive=positive)
     paths = [row.path for patient in cohort.patients for row in patient.rows]
-    recipe = load_recipe(recipe_name or modality_of(paths).default_recipe, settings)
+    if not recipe_name:
+        modality = modality_of(paths)
+        recipe_name = modality.special_recipe(paths) or modality.default_recipe
+    recipe = load_recipe(recipe_name, settings)
     if recipe.exclude_labels:
         cohort = read_cohort(table, label=label, positive=positive, exclude=recipe.exclude_labels)
     for note in cohort.notes:

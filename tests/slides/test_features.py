@@ -9,9 +9,12 @@ import pytest
 import torch
 from feature_writer import clam, grid, npy, pt, stamp, trident
 from PIL import Image
+from sklearn.metrics import roc_auc_score
 
 import mmrnet
 from mmrnet.errors import RecipeError
+from mmrnet.model.domain_gate import feature_moments, fit_gate
+from mmrnet.model.head import new_head
 from wsi_bridge.modality import SLIDES
 
 WIDTH = 32
@@ -69,7 +72,9 @@ def test_a_shuffled_copy_in_half_precision_is_one_patient(run):
 
 def test_evaluation_leaves_out_the_models_patients_and_repeats_the_test(run, tmp_path):
     mmrnet.evaluate(run.parent / "cohort.csv", model=run, out=tmp_path)
-    before, after = (pd.read_csv(one / "predictions.csv") for one in (run, tmp_path))
+    before, after = (
+        pd.read_csv(one / "predictions.csv").sort_values("patient_id") for one in (run, tmp_path)
+    )
     assert after["patient_id"].tolist() == before["patient_id"].tolist()
     np.testing.assert_allclose(after["probability"], before["probability"], atol=1e-5)
 
@@ -160,6 +165,12 @@ BAD = {
     ),
     "cut.h5": (lambda f: cut(stamp(f, bag(0))), "unreadable", "cannot be read"),
     "cut.pt": (lambda f: cut(pt(f, torch.ones(99))), "unreadable", "cannot be read"),
+    "header.npy": (
+        lambda f: f.write_bytes(b"\x93NUMPY\1\0\2\0{\n"),
+        "unreadable",
+        "cannot be read",
+    ),
+    "header.pt": (lambda f: f.write_bytes(b"\x80\2J\0"), "unreadable", "cannot be read"),
     "cut.npy": (lambda f: cut(npy(f, bag(0))), "unreadable", "cannot be read"),
 }
 
@@ -178,6 +189,33 @@ def test_an_unfit_file_is_refused_with_its_cause(model, tmp_path, name):
 def test_the_gate_declines_unnamed_features_of_another_kind(model, tmp_path, change):
     (result,) = model.predict(npy(tmp_path / "a.npy", change(bag(202))))
     assert result.reason.code == "out-of-domain"
+
+
+def test_the_gate_knows_another_encoder_whose_features_lie_near():
+    rng = np.random.default_rng(0)
+    ours, other = rng.normal(size=(2, 8, 256))
+
+    def moments(encoder):
+        tissue = rng.normal(size=8) + rng.normal(size=(30, 8))
+        return {"tiles": feature_moments(tissue @ encoder + rng.normal(size=(30, 256)))}
+
+    gate = fit_gate([], [moments(ours) for _ in range(50)], {}, precomputed=True)
+    assert gate.rejection_reason([], moments(ours), {}) is None
+    reason = gate.rejection_reason([], moments(other), {})
+    assert reason.endswith("images: the features seem to come from another encoder.")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "spreads", "low", "high"), [((4, 80), (1, 1), 0.4, 0.6), ((30, 30), (1, 1.3), 0.9, 1)]
+)
+def test_the_default_head_sees_the_tiles_spread_and_not_their_number(sizes, spreads, low, high):
+    rng, labels = np.random.default_rng(0), np.arange(1600) % 2
+    bags = [USUAL + spreads[y] * rng.normal(size=(sizes[y], WIDTH)) for y in labels]
+    head = new_head(mmrnet.load_recipe("slide-features"), WIDTH)
+    summaries = np.array([head.summary(one) for one in bags[:400]])
+    head.solve(summaries, labels[:400], np.ones(400), np.zeros(400))
+    scores = [head.view_score(head.image_logits(one.astype("f4"))) for one in bags[400:]]
+    assert low <= roc_auc_score(labels[400:], scores) <= high
 
 
 def test_a_model_of_images_refuses_features_and_their_thumbnails(tmp_path):
