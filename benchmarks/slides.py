@@ -133,7 +133,7 @@ def measure(side: str, slide: Path, folder: Path) -> dict[str, float]:
     from mmrnet.gpus import best_device
     from mmrnet.model.encoder import load_encoder
     from mmrnet.model.folder import weight_names
-    from mmrnet.model.head import load_head
+    from mmrnet.model.head_factory import load_head
     from mmrnet.model.recipe import load_recipe
     from wsi_bridge.modality import SLIDES
 

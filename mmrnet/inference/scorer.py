@@ -56,7 +56,7 @@ class Scorer:
             return open_runtime(saved(name), runtime, approved)
 
         def head(name: str) -> "Head":
-            from mmrnet.model.head import load_head
+            from mmrnet.model.head_factory import load_head
 
             return load_head(recipe, files[name])
 

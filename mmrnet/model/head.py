@@ -3,18 +3,15 @@
 import math
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
 
 from mmrnet.model.cases import Bag, weights_of
 from mmrnet.model.linear import ridge_across_sites
-from mmrnet.model.modality import modality_named
-from mmrnet.model.recipe import HeadConfig, Recipe
+from mmrnet.model.recipe import HeadConfig
 
 ATTENTION_WIDTH = 64
 USUAL_WIDTH = 1000
@@ -164,20 +161,3 @@ class Head(nn.Module):
             shares = (kept - torch.arange(top.shape[1], device=top.device)).clamp(max=1) / kept
             return (top * shares).sum(dim=1, keepdim=True)
         return logits
-
-
-def new_head(recipe: Recipe, width: int) -> Head:
-    """Build an untrained head for features of this width: the modality's own, or the usual one."""
-    from mmrnet.model.quadratic_head import QuadraticHead
-
-    usual = QuadraticHead if recipe.head.penalty and recipe.head.quadratic_share else Head
-    return modality_named(recipe.modality).head(recipe, width) or usual(recipe.head, width)
-
-
-def load_head(recipe: Recipe, weights: Path) -> Head:
-    """Load a saved head."""
-    state = load_file(weights)
-    with torch.device("meta"):
-        head = new_head(recipe, len(state["centre"]))
-    head.load_state_dict(state, assign=True)
-    return head.eval()

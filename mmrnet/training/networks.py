@@ -18,7 +18,8 @@ from mmrnet.model.cases import Bag, places_of, weights_of
 from mmrnet.model.domain_gate import feature_moments
 from mmrnet.model.encoder import Encoder, new_encoder, save_weights
 from mmrnet.model.folder import SHARED_ENCODER, weight_names
-from mmrnet.model.head import Head, new_head
+from mmrnet.model.head import Head
+from mmrnet.model.head_factory import new_head
 from mmrnet.model.recipe import AugmentConfig, Recipe
 from mmrnet.progress import Progress
 from mmrnet.tables import Fold

@@ -12,7 +12,7 @@ from mmrnet.errors import RecipeError
 from mmrnet.model.bag_head import rows_at
 from mmrnet.model.cases import Bag, places_of
 from mmrnet.model.encoder import save_weights
-from mmrnet.model.head import load_head, new_head
+from mmrnet.model.head_factory import load_head, new_head
 from mmrnet.training.batches import BagBatches, size_matched
 from mmrnet.training.device import seeded
 from mmrnet.training.trainer import fit

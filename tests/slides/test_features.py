@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 import mmrnet
 from mmrnet.errors import RecipeError
 from mmrnet.model.domain_gate import feature_moments, fit_gate
-from mmrnet.model.head import new_head
+from mmrnet.model.head_factory import new_head
 from wsi_bridge.modality import SLIDES
 
 WIDTH = 32
