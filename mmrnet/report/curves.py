@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mmrnet.report.canvas import GREY, GUIDE, legend_below, panels, shortened
-from mmrnet.report.cells import Number, leading_auc
+from mmrnet.report.cells import Number, quoted_auc
 from mmrnet.report.tables import Metrics, class_names, cohort_name, cohorts_with
 from mmrnet.stats import roc_counts
 from mmrnet.tables import Predictions
@@ -51,7 +51,10 @@ def discrimination(predictions: Predictions, metrics: Metrics) -> Figure | None:
     figure, (roc, recall) = panels(2, legend_rows=len(cohorts))
     for name, cohort, labels, scores in cohorts:
         name = shortened(name)
-        colour = _draw_roc(roc, labels, scores, f"{name}: AUC {leading_auc(cohort['auc'])}")
+        area = f"AUC {quoted_auc(cohort)}"
+        if len(cohort.get("cross_validation", {}).get("repeats", ())) > 1:
+            area = f"AUC {Number(cohort['auc']['value'])} in the first repeat"
+        colour = _draw_roc(roc, labels, scores, f"{name}: {area}")
         if None not in (cohort["specificity"]["value"], cohort["sensitivity"]["value"]):
             point = 1 - cohort["specificity"]["value"], cohort["sensitivity"]["value"]
             roc.plot(*point, "o", color=colour)

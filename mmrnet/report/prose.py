@@ -160,7 +160,7 @@ def cut_off_source(metrics: Metrics, facts: RunFacts) -> str:
     fitted = "The cut-off maximises Youden's index on"
     frozen = "The cut-off is the one that the table of predictions gives."
     if facts.cut_offs_from:
-        frozen = f"{fitted} {facts.cut_offs_from}, and was frozen before testing."
+        frozen = f"{fitted} {facts.cut_offs_from}, and was fixed before testing."
     sources = {
         CutOffSource.GIVEN: "The cut-off was given by the user.",
         CutOffSource.TABLE: frozen,

@@ -73,6 +73,12 @@ def _summary(metrics: Metrics) -> Iterator[str]:
             yield f"{both} share {pair['n']:,} patient(s), too few of a class for a paired test."
         if pair["conflicting"]:
             yield f"{both} give different labels to {pair['conflicting']:,}, who are not compared."
+    is_folded = any(run["cross_validation"] for run in metrics["runs"].values())
+    if is_folded and any(pair["delong"] for pair in shared):
+        yield (
+            "In a cross-validation, the paired test uses the first repeat. The folds share training "
+            "patients, so its interval may be too narrow and its p too small."
+        )
     if pooled := metrics["pooled"]:
         yield " ".join(_pooled_sentences(pooled, len(metrics["runs"])))
     elif shared:
@@ -93,7 +99,7 @@ def _pooled_sentences(pooled: Metrics, given: int) -> Iterator[str]:
     if cohorts < given:
         yield f"{given - cohorts} cohort(s) without an AUC take no part."
     if cohorts < FEW_COHORTS:
-        yield "So few cohorts say little about how hospitals differ, so the interval is wide."
+        yield "The interval is wide because a few cohorts say little about how hospitals differ."
 
 
 def _side_by_side(metrics: Metrics) -> Table:
@@ -148,11 +154,6 @@ def _paired(metrics: Metrics) -> Table:
         "Each pair is compared in the patients who have a score and the same label in both runs. "
         "There is no test where the two rank the patients alike."
     )
-    if any(run["cross_validation"] for run in metrics["runs"].values()):
-        note += (
-            " A cross-validation takes part with its first repeat. Its folds share training "
-            "patients, so the test is approximate and its p may be too small."
-        )
     return Table("Paired", "Paired DeLong tests", headers, rows, note)
 
 

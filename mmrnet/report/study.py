@@ -92,5 +92,5 @@ def sample_size(metrics: Metrics) -> Iterator[Table]:
             rows,
             "The precision is half the width of the 95% interval. The numbers are of all patients "
             "with a score, and assume that the cohort's prevalence and accuracy are the true ones. "
-            "None is given for a figure of exactly 0 or 1.",
+            "None is given for a figure that is undefined, or exactly 0 or 1.",
         )

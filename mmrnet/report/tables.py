@@ -15,6 +15,7 @@ from mmrnet.report.cells import (
     leading_auc,
     p_value,
     percent,
+    quoted_auc,
 )
 from mmrnet.stats.cut_offs import CutOffSource
 
@@ -28,7 +29,6 @@ _FIGURES = {
     "npv": "NPV",
     "f1": "F1",
 }
-_REFITTED = "AUC, allowing for cross-validation"
 _SOURCES = {
     CutOffSource.GIVEN: "Given by the user",
     CutOffSource.TABLE: "Frozen beforehand",
@@ -79,9 +79,8 @@ def accuracy(metrics: Metrics) -> Table:
         columns[name] = {
             "Patients scored": cohort["n"],
             f"Of whom {metrics['classes']['positive']}": cohort["positives"],
-            "AUC": leading_auc(auc),
-            **({"AUC, with DeLong's interval": estimate(auc)} if any_safe else {}),
-            **({_REFITTED: estimate(cohort.get("cross_validation"))} if is_refitted else {}),
+            "AUC": quoted_auc(cohort),
+            **({"AUC, with DeLong's interval": estimate(auc)} if any_safe or is_refitted else {}),
             "Average precision": estimate(cohort["average_precision"]),
             "Cut-off": cut_off(cohort["thresholds"]),
             "Source of the cut-off": _source(cohort["cut_off"]) if cohort["thresholds"] else None,
@@ -91,7 +90,7 @@ def accuracy(metrics: Metrics) -> Table:
         "DeLong's interval is too narrow with few patients or an AUC near 1, so there the AUC has "
         "Newcombe's score interval. "
     )
-    note = (safe if any_safe else "The AUC has DeLong's interval. ") + (
+    note = (safe if any_safe else "The AUC has DeLong's interval. " * (not is_refitted)) + (
         "A score at or above the cut-off is positive; every scored patient is counted here."
         if cohorts_with("thresholds", metrics)
         else "There is no cut-off, so there are no figures that depend on one."
@@ -100,8 +99,9 @@ def accuracy(metrics: Metrics) -> Table:
         note = note.replace("every scored patient", "every scored patient who has a cut-off")
     if is_refitted:
         note += (
-            " In cross-validation each patient also trains the models that test the others. Quote "
-            "the AUC that allows for this; the other intervals do not, and may be too narrow."
+            " In cross-validation each patient also trains the models that test the others. There "
+            "the row 'AUC' is the mean of any repeats, and its interval allows for this. The other "
+            "intervals do not, and may be too narrow."
         )
     return by_column("Accuracy", "Accuracy, with 95% intervals", columns, note)
 

@@ -38,10 +38,17 @@ def cross_validated_auc(labels: ArrayLike, repeats: Sequence[ArrayLike]) -> Cros
     truth, scores = np.asarray(labels), np.asarray(repeats, dtype=float)
     scored = ~np.isnan(scores)
     areas = [auc(truth[has], own[has]) for own, has in zip(scores, scored, strict=True)]
-    values = np.array([one.value for one in areas])
-    variance = VARIANCE_FACTOR * np.mean([one.variance or 0 for one in areas])
-    variance += values.var(ddof=1) / len(values) if len(values) > 1 else 0
     negatives, positives = np.bincount(truth[scored.any(axis=0)].astype(int)).tolist()
+    return over_repeats([(one.value, one.variance) for one in areas], positives, negatives)
+
+
+def over_repeats(
+    areas: Sequence[tuple[float, float | None]], positives: int, negatives: int
+) -> CrossValidatedAuc:
+    """Do the same from each repeat's AUC and DeLong's variance."""
+    values = np.array([value for value, _ in areas])
+    variance = VARIANCE_FACTOR * np.mean([own or 0 for _, own in areas])
+    variance += values.var(ddof=1) / len(values) if len(values) > 1 else 0
     interval = score_interval(float(values.mean()), float(variance), positives, negatives)
     return CrossValidatedAuc(**asdict(interval), variance=float(variance), repeats=values.tolist())
 

@@ -125,7 +125,7 @@ def describe(
         cut_offs_from="the patients of the recalibration"
         if manifest.recalibration
         else "development patients whom the networks had not been trained on"
-        + " (separately for each variant in the model card)" * (len(variants) > 1),
+        + " (separately for each situation)" * (len(variants) > 1),
         view_groups=_view_groups(model),
         development_without_reading=unread,
         acquisition=acquisition(usable, cohorts, model.modality.acquisition_table),

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 from mmrnet.errors import RunError
 from mmrnet.migration import with_warning_codes
 from mmrnet.stats import CohortAuc
+from mmrnet.stats.cross_validation import over_repeats
 from mmrnet.stats.subgroups import MISSING
 from mmrnet.stats.summary import IMAGE_HASHES
 from mmrnet.tables import Classes, parse_numbers, read_table
@@ -30,6 +31,7 @@ class _Auc(BaseModel, allow_inf_nan=False, strict=True):
 
 class _Cohort(BaseModel, strict=True):
     n: int = Field(ge=0)
+    refused: int = Field(ge=0)
     positives: int = Field(ge=0)
     negatives: int = Field(ge=0)
     auc: _Auc
@@ -37,6 +39,7 @@ class _Cohort(BaseModel, strict=True):
     apparent: bool
     note: str | None
     cut_off: dict[str, Any]
+    comparison: dict[str, Any]
     sensitivity: dict[str, float | None]
     specificity: dict[str, float | None]
 
@@ -136,6 +139,12 @@ def _read_metrics(file: Path) -> dict[str, Any]:
             f"{file} {problem}. Give a folder that 'train', 'evaluate' or 'report TABLE' wrote, or "
             f"its {METRICS}."
         ) from None
+    for one in metrics["cohorts"].values():
+        if one["comparison"].get("folds") and not one.get("cross_validation"):  # As in format 1.
+            area = one["auc"]["value"], one["auc"]["variance"]
+            one["cross_validation"] = asdict(
+                over_repeats([area], one["positives"], one["negatives"])
+            )
     return with_warning_codes(metrics)
 
 

@@ -441,5 +441,9 @@ def _roles(data: Data, final: "Fitted") -> pd.DataFrame:
     roles.loc[_unread(data.plan.final, final.readings), FINAL] = "no single tumour found"
     # A patient's first reading is the one with their own marks.
     scores = {final.readings.patients[one]: final.scores[one] for one in sorted(final.scores)[::-1]}
+    for patient in dict.fromkeys(final.readings.patients):
+        first = final.readings.images[final.readings.of([patient])[0]]
+        if tumour := first[0].details.tumour:
+            roles.loc[patient, "tumour_diameter_mm"] = tumour.diameter_mm
     views = pd.DataFrame.from_dict(scores, "index")
     return roles.join(views.add_prefix("view_"))[roles[FINAL] != ""]

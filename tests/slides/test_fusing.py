@@ -47,6 +47,8 @@ def test_the_fusion_beats_both_modalities_on_patients_new_to_them(fused):
     print(areas)
     assert fused.metrics["exclusions"]["used to make the model"] == DEVELOPMENT
     assert areas["fusion"] > max(areas["ct"], areas["slide"]) + 0.02
+    card = (fused.folder / "model/model_card.md").read_text("utf-8")
+    assert f"{cohort['auc']['value']:.3f}" in card
 
 
 def test_one_modality_gets_its_own_answer_and_two_the_fused_one(fused):

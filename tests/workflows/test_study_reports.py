@@ -89,6 +89,7 @@ def test_acquisition_is_that_of_the_series_that_were_read(tumour_run):
     for thickness, count in cohort["thickness"].value_counts().items():
         assert rows["Slice thickness (mm)", f"{thickness:g}"].startswith(f"{count} (")
     assert {"Scanner", "Pixel size (mm)"} <= {name for name, _ in rows}
+    assert "(missing)" not in [row[1] for row in sheet(tumour_run, "Patients")]
 
 
 def test_one_table_describes_and_compares_all_cohorts(tmp_path):
@@ -149,6 +150,18 @@ def test_ids_alone_are_a_question_for_the_user(study, tmp_path):
     assert (pair["delong"]["value"], pair["delong"]["p"]) == pytest.approx(
         (expected.value, expected.p)
     )
+
+
+def test_a_cross_validation_stored_without_its_interval_is_given_one(study, tmp_path):
+    metrics = json.loads((study / "run/metrics.json").read_bytes())
+    cohort = metrics["cohorts"]["cross-validation"]
+    del cohort["cross_validation"]
+    (tmp_path / "old.json").write_text(json.dumps(metrics))
+    runs, names = [tmp_path / "old.json", study / "north"], ["cross-validation", "all"]
+    found = mmrnet.compare_runs(runs, tmp_path / "out", cohorts=names).metrics["runs"]
+    assert list(found) == ["old: cross-validation", "north"]
+    variance = found["old: cross-validation"]["cross_validation"]["variance"]
+    assert variance == pytest.approx(2 * cohort["auc"]["variance"])
 
 
 def test_what_cannot_be_set_side_by_side_is_refused(study, tmp_path):

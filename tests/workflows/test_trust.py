@@ -101,6 +101,9 @@ def test_too_few_positives_get_no_guarantee(site, tmp_path):
     pd.read_csv(site / "cohort.csv", dtype=str).iloc[40:100].to_csv(site / "few.csv", index=False)
     new = mmrnet.calibrate(site / "few.csv", site / "run", tmp_path / "new")
     assert "needs 59 dMMR" in new.guarantee
+    card = (tmp_path / "new/model_card.md").read_text("utf-8")
+    assert new.model.id in card
+    assert "not been tested since" in card
     assert new.model.recipe.decision.rule == "youden"
 
 
