@@ -76,8 +76,8 @@ def _summary(metrics: Metrics) -> Iterator[str]:
     is_folded = any(run["cross_validation"] for run in metrics["runs"].values())
     if is_folded and any(pair["delong"] for pair in shared):
         yield (
-            "In a cross-validation, the paired test uses the first repeat. The folds share training "
-            "patients, so its interval may be too narrow and its p too small."
+            "In a cross-validation, the paired test uses the first repeat. The folds share "
+            "training patients, so its interval may be too narrow and its p too small."
         )
     if pooled := metrics["pooled"]:
         yield " ".join(_pooled_sentences(pooled, len(metrics["runs"])))

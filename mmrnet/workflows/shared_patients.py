@@ -103,7 +103,8 @@ def _by_rows(
 
     images = matched(*(one[IMAGE_HASHES].str.split().explode() for one in (first, second)))
     # Two hospitals may well keep different files under one path, and then the labels differ.
-    if images.empty and not are_hashed and labels_agree(paths := matched(first.path, second.path)):
+    paths = images if are_hashed else matched(first["path"], second["path"])
+    if images.empty and labels_agree(paths):
         images = paths
     ids = matched(*(one["patient_id"].map(id_key) for one in (first, second)))
     site, other_site = cells(ids, "site")
@@ -122,6 +123,6 @@ def _by_rows(
         return Overlap(True, Grounds.STATED_SAME, pairs)
     if labels_agree(at_one_site) and not (are_hashed and stated):
         return Overlap(True, Grounds.SAME_SITE_AND_ID, at_one_site)
-    if at_one_site.empty and not labels_agree(namesakes):
+    if at_one_site.empty and paths.empty and not labels_agree(namesakes):
         return Overlap(False, Grounds.OTHER_LABELS)
     return None

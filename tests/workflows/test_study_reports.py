@@ -133,7 +133,7 @@ def other_images(run, folder, **changes):
     """Copy a run as if it had other scans of patients with the same ids and labels."""
     shutil.copytree(run, folder)
     table = pd.read_csv(run / "predictions.csv", dtype=str).drop(columns="image_hashes")
-    table.assign(path="other" + table["path"], **changes).to_csv(
+    table.assign(**{"path": "other" + table["path"], **changes}).to_csv(
         folder / "predictions.csv", index=False
     )
     return folder
@@ -150,6 +150,16 @@ def test_ids_alone_are_a_question_for_the_user(study, tmp_path):
     assert (pair["delong"]["value"], pair["delong"]["p"]) == pytest.approx(
         (expected.value, expected.p)
     )
+
+
+def test_the_same_files_with_other_labels_are_not_taken_for_other_patients(study, tmp_path):
+    table = pd.read_csv(study / "north/predictions.csv")
+    changes = {"path": table["path"], "label": table["label"][::-1].to_numpy()}
+    other = other_images(study / "north", tmp_path / "other", **changes)
+    metrics = json.loads((other / "metrics.json").read_bytes())
+    (other / "metrics.json").write_text(json.dumps(metrics | {"preprocessing": ""}))
+    with pytest.raises(RunError, match="--patients"):
+        mmrnet.compare_runs([study / "north", other], tmp_path / "out")
 
 
 def test_a_cross_validation_stored_without_its_interval_is_given_one(study, tmp_path):
