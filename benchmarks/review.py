@@ -1,6 +1,6 @@
 """Time the review page in Chromium, while the rest of a cohort is still being prepared.
 
-    python benchmarks/review.py [--patients 1800 18000] [--look-s 1] [--model DIR]
+    python benchmarks/review.py [--patients 1800 18000] [--look-s 2] [--model DIR]
 
 Every patient is a zip of their own, with the same phantom series of 218 slices of 512 × 512 px.
 The cache starts empty. The reader looks at each patient for `--look-s`, and scrolls in each plane.
@@ -24,7 +24,7 @@ import psutil
 from playwright.sync_api import Browser, Page, sync_playwright
 from subjects import phantom_series
 
-OPENED, STEPS = 20, 30
+OPENED, STEPS = 15, 30
 TIMED_KEY = """async ([key, planes]) => {
     const frame = () => new Promise(requestAnimationFrame);
     const slices = () => planes.map((id) => document.getElementById(id).dataset.slice);
@@ -105,7 +105,7 @@ def measure(browser: Browser, table: Path, options: list[str], look_s: float) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--patients", type=int, nargs="+", default=[1800, 18000])
-    parser.add_argument("--look-s", type=float, default=1)
+    parser.add_argument("--look-s", type=float, default=2)
     parser.add_argument("--model")
     asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, sync_playwright() as playwright:

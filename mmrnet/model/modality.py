@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import entry_points
+from functools import cache
+from importlib.metadata import EntryPoints, entry_points
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -172,9 +173,14 @@ class Modality:
     write_demo: Callable[[Path, Progress], None]
 
 
+@cache
+def _installed() -> EntryPoints:
+    return entry_points(group="mmrnet.modalities")
+
+
 def modality_named(name: str) -> Modality:
     """Return an installed modality."""
-    installed = entry_points(group="mmrnet.modalities")
+    installed = _installed()
     if name not in installed.names:
         raise RecipeError(
             f"The modality {name!r} is not installed; found: {', '.join(sorted(installed.names))}."
@@ -185,7 +191,7 @@ def modality_named(name: str) -> Modality:
 def modality_of(paths: Iterable[Path]) -> Modality:
     """Return the first modality that recognises any of the paths, or else the default one."""
     sample = list(islice(paths, 10))
-    names = entry_points(group="mmrnet.modalities").names - {DEFAULT_MODALITY}
+    names = _installed().names - {DEFAULT_MODALITY}
     for modality in map(modality_named, (DEFAULT_MODALITY, *sorted(names))):
         if any(map(modality.recognises, sample)):
             return modality

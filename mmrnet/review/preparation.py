@@ -71,7 +71,7 @@ class Preparation:
             (("open",), first, 0),
             (("heatmap",), first, 0),
             (("next", "shown", "rest"), first, 0),
-            *((("next", "shown", "rest"), own, _BACKGROUND_NICENESS) for own in background),
+            *((("shown", "rest"), own, _BACKGROUND_NICENESS) for own in background),
         ]
         for worker in workers:
             self._threads.append(threading.Thread(target=self._serve, args=worker, daemon=True))

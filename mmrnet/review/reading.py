@@ -46,9 +46,12 @@ def prepare(setup: Setup, work: Work, known: Stored | None) -> Stored:
         stored, reading, scan = study.read(is_needed=work.need != "card")
     if work.need == "heatmap":
         stored.save(name_for(work.request.point, "heatmap.json"), study.heatmap(stored, reading))
-    if not stored.card(work.request.point):
+    if work.need == "card" and not stored.card(work.request.point):
         study.save_card(stored, reading, scan)
     return stored
+
+
+_built_in_recipe = cache(load_recipe)
 
 
 @cache
@@ -63,7 +66,7 @@ def _tools(setup: Setup, path: Path) -> tuple[Modality, CaseFinder, Preprocessor
     if setup.recipe:
         recipe = parse_recipe(setup.recipe)
     else:
-        recipe = load_recipe(modality_of([path]).default_recipe)
+        recipe = _built_in_recipe(modality_of([path]).default_recipe)
     modality = modality_named(recipe.modality)
     recipe = modality.adapted(recipe, [path])
     return modality, modality.finder(recipe), modality.preprocessor(recipe, None)

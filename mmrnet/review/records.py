@@ -53,7 +53,7 @@ def request_for(path: Path, cells: Mapping[str, str], settings: str) -> Request:
 
 
 class Work(NamedTuple):
-    """What is wanted of a study: its card, its card and its volume, or its heatmap."""
+    """What is wanted of a study: its card, what the viewer opens, or its heatmap."""
 
     need: Literal["card", "volume", "heatmap"]
     request: Request

@@ -115,7 +115,7 @@ def _serving(app: "Flask", listener: socket.socket) -> Iterator[None]:
 
     from mmrnet.review.routes import MAX_BODY_BYTES
 
-    logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # It warns of every short wait.
+    logging.getLogger("waitress").setLevel(logging.ERROR)  # It warns of every short wait.
     connections: dict = {}
     server = create_server(
         app, connections, sockets=[listener], threads=_THREADS, max_request_body_size=MAX_BODY_BYTES

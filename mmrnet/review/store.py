@@ -76,9 +76,9 @@ class Stored:
         """Tell whether some work is already done."""
         if work.need == "heatmap":
             return bool(self.heatmap(work.request.point))
-        if work.need == "volume" and not self.can_be_opened():
-            return False
-        return bool(self.card(work.request.point))
+        return (
+            self.can_be_opened() if work.need == "volume" else bool(self.card(work.request.point))
+        )
 
     def can_be_opened(self) -> bool:
         """Tell whether all is there that the viewer needs, and keep it from being pruned soon."""

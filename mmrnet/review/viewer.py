@@ -49,18 +49,19 @@ class Viewer:
         """
         state, *others = self._gallery.states([number, *following])
         work = Work("volume", self._other_series(state, series) if series else state.request)
-        self._preparation.want("next", [Work("volume", one.request) for one in others])
+        volumes = [Work("volume", one.request) for one in others]
+        cards = [Work("card", one.request) for one in others]
+        self._preparation.want("next", [*volumes, *cards])
 
         deadline, stored = time.monotonic() + WAIT_S, self._preparation.opened(work.request.key)
         while not (stored or self._preparation.failure(work)) and time.monotonic() < deadline:
             self._preparation.want("open", [work])
             time.sleep(_POLL_S)
             stored = self._preparation.opened(work.request.key)
-        (state,) = self._gallery.states([number])
-        if not state.is_ready:
-            self._preparation.want("shown", [Work("card", state.request)])
+        (state,), failure = self._gallery.states([number]), self._preparation.failure(work)
+        if (stored or failure) and not state.is_ready:
+            self._preparation.want("open", [Work("card", state.request)])
         answer = {"card": state.to_dict(), "study": None}
-        failure = self._preparation.failure(work)
         reading = stored.reading() if stored else failure and Reading(problem=failure)
         if reading:
             answer["study"] = _study(work.request, stored, reading)

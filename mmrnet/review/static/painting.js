@@ -13,10 +13,10 @@ const heatColours = Array.from({ length: 256 }, (_, level) => {
 export function paint(canvas, { width, height, hu, heat }, [low, high], showsHeat) {
   if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
   const image = new ImageData(width, height);
-  const [pixels, gain] = [image.data, 255 / (high - low)];
-  for (let i = 0, at = 0; i < hu.length; i++, at += 4) {
-    pixels[at] = pixels[at + 1] = pixels[at + 2] = (hu[i] - low) * gain;
-    pixels[at + 3] = 255;
+  const [pixels, words, gain] = [image.data, new Uint32Array(image.data.buffer), 255 / (high - low)];
+  for (let i = 0; i < hu.length; i++) {
+    const grey = Math.max(0, Math.min(255, ((hu[i] - low) * gain + 0.5) | 0));
+    words[i] = 0xff000000 | (grey * 0x010101);
   }
   for (let i = 0; showsHeat && i < heat.length; i++) {
     const opacity = MAX_HEAT_OPACITY * Math.min(1, heat[i] / 128);

@@ -5,7 +5,6 @@ import { paint } from "./painting.js";
 
 const MARGIN_PX = 6;
 const POINT_RADIUS_MM = 7;
-const CROSSHAIR_GAP_PX = 16;
 
 const style = getComputedStyle(document.documentElement);
 const colourOf = (name) => style.getPropertyValue(`--${name}`);
@@ -13,7 +12,7 @@ const colourOf = (name) => style.getPropertyValue(`--${name}`);
 export class Pane {
   plane = null;
   #image = document.createElement("canvas");
-  #painted = [];
+  #drawn = { pixels: [] };
 
   /** `across`, `down` and `depth` are axes. With `up`, the second one runs up the screen. */
   constructor(canvas, view) {
@@ -37,25 +36,31 @@ export class Pane {
 
   draw(scene) {
     const { canvas, plane, view } = this;
+    const crosshair = canvas.nextElementSibling;
     const [width, height] = [canvas.clientWidth, canvas.clientHeight].map((px) => Math.round(px * devicePixelRatio));
+    const { scale, origin } = plane ? this.#placement(scene) : {};
+    const onScreen = (place) => place.map((value, axis) => origin[axis] + scale[axis] * value);
+    const inPlane = (voxel) => onScreen([voxel[view.across], voxel[view.down]]);
+    crosshair.hidden = !(plane && scene.showsMarks);
+    if (plane) crosshair.style.translate = inPlane(scene.cursor).map((px) => `${Math.floor(px)}px`).join(" ");
+
+    const pixels = [plane, plane && scene.window, scene.showsHeat];
+    const rest = String([width, height, scale, origin, scene.showsMarks, scene.proposal, scene.scan?.point]);
+    const isPainted = pixels.every((one, number) => one === this.#drawn.pixels[number]);
+    if (isPainted && rest === this.#drawn.rest) return;
+    this.#drawn = { pixels, rest };
     if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
     const context = canvas.getContext("2d", { alpha: false });
     context.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
     context.clearRect(0, 0, canvas.clientWidth, canvas.clientHeight);
     canvas.dataset.slice = plane ? plane.index + 1 : "";
     if (!plane) return;
-    const inputs = [plane, scene.window, scene.showsHeat];
-    if (inputs.some((one, number) => one !== this.#painted[number])) paint(this.#image, ...inputs);
-    this.#painted = inputs;
-    const { scale, origin } = this.#placement(scene);
-    const onScreen = (place) => place.map((value, axis) => origin[axis] + scale[axis] * value);
-    const inPlane = (voxel) => onScreen([voxel[view.across], voxel[view.down]]);
+    if (!isPainted) paint(this.#image, ...pixels);
     context.save();
     context.transform(scale[0], 0, 0, scale[1], ...origin);
     context.drawImage(this.#image, -0.5, -0.5);
     context.restore();
     if (scene.showsMarks) {
-      this.#drawCrosshair(context, inPlane(scene.cursor));
       this.#drawOutlines(context, scene, onScreen);
       const { point, spacing } = scene.scan;
       if (point) this.#drawPoint(context, scene, inPlane(point), scale[0] / spacing[view.across]);
@@ -76,16 +81,6 @@ export class Pane {
     });
     if (this.view.up) scale[1] *= -1;
     return { scale, origin: middle.map((value, n) => room[n] / 2 - scale[n] * value) };
-  }
-
-  #drawCrosshair(context, [x, y]) {
-    Object.assign(context, { strokeStyle: "#6fd08c99", lineWidth: 1 });
-    context.beginPath();
-    for (const [dx, dy] of [[1, 0], [-1, 0], [0, 1], [0, -1]]) {
-      context.moveTo(x + dx * CROSSHAIR_GAP_PX, y + dy * CROSSHAIR_GAP_PX);
-      context.lineTo(x + dx * this.canvas.clientWidth, y + dy * this.canvas.clientHeight);
-    }
-    context.stroke();
   }
 
   #drawOutlines(context, scene, onScreen) {

@@ -96,12 +96,12 @@ export class Scene {
   }
 
   enlargeNext() {
-    const large = this.panes.findIndex((one) => one.canvas.classList.contains("large"));
+    const large = this.panes.findIndex((one) => one.canvas.parentNode.classList.contains("large"));
     this.enlarge(this.panes[(large + 1) % this.panes.length]);
   }
 
   enlarge(pane) {
-    for (const one of this.panes) one.canvas.classList.toggle("large", one === pane);
+    for (const one of this.panes) one.canvas.parentNode.classList.toggle("large", one === pane);
     this.#activate(pane);
     this.draw();
   }
@@ -115,7 +115,7 @@ export class Scene {
 
   #activate(pane) {
     this.active = pane;
-    for (const one of this.panes) one.canvas.classList.toggle("active", one === pane);
+    for (const one of this.panes) one.canvas.parentNode.classList.toggle("active", one === pane);
   }
 
   /** Bring a pane to the crosshair's plane. A fast scroll skips the planes that it has passed. */
