@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import cv2
 import numpy as np
 
+from mmrnet.errors import ImageError
 from mmrnet.model.cases import Case, Preprocessed
 from wsi_bridge.case_finder import Specimen
 from wsi_bridge.geometry import TileGeometry
@@ -26,9 +27,12 @@ def pictures(
     """Return each slide with its kept tiles, and then some of those, coloured by any scores."""
     values, slides, found = next(iter(scores.values()), None), case.content.slides, {}
     for index, image in enumerate(slides[:MAX_SLIDES]):
-        with open_slide(image.path, _ANY_MPP, scene=image.scene) as slide:
-            thumbnail = slide.thumbnail(THUMBNAIL_PX)
-            zoom = thumbnail.shape[1] / slide.size_xy[0]
+        try:
+            with open_slide(image.path, _ANY_MPP, scene=image.scene) as slide:
+                thumbnail = slide.thumbnail(THUMBNAIL_PX)
+        except ImageError:  # Preprocessing reports it, and the other slides are still shown.
+            continue
+        zoom = thumbnail.shape[1] / slide.size_xy[0]
         kept = _paint(thumbnail, zoom, preprocessed.geometry, index, values) if preprocessed else 0
         found[f"Slide {index + 1} of {len(slides)}: {kept} kept tiles"] = thumbnail
     if preprocessed and not case.content.features:

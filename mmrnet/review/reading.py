@@ -1,7 +1,6 @@
 """The work of a worker process: reading one study into the store."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -173,9 +172,7 @@ class _Study:
                 warnings=tuple(map(self._redactor.note, preprocessed.warnings)),
                 measures=cards.measured(preprocessed.measures, self._preprocessor.measures),
             )
-        pictures: Mapping[str, np.ndarray] = {}
-        with suppress(ImageError):  # The reading already says what is wrong.
-            pictures = self._modality.pictures(case, preprocessed, {})
+        pictures = self._modality.pictures(case, preprocessed, {})
         return reading.model_copy(update={"pictures": _save_pictures(pictures, stored, "picture")})
 
 
