@@ -89,7 +89,7 @@ def explain_features(
                 stem, notice, _heatmap(path.name, None, squares, values[own]), f"{number}-heatmap"
             )
         with open_features(path) as file:
-            is_in_pixels = file.unit == "px"
+            is_in_pixels = file.is_in_level_0_px
         if is_in_pixels:
             objects = _objects(squares, values[own], geometry.weights[own], notice)
             write_json(objects, Path(f"{stem}{number}.geojson"))

@@ -1,7 +1,7 @@
 """From a patient's feature files to the bag that is scored, if they suit the model.
 
-A case's facts say how its features were made: `width`, `level`, and, where the files record them,
-`encoder` and `tile_um`.
+A case's facts say how its features were made: `width`, `level`, and, where the files show them,
+`encoder`, `tile_um` and `sign`.
 """
 
 import hashlib
@@ -25,13 +25,19 @@ from wsi_bridge.geometry import TileGeometry
 from wsi_bridge.preprocessor import VIEW
 from wsi_bridge.recipe import FeaturesConfig, SlideRecipe
 from wsi_bridge.tile_folders import SCALE_TOLERANCE
+from wsi_bridge.tiling import FEW_TILES
 
 BLOCK_VALUES = 2**21
+VALUES_FOR_SIGN = 10_000  # Fewer could all be positive by chance.
 # Features that were rescaled or normalised afterwards keep their width and their encoder's name.
-MEASURES = {"feature_length": Measure("the length of a tile's feature vector", 1.5, is_ratio=True)}
+MEASURES = {
+    "feature_length": Measure(
+        "the length of a tile's feature vector", 1.5, is_ratio=True, decimals=2
+    )
+}
 
-_MADE = ("width", "level", "encoder", "tile_um")
-# TRIDENT's and early STAMP's names for encoders that today's STAMP calls otherwise.
+_MADE = ("width", "level", "encoder", "tile_um", "sign")
+# Other names for encoders, mostly TRIDENT's and early STAMP's, and those of today's STAMP.
 _SYNONYMS = {
     "univ1": "uni",
     "univ2": "uni2",
@@ -39,6 +45,9 @@ _SYNONYMS = {
     "conchv15": "conch15",
     "mahmooduni": "uni",
     "mahmoodconch": "conch",
+    "mahmoodconch15": "conch15",
+    "xiyuewangctranspath": "ctranspath",
+    "provgigapath": "gigapath",
 }
 
 _log = logging.getLogger("mmrnet.slides")
@@ -75,13 +84,12 @@ class FeaturePreprocessor:
         for index, path in enumerate(specimen.features):
             try:
                 with open_features(path) as file:
-                    self._require_like(_made(file), path.name)
                     slide = _sampled(path, index, file, self.config.max_tiles)
-                slides.setdefault(slide.source_hashes[0], slide)
             except ImageError as error:
-                if error.code == Reason.UNLIKE_FEATURES:
-                    raise
                 left_out.append(error.reason)
+            else:
+                self._require_like(slide.facts, path.name)
+                slides.setdefault(slide.source_hashes[0], slide)
         if not slides:
             raise ImageError(" ".join(left_out), Reason(left_out[-1].code))
         made = _shared([one.facts for one in slides.values()])
@@ -94,6 +102,9 @@ class FeaturePreprocessor:
         warnings = [*specimen.warnings, *(Message(Caution.IMAGES_SKIPPED, t) for t in left_out)]
         if self.config.encoder and not all("encoder" in one.facts for one in slides.values()):
             text = f"The file names no encoder, and was taken to be from {self.config.encoder}."
+            warnings.append(Message(Caution.ENCODER_UNKNOWN, text))
+        elif self.config.width and not self.config.encoder and "encoder" in made:
+            text = f"The file is from {made['encoder']}, and the model's own encoder is not known."
             warnings.append(Message(Caution.ENCODER_UNKNOWN, text))
         return _joined(list(slides.values()), made, warnings, self.config.max_tiles)
 
@@ -140,8 +151,11 @@ class FeaturePreprocessor:
             )
 
 
-def _made(file: FeatureFile) -> dict[str, Any]:
-    values = (file.rows.shape[1], file.level, file.encoder, file.tile_um)
+def _made(file: FeatureFile, sample: np.ndarray) -> dict[str, Any]:
+    # CLAM names no encoder, and its ResNet50 has the width of UNI, but gives no negative values.
+    negative = np.mean(sample < 0) if sample.size >= VALUES_FOR_SIGN else math.nan
+    sign = "non-negative" if negative == 0 else "mixed" if negative > 0.25 else None
+    values = (file.rows.shape[1], file.level, file.encoder, file.tile_um, sign)
     return {name: value for name, value in zip(_MADE, values, strict=True) if value}
 
 
@@ -168,12 +182,13 @@ def _is_like(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
 
 def _described(made: Mapping[str, Any]) -> str:
     parts = {
-        "width": "{} features" if made.get("width") else "",
+        "width": "{} features",
         "level": "for each {}",
         "encoder": "from {}",
         "tile_um": "(tiles of {:.0f} µm)",
+        "sign": "(never negative)" * (made.get("sign") == "non-negative"),
     }
-    words = [text.format(made[name]) for name, text in parts.items() if made.get(name)]
+    words = [text.format(made[name]) for name, text in parts.items() if text and made.get(name)]
     return " ".join(words if made.get("width") else ["features", *words])
 
 
@@ -211,15 +226,20 @@ def _sampled(path: Path, index: int, file: FeatureFile, most: int) -> Preprocess
     if not len(kept):
         raise ImageError(f"{path.name} holds only zeros. Extract it again.", Reason.NO_TISSUE)
     every = np.sort(np.concatenate(hashes))
-    note = f"Skipped {count - len(every)} row(s) of zeros in {path.name}."
+    warnings = []
+    if len(every) < count:
+        text = f"Skipped {count - len(every)} row(s) of zeros in {path.name}."
+        warnings.append(Message(Caution.IMAGES_SKIPPED, text))
+    if file.level == "tile" and len(every) < FEW_TILES:
+        warnings.append(Message(Caution.FEW_TILES, f"{path.name} has only {len(every)} tile(s)."))
     corners = np.zeros((len(kept), 2)) if file.corners_xy is None else file.corners_xy[kept]
     ones = np.ones(len(kept))
     return Preprocessed(
         pixels=rows,
         geometry=TileGeometry(np.full(len(kept), index), corners, _side(file) * ones, ones),
         source=path.name,
-        warnings=(Message(Caution.IMAGES_SKIPPED, note),) if len(every) < count else (),
-        facts={**_made(file), "tiles": len(every)},
+        warnings=tuple(warnings),
+        facts={**_made(file, rows), "tiles": len(every)},
         source_hashes=(hashlib.sha256(every.tobytes()).hexdigest()[:20],),
     )
 

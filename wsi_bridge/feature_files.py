@@ -44,7 +44,7 @@ _DAMAGE = (
 class FeatureFile:
     """An open file, and what it records. `rows` (tiles, width) are read as they are sliced.
 
-    `corners_xy` and `side` are in `unit`, which is level-0 pixels except in STAMP's files.
+    `corners_xy` and `side` are in level-0 pixels, except in STAMP's files.
     At the `level` of a slide there is one row, which sums up all of its tiles.
     """
 
@@ -54,7 +54,7 @@ class FeatureFile:
     tile_um: float | None = None
     corners_xy: np.ndarray | None = None
     side: float | None = None
-    unit: Literal["px", "um"] = "px"
+    is_in_level_0_px: bool = True
 
 
 @contextmanager
@@ -122,10 +122,7 @@ def _from_h5(path: Path, file: h5py.File) -> FeatureFile:
     # STAMP describes the file, and TRIDENT each dataset. CLAM describes nothing.
     about = {**(coords.attrs if coords else {}), **features.attrs, **file.attrs}
     about = {k: v.decode() if isinstance(v, bytes) else v for k, v in about.items()}
-    name = str(about.get("encoder", about.get("extractor", "None"))).strip()
-    # Some versions of STAMP add a hash of their own code to the name.
-    encoder = re.sub(r"-[0-9a-f]{6,}$", "", name)[:100] if name not in ("", "None") else None
-    side = about.get("patch_size_level0")
+    encoder, side = _encoder(about), about.get("patch_size_level0")
     tile_um = about.get("tile_size_um", about.get("unit") == "um" and about.get("tile_size"))
     is_in_um = bool(tile_um)
     if about.get("patch_size") and about.get("target_magnification"):
@@ -149,8 +146,21 @@ def _from_h5(path: Path, file: h5py.File) -> FeatureFile:
         tile_um=tile_um,
         corners_xy=corners,
         side=side,
-        unit="um" if is_in_um else "px",
+        # STAMP 1, which alone writes `augmented`, counts the pixels of a reduced copy.
+        is_in_level_0_px=not is_in_um and "augmented" not in file,
     )
+
+
+def _encoder(about: dict[str, Any]) -> str | None:
+    name = str(about.get("encoder", about.get("extractor", ""))).strip()
+    if name in ("", "None"):
+        # For whole slides, and in its earlier versions, TRIDENT records only the output folder.
+        folder = re.search(r"px_overlap.(slide_)?features_([\w.-]+)$", str(about.get("savetodir")))
+        return folder and folder[2][:100]
+    # STAMP may add its version, a hash of the weights and a hash of its own code. Version 1
+    # normalises the stain and records no tile size, so its features keep a name of their own.
+    name = re.sub(r"^STAMP-extract-[^_]*_", "stamp1-", name)
+    return re.sub(r"(-[0-9a-f]{6,})+$", "", name)[:100]
 
 
 def _length(value: Any) -> float | None:
@@ -181,6 +191,10 @@ class _Inert:
         self.state = state
 
 
+def _no_bytes() -> bytes:
+    return b""
+
+
 def _load_pt(path: Path) -> np.ndarray:
     """Return the tensor that CLAM saves, or the NumPy array that TRIDENT does."""
     import torch
@@ -193,8 +207,10 @@ def _load_pt(path: Path) -> np.ndarray:
         text = f"{path.name} holds over {MAX_PT_BYTES >> 30} GB. Save it as .npy or .h5."
         raise ImageError(text, Reason.TOO_LARGE)
     names = ("ndarray", "dtype", "core.multiarray._reconstruct", "_core.multiarray._reconstruct")
+    allowed = [(_Inert, f"numpy.{name}") for name in names]
     try:
-        with torch.serialization.safe_globals([(_Inert, f"numpy.{name}") for name in names]):
+        # The data of an empty array are pickled as a call of `bytes`.
+        with torch.serialization.safe_globals([*allowed, (_no_bytes, "builtins.bytes")]):
             content = torch.load(path, map_location="cpu", weights_only=True)
         if isinstance(content, _Inert):
             _, shape, dtype, is_fortran, data = content.state

@@ -1,5 +1,6 @@
 """Finding slides, folders of tiles and feature files on disk, without reading pixels."""
 
+import filecmp
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -38,6 +39,7 @@ _PICTURES = {".png", ".jpg", ".jpeg"}
 _UNSUPPORTED = {".czi", ".isyntax", ".vsi", ".kfb", ".sdpc"}
 _DICOM = {".dcm", ".dicom"}
 _FEATURES = {".h5", ".hdf5", ".pt", ".npy"}
+_VOLUMES = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,10 +126,38 @@ def find_feature_files(path: Path) -> list[Source]:
         )
     # CLAM writes each slide twice, and only the h5 file has coordinates.
     twins = {f.parent.parent / "pt_files" / f"{f.stem}.pt" for f in files if f.suffix == ".h5"}
-    return [
+    # TRIDENT's bare coordinates may have been moved beside the features.
+    twins |= {file.with_name(f"{file.stem}_patches.h5") for file in files}
+    sources = [
         Source(path=file, files=(file,), barcode=barcode_in(file.name), is_features=True)
         for file in sorted(files - twins)
     ]
+    _require_one_extraction(sources)
+    return sources
+
+
+def _require_one_extraction(sources: Sequence[Source]) -> None:
+    """Refuse two sets of features of one slide, which would pass for two slides of a patient.
+
+    A name alone may belong to several slides, unless it has a barcode or is in TRIDENT's folders.
+    """
+    first: dict[tuple[str, Path | None], Path] = {}
+    for source in sources:
+        file, has_barcode = source.path, source.barcode.patient_id
+        if has_barcode or file.parent.name.startswith(("features_", "slide_features_")):
+            other = first.setdefault((file.name, None if has_barcode else file.parent.parent), file)
+            if other != file and _differ(other, file):
+                raise ImageError(
+                    f"{other.parent} and {file.parent} hold different features of {file.name}. "
+                    "Give the folder of one encoder.",
+                    Reason.UNLIKE_FEATURES,
+                )
+
+
+def _differ(one: Path, other: Path) -> bool:
+    with suppress(OSError):  # An unreadable file is reported when its turn comes.
+        return not filecmp.cmp(one, other, shallow=False)
+    return False
 
 
 def holds_features(path: Path) -> bool:
@@ -144,7 +174,10 @@ def looks_like_slides(path: Path) -> bool:
     files = _first_files(path)
     named = [file for file in files if file.suffix.lower() in SLIDE_SUFFIXES | _PICTURES]
     others = [file for file in files if file not in named and _may_be_dicom(file)]
-    return all(map(_slide_series, others)) if others else bool(named) or holds_features(path)
+    if others:
+        return all(map(_slide_series, others))
+    has_volumes = any(file.name.lower().endswith(_VOLUMES) for file in files)
+    return bool(named) or (holds_features(path) and not has_volumes)
 
 
 def _first_files(path: Path) -> list[Path]:

@@ -36,6 +36,7 @@ class FeaturesConfig(Section):
     level: Literal["tile", "slide"] | None = None
     encoder: str | None = None
     tile_um: PositiveFloat | None = None
+    sign: Literal["mixed", "non-negative"] | None = None
 
 
 class SlideConfig(Section):

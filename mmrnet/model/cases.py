@@ -174,6 +174,10 @@ class Measure:
     is_ratio: bool = False
     wary_below: float | None = None
     bounds: tuple[float, float] = (-np.inf, np.inf)
+    decimals: int = 0
+
+    def shown(self, value: float) -> str:
+        return f"{value:.{self.decimals}f}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,11 +50,12 @@ class Gate(BaseModel, frozen=True, extra="forbid"):
     ) -> Message | None:
         """Say how a patient's cases depart from the model's, or return None."""
         faults = [
-            f"{measures[name].name} is {own[name]:.0f}{measures[name].unit}, "
-            f"outside the allowed range of {low:.0f} to {high:.0f}"
+            f"{measure.name} is {measure.shown(own[name])}{measure.unit}, "
+            f"outside the allowed range of {measure.shown(low)} to {measure.shown(high)}"
             for own in cases
             for name, (low, high) in self.ranges.items()
             if name in own and not low <= own[name] <= high
+            for measure in [measures[name]]
         ]
         distance = _distance(moments, self.centre, self.spread)
         if distance > self.limit:

@@ -106,7 +106,9 @@ def describe(
     for name, (low, high) in manifest.gate.ranges.items():
         measure = model.preprocessor.measures[name]
         low, high = max(low, measure.bounds[0]), min(high, measure.bounds[1])
-        limits.append(f"{measure.name} is from {low:.0f} to {high:.0f}{measure.unit}")
+        limits.append(
+            f"{measure.name} is from {measure.shown(low)} to {measure.shown(high)}{measure.unit}"
+        )
     usual = "; ".join([*limits, "and " * bool(limits) + "its features are usual"])
     gate = f"A case is declined unless: {usual}." if recipe.gate else "Off"
     precisions = [f"{name}: {check}." for name, check in manifest.precisions.items()]

@@ -15,6 +15,7 @@ import mmrnet
 from mmrnet.errors import RecipeError
 from mmrnet.model.domain_gate import feature_moments, fit_gate
 from mmrnet.model.head_factory import new_head
+from wsi_bridge.feature_files import open_features
 from wsi_bridge.modality import SLIDES
 
 WIDTH = 32
@@ -27,8 +28,8 @@ def bag(seed, positive=False, count=40):
     return features.astype(np.float32)
 
 
-def read(path, **settings):
-    recipe = SLIDES.adapted(mmrnet.load_recipe("slide-msi", settings), [path])
+def read(path, recipe="slide-msi", **settings):
+    recipe = SLIDES.adapted(mmrnet.load_recipe(recipe, settings), [path])
     (case,) = SLIDES.finder(recipe).find(path, {})
     return SLIDES.preprocessor(recipe, None).preprocess(case)
 
@@ -82,7 +83,7 @@ def test_evaluation_leaves_out_the_models_patients_and_repeats_the_test(run, tmp
 def test_every_format_gives_the_same_answer(model, tmp_path):
     features = bag(200, True).astype(np.float16).astype(np.float32)
     named = [
-        stamp(tmp_path / "a.h5", features, "uni-02627079"),
+        stamp(tmp_path / "a.h5", features, "mahmood-uni-77ffbca1-02627079"),
         trident(tmp_path / "b.h5", features),
     ]
     unnamed = [
@@ -148,6 +149,7 @@ BAD = {
     "tile.png": (lambda f: Image.new("RGB", (64, 64)).save(f), "unlike-features", "no images"),
     "nan.npy": (lambda f: npy(f, with_nan()), "not-finite", "NaN"),
     "empty.h5": (lambda f: trident(f, bag(0)[:0]), "no-tissue", "no tiles"),
+    "empty.pt": (lambda f: pt(f, bag(0)[:0]), "no-tissue", "no tiles"),
     "zeros.npy": (lambda f: npy(f, 0 * bag(0)), "no-tissue", "only zeros"),
     "pixels.npy": (lambda f: npy(f, np.ones((9, WIDTH), "u1")), "unreadable", "uint8"),
     "objects.npy": (lambda f: npy(f, np.array([Trap(f.parent)])), "unreadable", "objects"),
@@ -234,6 +236,71 @@ def test_a_cohort_of_two_encoders_is_refused(tmp_path):
         SLIDES.preprocessor(recipe, None).check_cohort(facts)
 
 
+def test_clams_two_encoders_of_one_width_are_told_apart(tmp_path):
+    signed = bag(0, count=400)
+    files = [clam(tmp_path / "uni.h5", signed), clam(tmp_path / "resnet.h5", signed.clip(min=0))]
+    recipe = SLIDES.adapted(mmrnet.load_recipe("slide-msi"), files)
+    with pytest.raises(RecipeError, match=r"never negative.*features.sign=mixed"):
+        SLIDES.preprocessor(recipe, None).check_cohort([read(one).facts for one in files])
+    with pytest.raises(mmrnet.MmrnetError, match=r"resnet.h5 holds .*never negative"):
+        read(files[1], **{"slide.features.sign": "mixed"})
+
+
+@pytest.mark.parametrize(("name", "prefix"), [("P1", "features_"), ("TCGA-AA-0001-01Z-00-DX1", "")])
+def test_two_extractions_of_a_slide_are_not_two_slides(tmp_path, name, prefix):
+    finder = SLIDES.finder(mmrnet.load_recipe("slide-features"))
+    for encoder in ("hoptimus0", "gigapath"):
+        (folder := tmp_path / (prefix + encoder)).mkdir()
+        npy(folder / f"{name}.npy", bag(0))
+    assert finder.find(tmp_path, {})
+    npy(folder / f"{name}.npy", bag(1, count=41))
+    with pytest.raises(mmrnet.MmrnetError, match="Give the folder of one encoder"):
+        finder.find(tmp_path, {})
+
+
+@pytest.mark.parametrize(
+    ("folder", "features"), [("features_gigapath", bag(0)), ("slide_features_titan", bag(0)[0])]
+)
+def test_trident_names_the_encoder_through_its_output_folder(tmp_path, folder, features):
+    with h5py.File(trident(tmp_path / "a.h5", features, None), "a") as h5:
+        h5["coords"].attrs["savetodir"] = "job/20x_256px_0px_overlap"
+        h5["features"].attrs["savetodir"] = f"job/20x_256px_0px_overlap/{folder}"
+    assert read(tmp_path / "a.h5").facts["encoder"] == folder.rpartition("_")[2]
+
+
+@pytest.mark.parametrize("version", ["1.0.3", "1.1.1"])
+def test_stamp_1_has_one_name_and_no_coordinates_on_the_slide(tmp_path, version):
+    file = h5_with(tmp_path / "a.h5", feats=bag(0), coords=grid(40, 224), augmented=[False] * 40)
+    with h5py.File(file, "a") as h5:
+        h5.attrs["extractor"] = f"STAMP-extract-{version}_mahmood-uni-56ef09b4"
+    with open_features(file) as found:
+        assert (found.encoder, found.is_in_level_0_px) == ("stamp1-mahmood-uni", False)
+
+
+def test_a_foundation_models_recipe_refuses_another_encoders_files(tmp_path):
+    file = trident(tmp_path / "a.h5", bag(0), "hoptimus0")
+    assert read(file, "slide-h-optimus-0").facts["encoder"] == "hoptimus0"
+    with pytest.raises(mmrnet.MmrnetError, match="takes features from gigapath"):
+        read(file, "slide-prov-gigapath")
+
+
+def test_a_tiny_bag_and_a_model_without_an_encoders_name_give_warnings(tmp_path):
+    case = read(trident(tmp_path / "a.h5", bag(0)[:1]), **{"slide.features.width": WIDTH})
+    assert [warning.code for warning in case.warnings] == ["encoder-unknown", "few-tiles"]
+
+
+def test_the_gate_shows_the_length_of_short_vectors(model, tmp_path):
+    features = np.full((20, WIDTH), 0.25 / WIDTH**0.5)
+    assert "vector is 0.25," in model.predict(npy(tmp_path / "a.npy", features))[0].reason
+
+
+def test_an_array_beside_ct_volumes_does_not_make_them_slides(tmp_path):
+    npy(tmp_path / "P1.npy", bag(0))
+    assert SLIDES.recognises(tmp_path)
+    (tmp_path / "P1.nii.gz").touch()
+    assert not SLIDES.recognises(tmp_path)
+
+
 def test_a_patients_slides_share_the_sample_without_padding_or_clams_copy(tmp_path):
     for name in ("h5_files", "pt_files", "patches"):
         (tmp_path / name).mkdir()
@@ -245,6 +312,7 @@ def test_a_patients_slides_share_the_sample_without_padding_or_clams_copy(tmp_pa
         )
         pt(tmp_path / "pt_files" / f"{name}.pt", torch.tensor(features))
         h5_with(tmp_path / "patches" / f"{name}.h5", coords=grid(100, 512))
+        h5_with(tmp_path / "h5_files" / f"{name}_patches.h5", coords=grid(100, 512))
     case = read(tmp_path, **{"slide.features.max_tiles": 40})
     assert np.bincount(case.geometry.files).tolist() == [10, 30]
     assert case.pixels.any(axis=1).all()

@@ -4,3 +4,5 @@ network:
   name: h_optimus_0
 slide:
   tile_px: 224
+  features:
+    encoder: h-optimus-0

@@ -9,3 +9,5 @@ slide:
   tile_px: 256
   image_px: 224
   stain: none
+  features:
+    encoder: uni

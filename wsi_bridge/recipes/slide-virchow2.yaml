@@ -4,3 +4,5 @@ network:
   name: virchow2
 slide:
   tile_px: 224
+  features:
+    encoder: virchow2
