@@ -4,7 +4,7 @@
 
 Each cohort is h5 files of Gaussian noise: 100 development and 200 test patients, half of them
 positive. With a signal, a tenth of each positive patient's tiles are moved in one direction.
-Without one, the positive patients have more tiles. It takes about eight minutes on one core.
+Without one, the positive patients have more tiles. It takes about seven minutes on one core.
 """
 
 import argparse
