@@ -58,6 +58,7 @@ class Caution(StrEnum):
     ENCODER_UNKNOWN = "encoder-unknown"
     VIEW_UNUSED = "view-unused"
     ROUGH_OUTLINE = "rough-outline"
+    OTHER_FINDING = "other-finding"
     MODALITY_UNUSED = "modality-unused"
     CORRECTED_AFTER_SCORES = "corrected-after-scores"
 

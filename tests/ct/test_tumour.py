@@ -83,6 +83,21 @@ def test_one_finding_is_the_tumour_and_none_or_two_are_refused():
     assert "30 20 10" in str(refusal.value)  # The second one, in DICOM's coordinates.
 
 
+@pytest.mark.parametrize(
+    ("scores", "warnings"),
+    [((8, 3), 1), ((4, 3), 1), ((8, 1), 0), ((3, 1), 0), ((8, 5), None), ((3, 1.8), None)],
+)
+def test_a_clear_finding_is_rivalled_only_by_a_clear_one_and_a_faint_one_by_any(scores, warnings):
+    (region,) = candidates.candidates(logits_of(((0, 0, 0), 18)), 40)
+    found = [candidates.Candidate(score, region.probability) for score in scores]
+    if warnings is None:
+        with pytest.raises(ImageError, match="2 possible tumours"):
+            candidates.only_tumour(found, 2, "scan")
+    else:
+        assert candidates.only_tumour(found, 2, "scan") is found[0]
+        assert len(candidates.passed_over(found, 2)) == warnings
+
+
 def test_a_click_chooses_its_own_finding_and_not_the_strongest():
     found = candidates.candidates(logits_of(((30, 20, -10), 18), ((-30, -20, 10), 8)), 40)
     clicked = candidates.at_point(found, np.array([-28, -18, 12]), 40)

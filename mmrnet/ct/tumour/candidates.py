@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage
 from scipy.special import expit
 
-from mmrnet.codes import Reason
+from mmrnet.codes import Caution, Message, Reason
 from mmrnet.ct.slices import spacing_zyx_mm
 from mmrnet.ct.steps import Scan
 from mmrnet.ct.tumour import grids
@@ -16,6 +16,8 @@ from mmrnet.errors import ImageError
 CLICK_TOLERANCE, BALL_RADIUS, SMALLEST = 0.2, 0.3, 0.3
 # A second finding rivals the first if it has this share of its score.
 RIVAL = 0.5
+# A finding is clear from this many times the threshold. Normal bowel seldom scores so much.
+CLEAR = 1.7
 _LISTED = 3
 _REMEDY = "Mark the tumour with --point or --mask, or in the column of that name."
 
@@ -58,10 +60,15 @@ def candidates(logits: Scan, diameter_mm: float) -> list[Candidate]:
 
 
 def only_tumour(found: list[Candidate], threshold: float, name: str) -> Candidate:
-    """Return the one candidate that reaches the threshold, or raise `ImageError`."""
-    likely = [one for one in found if one.score >= max(threshold, RIVAL * found[0].score)]
-    if not likely:
+    """Return the one candidate that reaches the threshold and has no rival, or raise `ImageError`.
+
+    Only a clear finding can rival a clear one. A faint one must stand out from all the others,
+    because anatomy that misleads the locator usually does so in several places.
+    """
+    if not found or found[0].score < threshold:
         raise ImageError(f"No tumour was found in {name}. {_REMEDY}", Reason.NO_TUMOUR)
+    clear = [one for one in found if one.score >= CLEAR * threshold]
+    likely = [one for one in clear or found if one.score >= RIVAL * found[0].score]
     if len(likely) > 1:
         places = "; ".join(
             grids.point_text(grids.centre_of(one.outline)) for one in likely[:_LISTED]
@@ -72,6 +79,16 @@ def only_tumour(found: list[Candidate], threshold: float, name: str) -> Candidat
             Reason.SEVERAL_TUMOURS,
         )
     return likely[0]
+
+
+def passed_over(found: list[Candidate], threshold: float) -> list[Message]:
+    """Return a warning for each finding that reaches the threshold, but is not the first."""
+    text = "A fainter finding at {} was not taken for the tumour. Check that it is no second one."
+    return [
+        Message(Caution.OTHER_FINDING, text.format(grids.point_text(grids.centre_of(one.outline))))
+        for one in found[1:_LISTED]
+        if one.score >= threshold
+    ]
 
 
 def at_point(found: list[Candidate], ras_mm: np.ndarray, diameter_mm: float) -> Candidate | None:

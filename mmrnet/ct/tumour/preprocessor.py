@@ -146,19 +146,20 @@ class TumourPreprocessor(CtPreprocessor):
         phases = cache(lambda: read_phases(case.content, survey().study.volume, self.config))
 
         def read(mark: Mark) -> Preprocessed[VolumeGeometry]:
-            from mmrnet.ct.tumour.candidates import at_point, ball, only_tumour
+            from mmrnet.ct.tumour.candidates import at_point, ball, only_tumour, passed_over
 
-            region, point, is_rough = survey().mask, survey().point, False
+            region, point, warnings = survey().mask, survey().point, []
             if mark == "point" and point is not None:
                 clicked = at_point(found(), point, self.diameter_mm)
-                is_rough = clicked is None
+                warnings = [] if clicked else [_ROUGH_OUTLINE]
                 scan = survey().study.upright
                 region = clicked.probability if clicked else ball(scan, point, self.diameter_mm)
             elif mark == "locator" or region is None:
                 threshold = self.tumour.threshold or 0
                 region = only_tumour(found(), threshold, str(case.path)).probability
+                warnings = passed_over(found(), threshold)
             read = self._around(region, mark, survey(), phases())
-            return replace(read, warnings=(*read.warnings, *[_ROUGH_OUTLINE] * is_rough))
+            return replace(read, warnings=(*read.warnings, *warnings))
 
         return read
 
