@@ -62,7 +62,7 @@ def spread(times_ms: list[float]) -> str:
 
 
 def read(page: Page, server: psutil.Process, look_s: float) -> None:
-    print(f"  first patient, unprepared: {page.evaluate(TIMED_KEY, ['Enter', PLANES]):.0f} ms")
+    print(f"  first patient: {page.evaluate(TIMED_KEY, ['Enter', PLANES]):.0f} ms")
     for plane in PLANES:
         steps = []
         for _ in range(STEPS):

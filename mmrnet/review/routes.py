@@ -47,6 +47,8 @@ def create_app(gallery: Gallery, viewer: Viewer, token: str) -> Flask:
     @app.after_request
     def secure(response: Response) -> Response:
         response.headers.update(_HEADERS)
+        if request.endpoint == "static":  # They hold no data, and their address is this review's.
+            response.headers["Cache-Control"] = "private, max-age=86400"
         return response
 
     @app.errorhandler(HTTPException)
@@ -108,6 +110,10 @@ def _pages(gallery: Gallery, viewer: Viewer) -> Blueprint:
     @pages.get("/patients/<int:number>")
     def patient(number: int) -> dict[str, Any]:
         return viewer.open(known(number), request.args.get("series", ""), numbers("next")[:3])
+
+    @pages.get("/peek/<int:number>")
+    def peek(number: int) -> Response:
+        return jsonify(viewer.peek(known(number)))
 
     @pages.get("/patients/<int:number>/heatmap")
     def heatmap(number: int) -> Response:

@@ -67,6 +67,13 @@ class Viewer:
             answer["study"] = _study(work.request, stored, reading)
         return answer
 
+    def peek(self, number: int) -> dict[str, Any] | None:
+        """Return a study if it has been read, without asking for any work."""
+        (state,) = self._gallery.states([number])
+        stored = self._preparation.opened(state.request.key)
+        reading = stored.reading() if stored else None
+        return _study(state.request, stored, reading) if reading else None
+
     def heatmap(self, number: int, following: Sequence[int]) -> dict[str, Any] | None:
         """Return the evidence of the run's model, or None while that is being made."""
         state, *others = self._gallery.states([number, *following[:1]])

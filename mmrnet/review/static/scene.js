@@ -14,6 +14,8 @@ const DRAG_PX = 5;
 const WHEEL_PX = 40; // A touchpad sends many small steps, which add up to one slice.
 const NUDGE_MM = 3;
 
+const startOf = (scan) => [...(scan.mask ?? scan.point ?? scan.proposals[0]?.voxel ?? scan.shape.map((side) => side >> 1))];
+
 export class Scene {
   scan = null;
   cursor = [0, 0, 0];
@@ -24,6 +26,7 @@ export class Scene {
   showsHeat = true;
   proposal = 0;
   #planes = null;
+  #ahead = null;
   #step = 1;
 
   /** `onClick` is given the voxel of a click, and `onError` what kept a plane from loading. */
@@ -56,14 +59,22 @@ export class Scene {
       const isSameGrid = String([scan.shape, scan.affine]) === String([this.scan?.shape, this.scan?.affine]);
       if (!isSameGrid) {
         this.clear();
-        this.cursor = [...(scan.mask ?? scan.point ?? scan.proposals[0]?.voxel ?? scan.shape.map((side) => side >> 1))];
+        this.cursor = startOf(scan);
         Object.assign(this, { focus: this.cursor, zoom: 1 });
       }
       this.proposal = 0;
     }
-    if (this.#planes?.key !== key || this.#planes.heatmap !== heatmap) this.#planes = new Planes(key, scan.shape, heatmap);
+    const fits = (planes) => planes?.key === key && planes.heatmap === heatmap;
+    this.#planes = [this.#planes, this.#ahead].find(fits) ?? new Planes(key, scan.shape, heatmap);
     this.scan = scan;
     this.moveTo(this.cursor);
+  }
+
+  /** Fetch the first three planes of the scan that is likely to be shown next. */
+  async expect(key, scan) {
+    if (this.#ahead?.key === key) return;
+    const planes = (this.#ahead = new Planes(key, scan.shape, ""));
+    for (const view of VIEWS) await planes.get(view, Math.round(startOf(scan)[view.depth]));
   }
 
   moveTo(voxel, { refocus = false } = {}) {

@@ -5,6 +5,7 @@ import { byId, make } from "./dom.js";
 const NO_ANSWER = "The server does not answer. Start 'mmrnet review' again, and open its new address.";
 const SAVE_LIMIT_MS = 40000;
 
+const lastSaves = new Map();
 let saves = Promise.resolve();
 let unsaved = 0;
 
@@ -54,9 +55,11 @@ export function save(card, change) {
       unsaved -= 1;
     }
   });
+  lastSaves.set(card.number, saves);
   return saves;
 }
 
-export const whenSaved = () => saves;
+/** Wait for one patient's corrections. A slow disk must not hold up the next patient. */
+export const whenSaved = (number) => lastSaves.get(number);
 
 addEventListener("beforeunload", (event) => unsaved && event.preventDefault());

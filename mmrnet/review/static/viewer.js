@@ -120,7 +120,7 @@ export class Viewer {
 
   async undo() {
     const { number } = this;
-    await whenSaved();
+    await whenSaved(number);
     if (this.number !== number || !this.card) return;
     if (this.card.last) this.#save({ action: "undo" });
     else this.hint("There is nothing to undo for this patient.");
@@ -170,7 +170,8 @@ export class Viewer {
     const [turn, { number }, { numbers }] = [++this.#turn, this, this.gallery];
     const next = numbers.slice(numbers.indexOf(number) + 1).slice(0, READ_AHEAD);
     const isCurrent = () => turn === this.#turn;
-    await whenSaved();
+    let expecting = null;
+    await whenSaved(number);
     for (let isFirst = true; isCurrent(); isFirst = false) {
       const { card, study } = await get(`patients/${number}`, { series: this.#preview, next });
       if (!isCurrent()) return;
@@ -178,6 +179,8 @@ export class Viewer {
       Object.assign(this, { card, study: study ?? (keepsImages ? this.study : null) });
       if (study && !this.#preview) this.#inUse = study;
       this.#render();
+      // A failure shows itself when that patient is opened.
+      if (study && next.length) expecting ??= this.#expect(next[0], isCurrent).catch(() => {});
       if (study && card.isReady) break;
       if (study) await pause(RETRY_MS);
     }
@@ -185,6 +188,13 @@ export class Viewer {
       const heatmap = await get(`patients/${number}/heatmap`, { next });
       if (!heatmap) await pause(RETRY_MS);
       else if (isCurrent()) Object.assign(this, { heatmap }).#render();
+    }
+  }
+
+  async #expect(number, isCurrent) {
+    for (await pause(RETRY_MS); isCurrent(); await pause(RETRY_MS)) {
+      const study = await get(`peek/${number}`);
+      if (study) return study.scan && isCurrent() && this.scene.expect(study.key, study.scan);
     }
   }
 
