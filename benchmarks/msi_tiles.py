@@ -57,9 +57,10 @@ def main() -> None:
     features = None
     print("| Folds | Seed | slide-msi | Probe | Difference (95% interval) | Seconds |")
     print("|---|---|---|---|---|---|")
-    runs = [(False, seed) for seed in options.seeds] + [(True, options.seeds[0])]
+    runs = [(by_site, seed) for by_site in (True, False) for seed in options.seeds]
     for by_site, seed in runs:
         settings = {"seed": seed, "split.outer_folds": 5, "split.group_by_site": by_site}
+        settings["precision"] = "float32"  # The outer folds are scored in float32 either way.
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
             mmrnet.train(options.cohort, folder, recipe="slide-msi", settings=settings)

@@ -4,7 +4,14 @@ from operator import not_
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from mmrnet.model.recipe import HeadConfig, Recipe, Section
 
@@ -89,3 +96,11 @@ class SlideRecipe(Recipe):
         if head.architecture and (unmet := [need for need in needs if not needs[need]]):
             raise ValueError(f"the head {head.architecture} needs {' and '.join(unmet)}")
         return self
+
+    @field_validator("head")
+    @classmethod
+    def _penalty_gives_way(cls, head: HeadConfig, info: ValidationInfo) -> HeadConfig:
+        """Let one setting, such as attention, turn a recipe's exact head into a trained one."""
+        network = info.data.get("network")
+        is_solvable = network and network.frozen and head.is_linear
+        return head if is_solvable else head.model_copy(update={"penalty": None})

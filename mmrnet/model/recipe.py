@@ -70,9 +70,9 @@ class HeadConfig(Section):
     """How image features become a view's score.
 
     With a `penalty`, the head is a ridge logistic regression on each patient's mean features,
-    which is solved exactly and needs none of the `training` section. A `site_penalty` then keeps
-    it from using what tells the training sites apart. With a `quadratic_share` instead, it is a
-    least-squares ridge regression that also sees the features' squares.
+    which is solved exactly. A `site_penalty` then keeps it from using what tells the training
+    sites apart, and `augmented_copy` adds each image to the mean again, after `training.augment`.
+    With a `quadratic_share`, it is a least-squares ridge regression that also sees the squares.
     """
 
     pooling: Literal["mean", "weighted", "top-k", "attention"] = "mean"
@@ -81,11 +81,16 @@ class HeadConfig(Section):
     dropout: float = Field(default=0, ge=0, lt=1)
     penalty: PositiveFloat | None = Field(default=None, exclude_if=not_)
     site_penalty: NonNegativeFloat = Field(default=0, exclude_if=not_)
+    augmented_copy: bool = Field(default=False, exclude_if=not_)
     quadratic_share: float = Field(default=0, ge=0, lt=1, exclude_if=not_)
 
     @property
     def trains_on_bags(self) -> bool:
         return self.pooling in ("top-k", "attention")
+
+    @property
+    def is_linear(self) -> bool:
+        return self.pooling == "mean" and not self.hidden
 
 
 class AugmentConfig(Section):
@@ -102,6 +107,7 @@ class AugmentConfig(Section):
     contrast: float = Field(default=0.1, ge=0, lt=1)
     saturation: float = Field(default=0, ge=0, lt=1)
     hue: float = Field(default=0, ge=0, le=0.5)
+    stain: float = Field(default=0, ge=0, lt=1, exclude_if=not_)
     blur_px: float = Field(default=0, ge=0, le=5)
 
 
@@ -175,7 +181,7 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _head_suits_the_rest(self) -> Self:
         head = self.head
-        if head.penalty and (not self.network.frozen or head.hidden or head.pooling != "mean"):
+        if head.penalty and not (self.network.frozen and head.is_linear):
             raise ValueError(
                 "head.penalty needs a frozen network, mean pooling and no hidden layer. "
                 "Otherwise set head.penalty=null"

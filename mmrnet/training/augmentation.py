@@ -2,13 +2,21 @@
 
 import math
 from collections.abc import Callable
+from zlib import crc32
 
+import numpy as np
 import torch
 from torch.nn import functional
 
 from mmrnet.model.recipe import AugmentConfig
+from mmrnet.training.device import seeded
 
 _UpTo = Callable[[float], torch.Tensor]
+
+# A column of optical density (red, green, blue) for haematoxylin, eosin and what neither explains.
+_STAINS = torch.tensor([[0.56, 0.22, 0.08], [0.72, 0.80, -0.23], [0.41, 0.56, 0.30]])
+_COLOUR_PER_AMOUNT = 0.2  # A stain's colour varies this much less than its amount.
+_IMAGES_AT_ONCE = 16
 
 
 def augmented(images: torch.Tensor, config: AugmentConfig) -> torch.Tensor:
@@ -27,17 +35,39 @@ def augmented(images: torch.Tensor, config: AugmentConfig) -> torch.Tensor:
         return pixels.permute(0, 2, 3, 1)
 
 
+def augmented_copy(images: np.ndarray, config: AugmentConfig) -> np.ndarray:
+    """Augment uint8 images once. The same images always change alike, so this can be cached."""
+    with seeded(crc32(images[0].tobytes())):
+        batches = torch.tensor(images).split(_IMAGES_AT_ONCE)
+        return torch.cat([augmented(batch, config).round().byte() for batch in batches]).numpy()
+
+
 def _recoloured(pixels: torch.Tensor, config: AugmentConfig, up_to: _UpTo) -> torch.Tensor:
     changed = pixels
+    if pixels.shape[1] == 3 and config.stain:
+        changed = _restained(pixels, config.stain)
     if pixels.shape[1] == 3 and (config.saturation or config.hue):
         # Hue turns the colour about the grey axis, and saturation scales its distance from it.
-        grey, turn = pixels.mean(dim=1, keepdim=True), up_to(2 * math.pi * config.hue)
-        across = (pixels.roll(1, dims=1) - pixels.roll(-1, dims=1)) / math.sqrt(3)
-        colour = (pixels - grey) * turn.cos() + across * turn.sin()
+        grey, turn = changed.mean(dim=1, keepdim=True), up_to(2 * math.pi * config.hue)
+        across = (changed.roll(1, dims=1) - changed.roll(-1, dims=1)) / math.sqrt(3)
+        colour = (changed - grey) * turn.cos() + across * turn.sin()
         changed = grey + colour * (1 + up_to(config.saturation))
     changed = (changed - 128) * (1 + up_to(config.contrast)) + 128 + 255 * up_to(config.brightness)
     # Black is masked, or lies below the displayed range, where a small change would leave it.
     return torch.where(pixels > 0, changed, 0).clamp(0, 255)
+
+
+def _restained(pixels: torch.Tensor, limit: float) -> torch.Tensor:
+    """Unmix the stains of H&E, change the amount and the colour of each, and mix them again.
+
+    After Tellez et al., "Quantifying the effects of data augmentation and stain color
+    normalization in convolutional neural networks for computational pathology".
+    """
+    changes = limit * (2 * torch.rand(len(pixels), 4, 3) - 1)
+    stains = (_STAINS + _COLOUR_PER_AMOUNT * changes[:, 1:]) * changes[:, :1].exp()
+    mixing = (stains @ _STAINS.inverse()).to(pixels.device)
+    density = -(pixels.clamp(min=1) / 255).log()
+    return 255 * torch.einsum("nij,njyx->niyx", mixing, density).neg().exp()
 
 
 def _moved(pixels: torch.Tensor, config: AugmentConfig, up_to: _UpTo) -> torch.Tensor:

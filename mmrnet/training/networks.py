@@ -65,9 +65,13 @@ class Networks:
             if weights and not weights.exists():
                 with seeded(recipe.seed):
                     save_weights(new_encoder(recipe.network, preprocessor.image_shape), weights)
-            self._feature_files = encode_cohort(
-                weights, preprocessor, self.images, pool=pool, progress=progress
+            encode = partial(
+                encode_cohort, weights, preprocessor, self.images, pool=pool, progress=progress
             )
+            self._feature_files = encode()
+            self._copies = [self._feature_files]
+            if weights and recipe.head.penalty and recipe.head.augmented_copy:
+                self._copies.append(encode(augment=recipe.training.augment))
 
     def steps(self, fold: Fold) -> int:
         """Return how many steps one network of this fold takes."""
@@ -100,7 +104,7 @@ class Networks:
         if recipe.head.penalty:
             with seeded(seed):
                 head = new_head(recipe, self._features(view, fold.fit[0]).shape[1])
-            means = np.array([head.summary(self._features(view, one)) for one in fold.fit])
+            means = np.array([head.summary(self._with_copies(view, one)) for one in fold.fit])
             head.solve(means, self.labels[fold.fit], self._shares(fold.fit), self.sites[fold.fit])
         else:
             encoder, head, history = self._descend(view, fold, checkpoint, seed, on_step)
@@ -221,6 +225,10 @@ class Networks:
 
     def _placed(self, view: str, patient: int) -> tuple[np.ndarray, np.ndarray]:
         return self._features(view, patient), places_of(self._bags(view, patient))
+
+    def _with_copies(self, view: str, patient: int) -> np.ndarray:
+        parts = [_mapped(files[patient][view]) for files in self._copies]
+        return np.concatenate(parts) if parts[1:] else parts[0]  # One stays on disk.
 
     def _features(self, view: str, patient: int) -> np.ndarray:
         return _mapped(self._feature_files[patient][view])

@@ -38,6 +38,7 @@ _AUGMENTATIONS = {
     "contrast": "changes of contrast by up to {:.0%}",
     "saturation": "changes of saturation by up to {:.0%}",
     "hue": "changes of hue by up to {:.0%}",
+    "stain": "changes in the amount and colour of each stain (strength {:g})",
     "blur_px": "blurring by up to {:g} pixels",
 }
 _PRECISIONS = {
@@ -319,6 +320,8 @@ def _training(recipe: Recipe) -> str:
             "Each head was a ridge regression on the mean features and their mean squared "
             "distances from the usual ones."
         )
+    training = recipe.training
+    changes = [_AUGMENTATIONS[name].format(limit) for name, limit in training.augment if limit]
     if recipe.head.penalty:
         text = (
             "Each image classifier was a class-balanced logistic regression with a ridge penalty, "
@@ -326,8 +329,9 @@ def _training(recipe: Recipe) -> str:
         )
         if recipe.head.site_penalty:
             text += " Differences in its score between sites, within each class, were penalised."
+        if changes and recipe.head.augmented_copy and not recipe.network.precomputed:
+            text += f" Each training image also counted once after random {_listed(changes)}."
         return text
-    training = recipe.training
     bag = training.bag_size
     images = math.ceil(training.images_per_patient / bag) * bag
     loss = "class-balanced cross-entropy"
@@ -344,7 +348,6 @@ def _training(recipe: Recipe) -> str:
         f"{momentum}, weight decay {training.weight_decay:g}), and the random seed was "
         f"{recipe.seed}. The weights of the last epoch were used, without early stopping."
     )
-    changes = [_AUGMENTATIONS[name].format(limit) for name, limit in training.augment if limit]
     if changes and not recipe.network.frozen:
         text += f" Training images were augmented by random {_listed(changes)}."
     return text

@@ -14,7 +14,7 @@ from mmrnet.model.encoder import load_encoder, new_encoder, save_weights
 from mmrnet.model.head import Head
 from mmrnet.model.recipe import AugmentConfig, HeadConfig, NetworkConfig
 from mmrnet.storage import cache_folder, checksum
-from mmrnet.training.augmentation import augmented
+from mmrnet.training.augmentation import augmented, augmented_copy
 from mmrnet.training.device import seeded
 
 SHAPE = (64, 64, 1)
@@ -133,6 +133,29 @@ def test_colour_changes_keep_grey_and_flips_and_blur_keep_the_mean():
         changed = augmented(images, AugmentConfig(**still, flip=True, blur_px=2))
     assert changed.mean().item() == pytest.approx(images.float().mean().item(), abs=0.5)
     assert changed.std() < images.float().std()
+
+
+def test_restaining_changes_the_amount_of_a_stain_within_its_limit_and_leaves_glass_white():
+    haematoxylin = np.array([0.56, 0.72, 0.41])
+    images = np.full((200, 2, 2, 3), 255, np.uint8)
+    images[:, 0] = (255 * np.exp(-haematoxylin)).round()
+    config = AugmentConfig(rotate_deg=0, shift=0, zoom=0, brightness=0, contrast=0, stain=0.3)
+    changed = augmented_copy(images, config)
+    amounts = -np.log(changed[:, 0, 0] / 255) @ haematoxylin / (haematoxylin @ haematoxylin)
+    assert np.quantile(np.log(amounts), [0.1, 0.9]) == pytest.approx([-0.24, 0.24], abs=0.05)
+    assert (changed[:, 1] == 255).all()
+    np.testing.assert_array_equal(augmented_copy(images, config), changed)
+
+
+def test_spreads_are_the_standard_deviations_of_a_transformers_tokens():
+    config = NetworkConfig(name="test_vit", pretrained=False, features="spreads")
+    encoder, images = new_encoder(config, SHAPE), torch.from_numpy(IMAGES)
+    blocks = []
+    for block in encoder.backbone.blocks:
+        block.register_forward_hook(lambda _, __, tokens: blocks.append(tokens[:, 1:]))
+    features = encoder(images)
+    expected = torch.cat([tokens.std(dim=1, correction=0) for tokens in blocks[::-1]], dim=1)
+    assert torch.allclose(features[:, encoder.backbone.embed_dim :], expected, atol=1e-4)
 
 
 def test_only_the_last_share_of_a_network_is_trainable():

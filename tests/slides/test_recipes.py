@@ -93,6 +93,33 @@ def test_slides_get_their_own_default_recipe_and_another_stain_is_out_of_domain(
     assert (result.status, "green" in result.reason) == ("out-of-domain", True)
 
 
+@pytest.mark.parametrize(
+    "change", [{"head.pooling": "attention"}, {"head.hidden": [8]}, {"network.frozen": False}]
+)
+def test_one_setting_turns_the_default_head_into_a_trained_one(change):
+    assert mmrnet.load_recipe("slide-msi").head.penalty
+    assert mmrnet.load_recipe("slide-msi", change).head.penalty is None
+
+
+def test_the_default_recipe_does_not_take_a_hospitals_darker_tiles_for_the_label(tmp_path):
+    rng, number = np.random.default_rng(0), np.arange(62)
+    is_dark, is_tested = number % 2 == 1, number >= 50
+    labels = np.where(is_tested, number % 4 < 2, is_dark ^ (number % 10 < 2))
+    for patient in number:
+        (tmp_path / str(patient)).mkdir()
+        pixels = rng.normal([200, 110, 170], 8, (32, 32, 3)) - 50 * is_dark[patient]
+        Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / f"{patient}/tile.png")
+    table = pd.DataFrame({"patient_id": number, "label": labels.astype(int)})
+    table["path"], table["site"] = number, np.where(is_dark, "North", "South")
+    table.assign(split=np.where(is_tested, "test", "train")).to_csv(tmp_path / "c.csv", index=False)
+    settings = SMALL | {"network.name": "test_resnet", "slide.image_px": 32}
+    run = mmrnet.train(tmp_path / "c.csv", tmp_path / "run", settings=settings)
+    tested = pd.read_csv(run.folder / "predictions.csv").query("split == 'test'")
+    north, south = tested.groupby("site")["view_tiles"].mean()
+    # Four in five dark training patients are positive, so a plain ridge gives a gap near 0.6.
+    assert abs(north - south) < 0.2
+
+
 def test_a_finders_training_patients_are_never_tested(cohort, tmp_path):
     (tmp_path / "outlined").mkdir()
     for name in ("14.tif", "14.geojson", "27.tif", "27.geojson"):

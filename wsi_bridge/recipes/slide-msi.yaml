@@ -1,12 +1,17 @@
-# Ours. A frozen encoder sees each tile once, and a regularised linear head is trained on its
-# features. It needs no GPU and no tumour finder. A pathology foundation model can take the
-# encoder's place.
+# Ours. A ridge regression on a frozen encoder's features, which is kept from learning the hospital
+# and its stain. It needs no GPU and no tumour finder.
 modality: slide
 network:
-  name: convnext_tiny.fb_in1k
+  name: vit_small_patch14_dinov2.lvd142m
   frozen: true
-  features: stages
+  features: spreads
+head:
+  penalty: 0.1
+  site_penalty: 10
+  augmented_copy: true
 training:
+  augment: {stain: 0.35, flip: true, rotate_deg: 0, shift: 0, zoom: 0, contrast: 0}
+  # The rest is for a head that cannot be solved exactly, such as one with attention.
   epochs: 40
   batch_size: 512
   images_per_patient: 8
