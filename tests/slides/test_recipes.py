@@ -116,7 +116,7 @@ def test_the_default_recipe_does_not_take_a_hospitals_darker_tiles_for_the_label
     run = mmrnet.train(tmp_path / "c.csv", tmp_path / "run", settings=settings)
     tested = pd.read_csv(run.folder / "predictions.csv").query("split == 'test'")
     north, south = tested.groupby("site")["view_tiles"].mean()
-    # Four in five dark training patients are positive, so a plain ridge gives a gap near 0.6.
+    # Four in five dark training patients are positive, so a plain ridge gives a gap near 0.5.
     assert abs(north - south) < 0.2
 
 
