@@ -76,6 +76,10 @@ class SlideHeadConfig(HeadConfig):
         default=None, exclude_if=not_
     )
 
+    @property
+    def is_modalitys_own(self) -> bool:
+        return bool(self.architecture)
+
 
 class SlideRecipe(Recipe):
     """A recipe for H&E slides."""

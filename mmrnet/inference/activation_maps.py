@@ -5,14 +5,17 @@ import math
 import numpy as np
 import torch
 
+from mmrnet.model.bag_head import BagHead
 from mmrnet.model.encoder import Encoder
-from mmrnet.model.head import Head
+from mmrnet.model.saved_head import SavedHead, head_logits
 
 MIN_SIDE = 7  # A small image's last stage is coarser than this, and an earlier one is used.
 IMAGES_AT_ONCE = 4
 
 
-def activation_maps(encoder: Encoder, heads: list[Head], images: np.ndarray) -> np.ndarray:
+def activation_maps(
+    encoder: Encoder, heads: list[SavedHead | BagHead], images: np.ndarray
+) -> np.ndarray:
     """Return each place's share of the heads' mean logit, as maps (n, height, width).
 
     A share is a stage's activation times its gradient, summed over channels. At the last stage,
@@ -40,11 +43,18 @@ def activation_maps(encoder: Encoder, heads: list[Head], images: np.ndarray) -> 
     with encoder.backbone.get_submodule(stage["module"]).register_forward_hook(cut):
         for batch in torch.tensor(images).split(IMAGES_AT_ONCE):
             features = encoder(batch.to(encoder.mean.device)).cpu()
-            logit = torch.stack([head.logits(features)[:, 0].sum() for head in heads]).mean()
+            logit = torch.stack([_logits(head, features)[:, 0].sum() for head in heads]).mean()
             activation = seen.pop()
             shares = activation.detach() * torch.autograd.grad(logit, activation)[0]
             maps.append(_as_map(shares, stage["num_chs"]).cpu())
     return torch.cat(maps).numpy()
+
+
+def _logits(head: SavedHead | BagHead, features: torch.Tensor) -> torch.Tensor:
+    if isinstance(head, BagHead):
+        return head.logits(features)
+    arrays = {name: torch.tensor(one) for name, one in head.arrays.items()}
+    return head_logits(torch, head.config, arrays, features)
 
 
 def _as_map(shares: torch.Tensor, channels: int) -> torch.Tensor:

@@ -15,10 +15,12 @@ from mmrnet.inference.saved_encoder import SavedEncoder
 from mmrnet.model.cases import Bag
 from mmrnet.model.domain_gate import FeatureMoments, feature_moments
 from mmrnet.model.folder import int8_name, weight_names
+from mmrnet.model.head_factory import load_head
 from mmrnet.model.recipe import Recipe
+from mmrnet.model.saved_head import SavedHead
 
 if TYPE_CHECKING:
-    from mmrnet.model.head import Head
+    from mmrnet.model.bag_head import BagHead
 
 
 class Scores(NamedTuple):
@@ -55,15 +57,10 @@ class Scorer:
                 return NoEncoder()
             return open_runtime(saved(name), runtime, approved)
 
-        def head(name: str) -> "Head":
-            from mmrnet.model.head_factory import load_head
-
-            return load_head(recipe, files[name])
-
         self._recipe, self._turn = recipe, threading.Lock()
         self._runtime = cache(opened)
         self._module = cache(lambda name: saved(name).load())
-        self._head = cache(head)
+        self._head = cache(lambda name: load_head(recipe, files[name]))
 
     def score(self, bags: Sequence[Mapping[str, Bag]], fold: int | None = None) -> Scores:
         """Score the bags of one patient's cases together, by one fold's networks or by all."""
@@ -96,7 +93,9 @@ class Scorer:
             maps = [activation_maps(self._module(name), heads, images) for name, heads in networks]
         return np.mean(maps, axis=0)
 
-    def _networks(self, view: str, only: int | None = None) -> dict[str, list["Head"]]:
+    def _networks(
+        self, view: str, only: int | None = None
+    ) -> dict[str, list["SavedHead | BagHead"]]:
         """Return the heads on each encoder: one, or every fold's on a frozen one."""
         networks = defaultdict(list)
         for fold in range(self._recipe.split.folds) if only is None else [only]:

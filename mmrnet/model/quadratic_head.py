@@ -45,13 +45,6 @@ class QuadraticHead(Head):
             {"weight": torch.tensor(slopes)[None], "bias": torch.tensor([bias])}
         )
 
-    def logits(self, features: torch.Tensor) -> torch.Tensor:
-        features = (features - self.centre) / self.spread
-        return self.score(torch.cat([features, features.square()], dim=-1)).tile(2)
-
-    def view_score(self, logits: np.ndarray, weights: np.ndarray | None = None) -> float:
-        return float(1 + np.tanh(logits[:, 0].mean() / 2)) / 2
-
 
 def _scales(rows: np.ndarray, share: float) -> np.ndarray:
     """Return the factors that give the columns equal variances, which add up to about `share`."""

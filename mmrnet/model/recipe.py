@@ -89,6 +89,14 @@ class HeadConfig(Section):
         return self.pooling in ("top-k", "attention")
 
     @property
+    def is_quadratic(self) -> bool:
+        return bool(self.penalty and self.quadratic_share)
+
+    @property
+    def is_modalitys_own(self) -> bool:
+        return False
+
+    @property
     def is_linear(self) -> bool:
         return self.pooling == "mean" and not self.hidden
 

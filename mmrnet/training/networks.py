@@ -121,7 +121,7 @@ class Networks:
                 scores.append(head.bag_score(*self._placed(view, patient)))
                 on_moments(feature_moments(self._features(view, patient)))
             return scores, history
-        logits, weights = {}, {}
+        logits, weights, uncorrected = {}, {}, head.saved()
         for patient in patients:
             bags = []
             if not self.frozen or recipe.head.pooling == "weighted":
@@ -130,12 +130,13 @@ class Networks:
                 [self._features(view, patient)] if self.frozen else [run(b.images) for b in bags]
             )
             features = np.concatenate(parts)
-            logits[patient], weights[patient] = head.image_logits(features), weights_of(bags)
+            logits[patient], weights[patient] = uncorrected.image_logits(features), weights_of(bags)
             on_moments(feature_moments(features))
         held_out = [logits[patient] for patient in fold.held_out.tolist()]
         head.fit_bag_size_correction(held_out, np.random.default_rng(seed))
         save_weights(head, folder / head_name)
-        return [head.view_score(logits[one], weights[one]) for one in patients], history
+        corrected = head.saved()
+        return [corrected.view_score(logits[one], weights[one]) for one in patients], history
 
     def frozen_moments(self, patient: int) -> dict[str, np.ndarray]:
         """Return a patient's moments through the frozen encoder, to which every patient is new."""

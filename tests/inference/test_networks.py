@@ -116,9 +116,25 @@ def test_pooling_matches_a_hand_calculation(pooling, expected):
     for weight in head.parameters():
         weight.zero_()  # Attention is then equal.
     head.score.weight.fill_(1)
+    head = head.saved()
     assert head.view_score(
         head.image_logits(np.float32([[-2], [0], [1], [3]])), [3, 1, 1, 1]
     ) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("pooling", ["attention", "top-k"])
+def test_a_saved_head_gives_what_torchs_own_layers_give(pooling):
+    torch.manual_seed(0)
+    head = Head(HeadConfig(pooling=pooling, hidden=(7, 5), top_fraction=0.3), 6)
+    features = 3 * torch.randn(10, 6)
+    hidden = head.hidden[1](head.hidden[0](features).relu()).relu()
+    logits = head.score(hidden)[:, 0]
+    is_top = pooling == "top-k"
+    logit = logits.topk(3).values.mean() if is_top else logits @ head.gate(hidden)[:, 0].softmax(0)
+    saved = head.saved()
+    assert head(features[None]).item() == pytest.approx(logit.item(), abs=1e-6)
+    score = saved.view_score(saved.image_logits(features.numpy()))
+    assert score == pytest.approx(logit.sigmoid().item(), abs=1e-6)
 
 
 def test_colour_changes_keep_grey_and_flips_and_blur_keep_the_mean():

@@ -21,7 +21,7 @@ def noise_aucs(pooling, labels, counts):
     weights = [np.exp(rng.random(len(bag))) for bag in bags]
 
     def area():
-        scores = [head.view_score(*pair) for pair in zip(bags, weights, strict=True)]
+        scores = [head.saved().view_score(*pair) for pair in zip(bags, weights, strict=True)]
         return roc_auc_score(np.tile(labels, 10), scores)
 
     before = area()

@@ -216,6 +216,7 @@ def test_the_default_head_sees_the_tiles_spread_and_not_their_number(sizes, spre
     head = new_head(mmrnet.load_recipe("slide-features"), WIDTH)
     summaries = np.array([head.summary(one) for one in bags[:400]])
     head.solve(summaries, labels[:400], np.ones(400), np.zeros(400))
+    head = head.saved()
     scores = [head.view_score(head.image_logits(one.astype("f4"))) for one in bags[400:]]
     assert low <= roc_auc_score(labels[400:], scores) <= high
 

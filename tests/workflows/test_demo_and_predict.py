@@ -16,6 +16,7 @@ from cohorts import command, usual_umask
 import mmrnet
 from mmrnet.ct.phantom import random_abdomen
 from mmrnet.dicom import read_ct, write_nifti
+from mmrnet.inference.runtime import exact_runtime
 from mmrnet.model.encoder import new_encoder, save_weights
 from mmrnet.model.folder import write_model
 from mmrnet.storage import checksum
@@ -100,6 +101,17 @@ def test_predict_repeats_training_and_neither_it_nor_the_demo_uses_the_network(d
     assert results["source"].str.contains("eries 3").all()
     assert all("phantoms" in warnings[0] for warnings in results["warnings"])
     assert Path(watched["SOCKET_LOG"]).read_text() == ""
+
+
+@pytest.mark.skipif(exact_runtime() != "openvino-float32", reason="this machine predicts by torch")
+def test_a_compiled_model_predicts_without_importing_torch(demo):
+    study = min((demo / "studies").iterdir())
+    (expected,) = mmrnet.load_model(demo).predict(study)
+    environment = {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
+    done = command("predict", study, "--model", demo, "--json", env=environment)
+    assert json.loads(done.stdout)["probability"] == pytest.approx(expected.probability)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert imported & {"openvino", "torch", "monai"} == {"openvino"}
 
 
 def test_the_gate_passes_the_test_phantoms_and_the_audit_finds_no_shortcut(demo):
