@@ -11,6 +11,7 @@ from mmrnet.errors import RunError
 
 RuntimeName = Literal[
     "auto",
+    "float32",
     "cuda-float16",
     "cuda-float32",
     "openvino-int8",

@@ -102,15 +102,41 @@ class Predictor:
             fact.name: case.demographics.get(fact.in_headers or "", "")
             for fact in self.manifest.clinical
         } | cells_for(case.names, facts or {})
-        scores = self.score([preprocessed])
+        scores = self.score([preprocessed], cells)
         result = self.result(str(case.path), [preprocessed], scores, level, cells)
         return replace(result, identifiers={**case.identifiers, **preprocessed.identifiers}), scores
 
-    def score(self, images: Sequence[Preprocessed]) -> Scores:
-        """Run the networks on one patient's preprocessed images."""
-        return self._networks.score(
-            [self.preprocessor.bags(preprocessed) for preprocessed in images]
-        )
+    def score(
+        self,
+        images: Sequence[Preprocessed],
+        facts: Mapping[str, str] | None = None,
+        *,
+        exact: bool = False,
+    ) -> Scores:
+        """Run the networks on one patient's preprocessed images, given their clinical cells.
+
+        Where the rounding of a faster runtime might change the call, or if `exact`, the scores are
+        those of float32, in which the model was validated.
+        """
+        bags = [self.preprocessor.bags(preprocessed) for preprocessed in images]
+        scored = self._networks.score(bags, exact=exact)
+        is_settled = self._is_settled(images, scored, facts or {})
+        return scored if is_settled else self._networks.score(bags, exact=True)
+
+    def _is_settled(
+        self, images: Sequence[Preprocessed], scored: Scores, facts: Mapping[str, str]
+    ) -> bool:
+        """Tell whether scores lie beyond their runtime's error from every cut-off and limit."""
+        check = self.manifest.precisions.get(scored.runtime)
+        scores = self.view_scores(images, scored, facts)
+        variant = self.manifest.variant_for(mark_of(images), scores)
+        if check is None or variant is None:
+            return True
+        views = np.array([[scores[view] for view in variant.views]])
+        if not np.isfinite(views).all() or self.manifest.gate.is_borderline(scored.moments):
+            return False
+        cut_offs = variant.decision.cut_offs(self.recipe.decision)
+        return bool((abs(variant.decision.probability(views) - cut_offs) > check.margin).all())
 
     def result(
         self,

@@ -70,14 +70,14 @@ def open_runtime(
     """Make an encoder ready to run.
 
     A reduced-precision runtime must be `approved` for the model and supported by the machine.
-    `auto` takes the fastest such runtime, and otherwise float32.
+    `auto` takes the fastest such runtime, and otherwise the fastest in `float32`.
     """
     if name not in get_args(RuntimeName):
         raise ValueError(f"runtime must be one of {get_args(RuntimeName)}, got {name!r}")
     usable = [one for one in faster_runtimes() if one in approved]
-    if name == "auto":
+    if name in ("auto", "float32"):
         try:
-            return open_runtime(encoder, _preferred(approved), approved)
+            return open_runtime(encoder, _preferred(approved if name == "auto" else ()), approved)
         except RunError as error:
             log.warning("%s Using torch, which is slower.", error)
             name = "torch"

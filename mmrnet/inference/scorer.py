@@ -52,25 +52,32 @@ class Scorer:
                 image_shape=image_shape,
             )
 
-        def opened(name: str) -> Runtime:
+        def opened(name: str, runtime: RuntimeName) -> Runtime:
             if recipe.network.precomputed:
                 return NoEncoder()
             return open_runtime(saved(name), runtime, approved)
 
-        self._recipe, self._turn = recipe, threading.Lock()
-        self._runtime = cache(opened)
+        self._recipe, self._turn, self._asked = recipe, threading.Lock(), runtime
+        self._runtime, self._approved = cache(opened), approved
         self._module = cache(lambda name: saved(name).load())
         self._head = cache(lambda name: load_head(recipe, files[name]))
 
-    def score(self, bags: Sequence[Mapping[str, Bag]], fold: int | None = None) -> Scores:
-        """Score the bags of one patient's cases together, by one fold's networks or by all."""
+    def score(
+        self, bags: Sequence[Mapping[str, Bag]], fold: int | None = None, *, exact: bool = False
+    ) -> Scores:
+        """Score the bags of one patient's cases together, by one fold's networks or by all.
+
+        `exact` asks for float32, whatever the scorer's own runtime is.
+        """
+        is_fast = self._asked == "auto" or self._asked in self._approved
+        runtime = "float32" if exact and is_fast else self._asked
         views, images = {}, {}
         moments: dict[str, np.ndarray] = {}
         with self._turn:
             for view in [view for view in bags[0] if all(view in one for one in bags)]:
                 own, folds = [one[view] for one in bags], []
                 for encoder, heads in self._networks(view, fold).items():
-                    run = self._runtime(encoder)
+                    run = self._runtime(encoder, runtime)
                     features = np.concatenate([run(bag.images) for bag in own])
                     moments.setdefault(view, feature_moments(features))
                     folds += [head.scores(features, own) for head in heads]
@@ -81,7 +88,9 @@ class Scorer:
     def start(self, views: Sequence[str]) -> RuntimeName:
         """Make every network ready to run, and return the name of the runtime."""
         with self._turn:
-            runtimes = [self._runtime(one) for view in views for one in self._networks(view)]
+            runtimes = [
+                self._runtime(one, self._asked) for view in views for one in self._networks(view)
+            ]
         return runtimes[0].name
 
     def maps(self, view: str, images: np.ndarray) -> np.ndarray:

@@ -35,6 +35,13 @@ class Decision(BaseModel, frozen=True, extra="forbid"):
     band: Band
     bands: dict[str, Band]
 
+    def cut_offs(self, config: DecisionConfig) -> np.ndarray:
+        """Return, in order, every probability at which a call changes in any subtype."""
+        if config.rule != "double":
+            return np.array([self.threshold])
+        bands = self.bands.values() if config.by else [self.band]
+        return np.sort([end for band in bands for end in (band.low, band.high) if 0 < end < 1])
+
     def probability(self, scores: np.ndarray) -> np.ndarray:
         """Return the calibrated probability for each row of scores (patients, views)."""
         return self.calibration(self.fusion(scores))

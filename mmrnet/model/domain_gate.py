@@ -17,6 +17,7 @@ LEAST_LIMIT = 1.0
 DISTANCE_MARGIN = 1.3
 FEW_PATIENTS = 10
 NEAR = 0.9
+BORDER = 0.1
 MAX_PATIENTS = 2000  # Their feature moments are held in memory together.
 
 FeatureMoments = Mapping[str, np.ndarray]
@@ -41,6 +42,10 @@ class Gate(BaseModel, frozen=True, extra="forbid"):
     spread: dict[str, tuple[float, ...]]
     limit: float
     spans: dict[str, EncoderSpan] = Field(default={}, exclude_if=not_)
+
+    def is_borderline(self, moments: FeatureMoments) -> bool:
+        """Tell whether a slight change in the features could change the gate's answer."""
+        return abs(_distance(moments, self.centre, self.spread) / self.limit - 1) < BORDER
 
     def rejection_reason(
         self,

@@ -32,6 +32,8 @@ _FORMAT_1_MEASURES = {
     "soft tissue": "soft_tissue_hu",
     "the lead of green in the light absorbed": "green_excess_percent",
 }
+# New patients may move further than any of the few who were checked.
+_MARGIN_IN_SHIFTS, _LEAST_MARGIN = 2.5, 0.005
 MANIFEST = "model.json"
 FUSED = "fused.json"
 SHARED_ENCODER = "encoder.safetensors"
@@ -55,13 +57,20 @@ class PrecisionCheck(BaseModel, frozen=True, extra="forbid"):
     calls_changed: int
     float32_share: float = 0
 
+    @property
+    def margin(self) -> float:
+        """A probability within this of a cut-off is computed again in float32."""
+        return max(_LEAST_MARGIN, _MARGIN_IN_SHIFTS * self.probability_shift)
+
     def __str__(self) -> str:
         wide = f" with up to {self.float32_share:.0%} of it in float32" * (self.float32_share > 0)
         return (
             f"{'allowed' if self.passed else 'not allowed'}{wide}; on {self.patients} held-out "
             f"patient(s), probabilities moved by up to {self.probability_shift:.3f} (limit 0.02), "
             f"logits by {self.logit_shift:.3f} of their spread (limit 0.1), and "
-            f"{self.calls_changed} call(s) changed"
+            f"{self.calls_changed} call(s) would have changed"
+            + f", so a result within {self.margin:.3f} of a cut-off is made in float32"
+            * self.passed
         )
 
 

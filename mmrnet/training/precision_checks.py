@@ -168,10 +168,7 @@ def _check(
         if shift > MAX_PROBABILITY_SHIFT or squares / len(patients) >= MAX_LOGIT_SHIFT**2:
             break  # It has failed, whatever the remaining patients give.
     logit_shift = math.sqrt(squares / len(scores))
-    cuts = [decision.threshold]
-    if recipe.decision.rule == "double":  # A call counts as changed if it would be in any subtype.
-        bands = decision.bands.values() if recipe.decision.by else [decision.band]
-        cuts = sorted(end for band in bands for end in (band.low, band.high))
+    cuts = decision.cut_offs(recipe.decision)
     sides = [np.digitize(probabilities, cuts) for probabilities in (found, expected[: len(scores)])]
     return PrecisionCheck(
         passed=shift <= MAX_PROBABILITY_SHIFT and logit_shift < MAX_LOGIT_SHIFT,

@@ -79,7 +79,8 @@ def evaluate(
             outputs.report_again(model.recipe.modality, usable, baseline)
             return Run(folder)
         runtimes: set[str] = set()
-        scored = score_each(model, readings.images, pool, progress)
+        own = [cells[usable.patients[index].key] for index in readings.patients]
+        scored = score_each(model, readings.images, pool, progress, own)
         tested = _tested(model, usable, readings, scored, outputs, cells, runtimes)
         findings = audit(model.recipe.modality, usable, probabilities(tested), baseline)
         left_out = outputs.exclusions(excluded, (case.patient for case in tested))

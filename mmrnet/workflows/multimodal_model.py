@@ -139,6 +139,8 @@ def load_fused(folder: str | os.PathLike[str], *, runtime: RuntimeName = "auto")
     path = Path(folder)
     path = path / "model" if (path / "model" / FUSED).is_file() else path
     model_id, manifest = read_with_checksum(path / FUSED, MultimodalManifest)
+    # The members do not know the cut-offs of their fusion, near which they would need float32.
+    runtime = "float32" if runtime == "auto" else runtime
     members = {name: load_model(path / name, runtime=runtime) for name in manifest.members}
     if {name: member.id for name, member in members.items()} != manifest.members:
         raise ModelError(f"The model in {path} is damaged: a member was replaced. Copy it again.")

@@ -1,6 +1,6 @@
 """Running a finished model over a cohort's preprocessed images."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from mmrnet.execution import SCORING, Pool
@@ -11,13 +11,22 @@ from mmrnet.training.cache import CachedCase
 
 
 def score_each(
-    model: Predictor, images: Sequence[Sequence[CachedCase]], pool: Pool, progress: Progress
+    model: Predictor,
+    images: Sequence[Sequence[CachedCase]],
+    pool: Pool,
+    progress: Progress,
+    facts: Sequence[Mapping[str, str]] | None = None,
 ) -> Iterator[Scores]:
-    """Yield each patient's scores, in order."""
-    for done, scores in enumerate(pool.map(partial(_score, model), images, SCORING), 1):
+    """Yield each patient's scores in order, in float32 so that something can be fitted on them.
+
+    Given each patient's clinical cells in `facts`, the scores are those that `predict` would use.
+    """
+    tasks = list(zip(images, facts or [None] * len(images), strict=True))
+    for done, scores in enumerate(pool.map(partial(_score, model), tasks, SCORING), 1):
         progress(f"Scoring with the {model.recipe.modality} model", done, len(images))
         yield scores
 
 
-def _score(model: Predictor, cases: Sequence[CachedCase]) -> Scores:
-    return model.score([case.open() for case in cases])
+def _score(model: Predictor, task: tuple[Sequence[CachedCase], Mapping[str, str] | None]) -> Scores:
+    cases, facts = task
+    return model.score([case.open() for case in cases], facts, exact=facts is None)

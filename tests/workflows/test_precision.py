@@ -70,14 +70,15 @@ def train(tmp_path, monkeypatch):
 
 
 @needs_vnni
-def test_int8_is_used_once_it_passes_and_float32_stays_at_hand(train, tmp_path):
+def test_int8_is_used_once_it_passes_but_never_decides_a_close_call(train, tmp_path):
     tested = train()
-    fast, exact = (
-        mmrnet.load_model(tmp_path / "run", runtime=name).predict(tested["path"])[0].probability
-        for name in ("openvino-int8", "openvino-float32")
-    )
+    model, reference = (mmrnet.load_model(tmp_path / "run", runtime=n) for n in ("auto", "float32"))
+    fast, exact = (one.predict(tested["path"])[0].probability for one in (model, reference))
     assert exact == pytest.approx(tested["probability"], abs=1e-6)
     assert 0 < abs(fast - exact) <= 0.02
+    close = model.manifest.decision.model_copy(update={"threshold": (fast + exact) / 2})
+    model.manifest = model.manifest.model_copy(update={"decision": close})
+    assert model.predict(tested["path"])[0].probability == exact
     assert "openvino-int8: allowed" in (tmp_path / "run/report.html").read_text("utf-8")
 
 
