@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from mmrnet.report.cells import Cell, Number, Table, estimate, leading_auc, p_value, percent
-from mmrnet.report.tables import Metrics, by_column, cohorts_with
+from mmrnet.report.tables import Metrics, by_column, cohorts_with, doubled
 
 _PROBLEMS = {
     "separation": "Infinite or zero (separation)",
@@ -35,7 +35,7 @@ def models(metrics: Metrics) -> Table:
         "The combined model is the one that answers. Each other row is the mean score of some of "
         "its views, in the patients whose answer used them, and is compared with the combined "
         "model in those same patients by DeLong's paired test. There is no test where the two "
-        "rank the patients alike."
+        f"rank the patients alike.{doubled(metrics)}"
     )
     caption = "Each part of the model against the combined model, with 95% intervals"
     return Table("Models", caption, [*headers, "p", "p, Holm"], rows, note)
@@ -128,7 +128,7 @@ def situations(metrics: Metrics) -> Iterator[Table]:
         areas,
         "Each row withholds something from the patients who had it, and the model answers as it "
         "would in use. Unaided means without a person's mask or point. The test is DeLong's "
-        f"paired test. {_MEDIAN}",
+        f"paired test.{doubled(metrics)} {_MEDIAN}",
     )
     yield Table(
         "Situations, calls",

@@ -229,7 +229,8 @@ def statistical_methods(metrics: Metrics, facts: RunFacts) -> str:
         sentences.append(
             "In cross-validation, the AUC was computed from the out-of-fold predictions of all "
             "patients and averaged over any repeats. Because the folds share training patients, "
-            "its score interval used twice DeLong's variance, plus the variance of that average."
+            "its score interval used twice DeLong's variance, plus the variance of that average. "
+            "Any paired test also used twice DeLong's variance."
         )
     if any(one["thresholds"] for one in cohorts):
         sentences.append(cut_off_source(metrics, facts))

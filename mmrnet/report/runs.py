@@ -20,11 +20,11 @@ _GROUNDS = {
     "same-images": "They have the same images.",
     "same-site-and-id": "They have the same ids at the same site.",
     "stated-same": "The user stated it.",
-    "other-images": "They have no image in common.",
     "other-sites": "They come from different sites.",
     "other-ids": "They have no id in common.",
     "other-labels": "Their ids coincide, but the labels of those ids do not.",
     "stated-different": "The user stated it.",
+    "no-sign": "It is assumed, since nothing in their metrics.json suggests otherwise.",
 }
 
 
@@ -63,24 +63,23 @@ def _summary(metrics: Metrics) -> Iterator[str]:
     for pair in shared:
         both = f"{pair['first']} and {pair['second']}"
         if pair["n"] is None:
-            yield f"{both} share patients. A paired test needs the whole folders of both runs."
+            yield (
+                f"{both} share patients. For a paired test, give both folders that 'train' or "
+                "'evaluate' wrote, or put both scores in one table and name each with --score."
+            )
         elif test := pair["delong"]:
             yield (
-                f"{both} share {test['n']:,} patients, in whom the first AUC less the second is "
+                f"{both} share {test['n']:,} patients. In them, the first AUC minus the second is "
                 f"{estimate(test)}." + f" Holm's p: {p_value(test['p_holm'])}." * bool(test["p"])
             )
         else:
             yield f"{both} share {pair['n']:,} patient(s), too few of a class for a paired test."
         if pair["conflicting"]:
             yield f"{both} give different labels to {pair['conflicting']:,}, who are not compared."
-    is_folded = any(run["cross_validation"] for run in metrics["runs"].values())
-    if is_folded and any(pair["delong"] for pair in shared):
-        yield (
-            "In a cross-validation, the paired test uses the first repeat. The folds share "
-            "training patients, so its interval may be too narrow and its p too small."
-        )
     if pooled := metrics["pooled"]:
         yield " ".join(_pooled_sentences(pooled, len(metrics["runs"])))
+        if any(pair["grounds"] == "no-sign" for pair in metrics["pairs"]):
+            yield "This assumes that no patient is in two cohorts, which metrics.json cannot prove."
     elif shared:
         yield "There is no pooled estimate, because it would count shared patients twice."
     else:
@@ -173,6 +172,12 @@ def _methods(metrics: Metrics) -> Iterator[str]:
             "Areas under the receiver operating characteristic curve (AUC) were compared in the "
             "patients common to both models by DeLong's paired test, with Holm's correction."
         )
+        if any(run["cross_validation"] for run in metrics["runs"].values()):
+            yield (
+                "Where a model had been cross-validated, the difference was averaged over the "
+                "repeats common to both. Its variance was twice DeLong's, because the folds share "
+                "training patients, plus the variance of that average."
+            )
     if metrics["pooled"]:
         yield (
             "The areas under the receiver operating characteristic curve (AUC) of the cohorts were "

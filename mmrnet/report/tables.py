@@ -230,6 +230,12 @@ def heterogeneity(metrics: Metrics) -> Table:
     return Table("Heterogeneity", "Whether the AUC differs between levels", headers, rows, note)
 
 
+def doubled(metrics: Metrics) -> str:
+    """Return a sentence to follow the note on a paired test, if a cohort was cross-validated."""
+    text = " In a cross-validation, DeLong's variance is doubled."
+    return text if cohorts_with("cross_validation", metrics) else ""
+
+
 def side_by_side(metrics: Metrics, kind: str) -> Iterator[Table]:
     """Yield the tables that compare the `views` with their fusion, or the table's scores."""
     title = "Views" if kind == "views" else "Scores"
@@ -253,10 +259,10 @@ def side_by_side(metrics: Metrics, kind: str) -> Iterator[Table]:
         [
             [*pair(name, test), p_value(test["p_holm"]), test["n"]]
             for name, one in compared.items()
-            for test in one["delong"]
+            for test in one.get("cross_validation", one["delong"])
         ],
         "Each pair is compared on the patients who have both scores. There is no test where the "
-        "two rank the patients alike.",
+        f"two rank the patients alike.{doubled(metrics)}",
     )
     folded = {name: one["folds"] for name, one in compared.items() if one["folds"]}
     if kind == "views" or not cohorts_with("views", metrics):

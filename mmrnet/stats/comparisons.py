@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from itertools import combinations
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from mmrnet.stats.cross_validation import cross_validated_difference, has_folds
 from mmrnet.stats.proportions import Estimate
 from mmrnet.stats.roc import auc, paired_delong
 from mmrnet.stats.subgroups import add_holm
@@ -24,13 +26,21 @@ def area_of(labels: pd.Series, scores: pd.Series) -> dict[str, Any]:
     return {"n": int(has.sum()), "auc": asdict(area)}
 
 
-def paired(labels: pd.Series, first: pd.Series, second: pd.Series) -> dict[str, Any] | None:
-    """Return DeLong's test on the patients who have both scores, and the second's AUC in them."""
-    both = first.notna() & second.notna()
-    if labels[both].nunique() < 2:
+def paired(
+    labels: pd.Series, *repeats: tuple[pd.Series, pd.Series], is_folded: bool
+) -> dict[str, Any] | None:
+    """Test two scores in the patients who have both, and give the second's AUC in them.
+
+    The test is DeLong's. If the scores come from a cross-validation it allows for that, and there
+    may be a pair of scores for each of its repeats.
+    """
+    tables = (pd.concat([labels, *scores], axis=1).dropna().to_numpy().T for scores in repeats)
+    usable = [one for one in tables if len({*one[0]}) == 2]
+    if not usable:
         return None
-    difference = asdict(paired_delong(labels[both], first[both], second[both]))
-    return {"n": int(both.sum()), "second_auc": auc(labels[both], second[both]).value} | difference
+    difference = cross_validated_difference(usable) if is_folded else paired_delong(*usable[0])
+    area = fmean(auc(truth, second).value for truth, _, second in usable)
+    return {"n": usable[0].shape[1], "second_auc": area} | asdict(difference)
 
 
 def grouped_scores(predictions: Predictions, groups: Mapping[str, Sequence[str]]) -> pd.DataFrame:
@@ -40,14 +50,10 @@ def grouped_scores(predictions: Predictions, groups: Mapping[str, Sequence[str]]
     return pd.DataFrame(means | {COMBINED: predictions.scores.iloc[:, 0]})
 
 
-def against_combined(labels: pd.Series, scores: pd.DataFrame) -> dict[str, Any]:
+def against_combined(patients: pd.DataFrame, scores: pd.DataFrame) -> dict[str, Any]:
     """Return the AUC of each of `grouped_scores`, and its paired test against the main score."""
-    tests = [
-        {"first": name, "second": COMBINED} | test
-        for name in scores.columns.drop(COMBINED)
-        if (test := paired(labels, scores[name], scores[COMBINED]))
-    ]
-    add_holm(tests)
+    labels, pairs = patients["label"], [(name, COMBINED) for name in scores.columns.drop(COMBINED)]
+    tests = _in_pairs(labels, scores, pairs, is_folded=has_folds(patients["fold"]))
     return {"scores": {name: area_of(labels, scores[name]) for name in scores}, "delong": tests}
 
 
@@ -61,15 +67,26 @@ def compare(labels: pd.Series, scores: pd.DataFrame, folds: pd.Series) -> dict[s
     pairs = list(combinations(scores, 2))
     if len(areas) > MAX_SCORES_IN_ALL_PAIRS:
         pairs = pairs[: len(areas) - 1]
-    tests = []
-    for first, second in pairs:
-        both = scores[first].notna() & scores[second].notna()
-        if labels[both].nunique() == 2:
-            difference = paired_delong(labels[both], scores[first][both], scores[second][both])
-            pair = {"first": first, "second": second, "n": int(both.sum())}
-            tests.append(pair | asdict(difference))
+    found = {
+        "scores": areas,
+        "delong": _in_pairs(labels, scores, pairs, is_folded=False),
+        "folds": _over_folds(labels, scores, folds, pairs),
+    }
+    if pairs and has_folds(folds):
+        found["cross_validation"] = _in_pairs(labels, scores, pairs, is_folded=True)
+    return found
+
+
+def _in_pairs(
+    labels: pd.Series, scores: pd.DataFrame, pairs: list[tuple], *, is_folded: bool
+) -> list[dict[str, Any]]:
+    tests = [
+        {"first": first, "second": second} | test
+        for first, second in pairs
+        if (test := paired(labels, (scores[first], scores[second]), is_folded=is_folded))
+    ]
     add_holm(tests)
-    return {"scores": areas, "delong": tests, "folds": _over_folds(labels, scores, folds, pairs)}
+    return tests
 
 
 def least_significant_difference(table: pd.DataFrame, pairs: list[tuple]) -> dict[str, Any] | None:

@@ -1,7 +1,7 @@
 """The AUC of a cross-validation, repeated or not, with an interval that allows for refitting."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from mmrnet.stats.roc import auc, score_interval
+from mmrnet.stats.roc import Difference, auc, auc_difference, normal_test, score_interval
 from mmrnet.tables import parse_numbers
 
 # Each patient is tested, and also trains the models that test the others, so that a chance likeness
 # between two patients counts twice. benchmarks/intervals.py measures the coverage.
 VARIANCE_FACTOR = 2
-_REPEAT = re.compile(r"repeat_\d+_probability")
+REPEAT = re.compile(r"repeat_\d+_probability")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,19 +46,34 @@ def over_repeats(
     areas: Sequence[tuple[float, float | None]], positives: int, negatives: int
 ) -> CrossValidatedAuc:
     """Do the same from each repeat's AUC and DeLong's variance."""
-    values = np.array([value for value, _ in areas])
-    variance = VARIANCE_FACTOR * np.mean([own or 0 for _, own in areas])
+    value, variance = _mean(areas)
+    interval = asdict(score_interval(value, variance, positives, negatives))
+    return CrossValidatedAuc(**interval, variance=variance, repeats=[one for one, _ in areas])
+
+
+def cross_validated_difference(repeats: Iterable[Iterable[ArrayLike]]) -> Difference:
+    """Compare two models with that variance. Each repeat has the labels and both models' scores."""
+    return normal_test(*_mean([auc_difference(*one) for one in repeats]))
+
+
+def has_folds(folds: pd.Series) -> bool:
+    """Tell from each patient's fold whether a cohort was cross-validated."""
+    return len({*folds} - {""}) > 1
+
+
+def _mean(repeats: Sequence[tuple[float, float | None]]) -> tuple[float, float]:
+    values = np.array([value for value, _ in repeats])
+    variance = VARIANCE_FACTOR * np.mean([own or 0 for _, own in repeats])
     variance += values.var(ddof=1) / len(values) if len(values) > 1 else 0
-    interval = score_interval(float(values.mean()), float(variance), positives, negatives)
-    return CrossValidatedAuc(**asdict(interval), variance=float(variance), repeats=values.tolist())
+    return float(values.mean()), float(variance)
 
 
 def cross_validation(patients: pd.DataFrame, cells: pd.DataFrame) -> dict[str, Any] | None:
     """Return the figures of a cohort with several folds. `cells` may have a run's later repeats."""
-    later = [parse_numbers(cells[name].fillna("")) for name in cells if _REPEAT.fullmatch(name)]
+    later = [parse_numbers(cells[name].fillna("")) for name in cells if REPEAT.fullmatch(name)]
     labels = patients["label"]
     repeats = [one for one in (patients["score"], *later) if labels[one.notna()].nunique() == 2]
-    folds = len({*patients["fold"]} - {""})
-    if folds < 2 or not repeats:
+    if not (has_folds(patients["fold"]) and repeats):
         return None
+    folds = len({*patients["fold"]} - {""})
     return {"folds": folds, **asdict(cross_validated_auc(labels, repeats))}

@@ -88,9 +88,20 @@ def auc(labels: ArrayLike, scores: ArrayLike) -> Auc:
 
 def paired_delong(labels: ArrayLike, first: ArrayLike, second: ArrayLike) -> Difference:
     """Compare the AUCs of two scores of the same patients."""
+    return normal_test(*auc_difference(labels, first, second))
+
+
+def auc_difference(
+    labels: ArrayLike, first: ArrayLike, second: ArrayLike
+) -> tuple[float, float | None]:
+    """Return the first AUC less the second in the same patients, and DeLong's variance of that."""
     pairs = zip(_placements(labels, first), _placements(labels, second), strict=True)
     positives, negatives = (one - other for one, other in pairs)
-    value, variance = float(positives.mean()), _variance(positives, negatives)
+    return float(positives.mean()), _variance(positives, negatives)
+
+
+def normal_test(value: float, variance: float | None) -> Difference:
+    """Return the interval and the test of a difference that is normally distributed."""
     if not variance or variance < 1e-24:
         return Difference(value=value)
     error = math.sqrt(variance)

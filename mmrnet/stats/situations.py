@@ -6,12 +6,14 @@ situation. They are blank for a patient to whom it does not apply.
 
 import re
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from mmrnet.codes import Reason
 from mmrnet.stats.comparisons import area_of, paired
+from mmrnet.stats.cross_validation import has_folds
 from mmrnet.stats.proportions import Estimate, wilson
 from mmrnet.tables import Classes, parse_numbers
 
@@ -23,7 +25,7 @@ _BY_A_PERSON = ("mask", "point")
 def situations(patients: pd.DataFrame, cells: pd.DataFrame, classes: Classes) -> dict[str, Any]:
     """Compare each situation with the answer as given, on the patients to whom it applies.
 
-    `patients` has `label` and `score`, and `cells` the same patients' rows of the table as text.
+    `patients` has `label`, `score` and `fold`, and `cells` their rows of the table as text.
     """
     found = {}
     for name in [match[1] for header in cells if (match := _SITUATION.fullmatch(header))]:
@@ -37,9 +39,10 @@ def situations(patients: pd.DataFrame, cells: pd.DataFrame, classes: Classes) ->
         labels, given = patients["label"][applies], patients["score"][applies]
         scores = parse_numbers(cells[f"{name}_probability"], limits=False)
         answers = _answers(labels, scores, cells[f"{name}_call"], classes)
+        test = partial(paired, labels, is_folded=has_folds(patients["fold"]))
         found[name] = answers | {
-            "paired": paired(labels, scores[applies], given),
-            "paired_with_median": paired(labels, scores.fillna(scores.median())[applies], given),
+            "paired": test((scores[applies], given)),
+            "paired_with_median": test((scores.fillna(scores.median())[applies], given)),
         }
     return found
 

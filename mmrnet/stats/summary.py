@@ -1,6 +1,5 @@
 """Every figure of a report, from a table of predictions: the content of `metrics.json`."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -11,6 +10,7 @@ import pandas as pd
 
 from mmrnet.stats.accuracy import accuracy, calls, screening
 from mmrnet.stats.characteristics import across_cohorts, characteristic
+from mmrnet.stats.checksums import images_checksum
 from mmrnet.stats.comparisons import against_combined, compare, grouped_scores
 from mmrnet.stats.cross_validation import cross_validation
 from mmrnet.stats.cut_offs import (
@@ -39,7 +39,6 @@ from mmrnet.tables import TRAIN, Predictions, level_key
 
 WORST_ERRORS = 5
 IMAGE_HASHES = "image_hashes"
-_HASH = re.compile("h[0-9a-f]{12}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +90,7 @@ def summarise(
         patients.loc[is_uncalled, ["band_low", "band_high"]] = np.nan
     if not analysis.cut_offs:
         patients[["threshold", "band_low", "band_high"]] = np.nan
+    hashes = cells.get(IMAGE_HASHES, pd.Series("", cells.index))
     levels = {name: levels_of(facts[name], cuts) for name, cuts in analysis.subgroups.items()}
     numbers = {name: measurements(facts[name]) for name in facts}
     described = {n: levels_of(facts[n]) if v is None else v for n, v in numbers.items()}
@@ -147,14 +147,14 @@ def summarise(
             "worst_errors": _worst_errors(scored),
         }
         parts = {
-            "models": analysis.view_groups
-            and against_combined(own["label"], models.loc[own.index]),
+            "models": analysis.view_groups and against_combined(own, models.loc[own.index]),
             "locator": locator(own, cells.loc[own.index], predictions.classes),
             "situations": situations(own, cells.loc[own.index], predictions.classes),
             "without_signal": int(is_uncalled[own.index].sum()),
             "cross_validation": has_auc and cross_validation(own, cells.loc[own.index]),
             "sample_size": has_auc and name != TRAIN and sample_sizes(cohort, analysis.precisions),
-            "image_hashes": _image_hashes(cells.loc[scored.index]),
+            "images_checksum": images_checksum(" ".join(hashes[scored.index]).split()),
+            "patients_checksum": predictions.checksums.get(str(name)),
         }
         cohort |= {key: part for key, part in parts.items() if part}
     return {
@@ -165,6 +165,7 @@ def summarise(
         "targets": analysis.targets.model_dump(),
         "characteristics": characteristics,
         "patients": across_cohorts(patients, described),
+        "patients_checksum": predictions.checksums.get(None),
     }
 
 
@@ -207,12 +208,6 @@ def _with_cut_offs(
         for own, band in members:
             patients.loc[own, ["band_low", "band_high"]] = band.low, band.high
     return patients, sources
-
-
-def _image_hashes(cells: pd.DataFrame) -> str:
-    """Return a run's hashes in an order of their own, so that none can be paired with a row."""
-    found = {one for cell in cells.get(IMAGE_HASHES, ()) for one in cell.split()}
-    return " ".join(sorted(filter(_HASH.fullmatch, found)))
 
 
 def _source(source: CutOffSource, cohort: str) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def _typed(values: pd.Series) -> pd.Series:
     """Return many different numbers as they are, and anything else as its commonest levels."""
     numbers = pd.to_numeric(values, errors="coerce")
     if numbers.count() == values.count():
-        values = numbers.map(lambda number: f"{number:.3g}", na_action="ignore")
+        values = numbers.map(lambda number: f"{float(f'{number:.3g}'):g}", na_action="ignore")
         if values.nunique() > MAX_NUMBERED_LEVELS:
             return numbers
         levels = sorted(values.dropna().unique(), key=float)

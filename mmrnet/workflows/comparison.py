@@ -11,13 +11,13 @@ import pandas as pd
 
 from mmrnet.errors import RunError
 from mmrnet.report.runs import render_runs
-from mmrnet.stats import auc, pool_aucs
+from mmrnet.stats import pool_aucs
 from mmrnet.stats.comparisons import paired
 from mmrnet.stats.subgroups import add_holm
 from mmrnet.tables.cohorts.labels import described_classes, same_classes
 from mmrnet.workflows.reporting import refuse_run_folder
 from mmrnet.workflows.run_folder import METRICS, Run
-from mmrnet.workflows.shared_patients import Patients, overlap
+from mmrnet.workflows.shared_patients import MIN_AGREEMENT, Patients, overlap
 from mmrnet.workflows.stored_cohorts import StoredCohort, read_cohorts
 
 _FIGURES = ("n", "positives", "negatives", "refused", "note", "auc", "cross_validation", "cut_off")
@@ -128,7 +128,18 @@ def _pair(first: StoredCohort, second: StoredCohort, stated: Patients | None) ->
         for side, rows in (("first", first.rows), ("second", second.rows))
     )
     agree: pd.Series = one["label"] == other["label"]
-    one, other = one[agree], other[agree]
-    if test := paired(one["label"], one["probability"], other["probability"]):
-        test["first_auc"] = auc(one["label"], one["probability"]).value
-    return found | {"n": len(pairs), "conflicting": int((~agree).sum()), "delong": test}
+    if (conflicting := int((~agree).sum())) > max(1, (1 - MIN_AGREEMENT) * len(pairs)):
+        raise RunError(
+            f"{first.name} and {second.name} give different labels to {conflicting} of their "
+            f"{len(pairs)} shared patients. Give runs of one target, with the same positive class, "
+            "in which an id means the same patient."
+        )
+    scores = [name for name in one if name in other and name.endswith("probability")]
+    test = paired(
+        one["label"][agree],
+        *((one[name], other[name]) for name in scores),
+        is_folded=any(own.figures.get("cross_validation") for own in (first, second)),
+    )
+    if test:
+        test["first_auc"] = test["second_auc"] + test["value"]
+    return found | {"n": len(pairs), "conflicting": conflicting, "delong": test}

@@ -76,6 +76,8 @@ class Model(Predictor):
         else:
             given, is_for_one = one_patients(self.manifest.clinical, facts or {}), bool(facts)
         chosen = {name: str(value) for name, value in options.items() if value}
+        if isinstance(path, pd.DataFrame):
+            raise TypeError("give the table's column of paths, as in cohort['path']")
         paths = [path] if isinstance(path, str | os.PathLike) else list(path)
         if len(paths) > 1 and (is_for_one or chosen.keys() & MARK_COLUMNS):
             raise ValueError("a mask, a point or one patient's facts belong to a single path")

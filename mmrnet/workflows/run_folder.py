@@ -48,8 +48,9 @@ class Run:
         table = read_table(self.folder / PREDICTIONS).reset_index(drop=True)
         table = table.mask(table == "")
         for name in table.columns.difference(_TEXT_COLUMNS):
-            with suppress(ValueError):  # It is not a column of numbers.
-                table[name] = table[name].astype(float)
+            is_whole = {*map(str.isdecimal, table[name].dropna())} == {True}
+            with suppress(ValueError, TypeError):  # It is not a column of numbers.
+                table[name] = table[name].astype(float).astype("Int64" if is_whole else float)
         return table.astype({"label": int})
 
 

@@ -6,8 +6,10 @@ from typing import Literal, NamedTuple
 import pandas as pd
 
 from mmrnet.errors import RunError
+from mmrnet.stats.checksums import are_alike
 from mmrnet.stats.summary import IMAGE_HASHES
 from mmrnet.tables.cohorts.identifiers import id_key
+from mmrnet.tables.messages import listed
 from mmrnet.workflows.stored_cohorts import StoredCohort
 
 Patients = Literal["same", "different"]
@@ -22,11 +24,11 @@ class Grounds(StrEnum):
     SAME_IMAGES = "same-images"
     SAME_SITE_AND_ID = "same-site-and-id"
     STATED_SAME = "stated-same"
-    OTHER_IMAGES = "other-images"
     OTHER_SITES = "other-sites"
     OTHER_IDS = "other-ids"
     OTHER_LABELS = "other-labels"
     STATED_DIFFERENT = "stated-different"
+    NO_SIGN = "no-sign"
 
 
 class Overlap(NamedTuple):
@@ -43,14 +45,14 @@ def overlap(first: StoredCohort, second: StoredCohort, stated: Patients | None) 
     Raises
     ------
     RunError
-        If neither decides.
+        If the files suggest shared patients without showing them, and nothing is stated.
     """
     if first.rows is not None and second.rows is not None:
         found = _by_rows(first.rows, second.rows, stated, are_hashed=_are_hashed(first, second))
         doubt = "have the same ids, and nothing shows whether those are the same patients"
     else:
-        found = _by_metrics(first, second, stated)
-        doubt = "do not record enough to show whether they have patients in common"
+        doubt = _doubt(first, second)
+        found = _by_metrics(first, second, stated, is_doubtful=bool(doubt))
     if found:
         return found
     if stated == "different":
@@ -64,23 +66,32 @@ def overlap(first: StoredCohort, second: StoredCohort, stated: Patients | None) 
 def _are_hashed(first: StoredCohort, second: StoredCohort) -> bool:
     """Tell whether the same images would have the same hashes in both."""
     settings = {one.metrics.get("preprocessing") for one in (first, second)}
-    return len(settings) == 1 and all([*settings, first.image_hashes, second.image_hashes])
+    return len(settings) == 1 and all([*settings, first.images_checksum, second.images_checksum])
+
+
+def _doubt(first: StoredCohort, second: StoredCohort) -> str:
+    """Say what in two `metrics.json` suggests shared patients, if anything does."""
+    are_two_runs = first.run != second.run
+    # Two seeds draw overlapping test cohorts from one table, which only the whole runs show.
+    if first.patients.may_be(second.patients) or (
+        are_two_runs and first.patients_of_run.may_be(second.patients_of_run)
+    ):
+        return "started from equally many patients, who may be the same ones"
+    if are_two_runs and (sites := first.sites & second.sites):
+        return f"both have patients from the site {listed(sorted(sites))}, who may be the same ones"
+    return ""
 
 
 def _by_metrics(
-    first: StoredCohort, second: StoredCohort, stated: Patients | None
+    first: StoredCohort, second: StoredCohort, stated: Patients | None, *, is_doubtful: bool
 ) -> Overlap | None:
-    is_one_run = first.run == second.run
-    is_copy = first.metrics == second.metrics and not is_one_run and first.cohort == second.cohort
-    if is_copy or first.image_hashes & second.image_hashes:
+    if are_alike(first.images_checksum, second.images_checksum):
         return Overlap(True, Grounds.SAME_IMAGES)
-    # Two scans of each patient, or their scans and their slides, give classes of the same sizes.
-    if is_one_run or first.class_sizes != second.class_sizes:
-        if first.sites and second.sites and not first.sites & second.sites:
-            return Overlap(False, Grounds.OTHER_SITES)
-        if _are_hashed(first, second) and (is_one_run or stated != "same"):
-            return Overlap(False, Grounds.OTHER_IMAGES)
-    return Overlap(True, Grounds.STATED_SAME) if stated == "same" and not is_one_run else None
+    if first.sites and second.sites and not first.sites & second.sites:
+        return Overlap(False, Grounds.OTHER_SITES)
+    if stated == "same" and (is_doubtful or first.run != second.run):
+        return Overlap(True, Grounds.STATED_SAME)
+    return None if is_doubtful or stated == "different" else Overlap(False, Grounds.NO_SIGN)
 
 
 def _by_rows(

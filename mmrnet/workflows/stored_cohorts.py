@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 from pydantic import BaseModel, Field
@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from mmrnet.errors import RunError
 from mmrnet.migration import with_warning_codes
 from mmrnet.stats import CohortAuc
-from mmrnet.stats.cross_validation import over_repeats
+from mmrnet.stats.cross_validation import REPEAT, over_repeats
 from mmrnet.stats.subgroups import MISSING
 from mmrnet.stats.summary import IMAGE_HASHES
 from mmrnet.tables import Classes, parse_numbers, read_table
@@ -42,6 +42,7 @@ class _Cohort(BaseModel, strict=True):
     comparison: dict[str, Any]
     sensitivity: dict[str, float | None]
     specificity: dict[str, float | None]
+    images_checksum: str = Field(default="", pattern="^[0-9a-f]{64}$")
 
 
 class _Metrics(BaseModel):
@@ -50,8 +51,24 @@ class _Metrics(BaseModel):
     cohorts: dict[str, _Cohort]
     classes: Classes
     characteristics: dict[str, dict[str, Any]]
+    exclusions: dict[str, int]
     warnings: list[str]
     audit: list[dict[str, Any]]
+
+
+class Group(NamedTuple):
+    """How many patients each class has, a checksum of ids and labels, and how many are left out."""
+
+    sizes: list[int]
+    checksum: str | None
+    excluded: int = 0
+
+    def may_be(self, other: "Group") -> bool:
+        """Tell whether both could be of one table, apart from the patients who were left out."""
+        if self.sizes == other.sizes:
+            return len({self.checksum, other.checksum} - {None}) < 2
+        more = [own - others for own, others in zip(self.sizes, other.sizes, strict=True)]
+        return more[0] * more[1] >= 0 and sum(more) == other.excluded - self.excluded
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -84,13 +101,22 @@ class StoredCohort:
         return CohortAuc(area["value"], area.get("variance"), *sizes) if has_one else None
 
     @property
-    def class_sizes(self) -> list[int]:
-        """How many patients each class has, with or without a score."""
-        return self.metrics["characteristics"][self.cohort]["n"]
+    def patients(self) -> Group:
+        """Its patients, with or without a score."""
+        sizes = self.metrics["characteristics"][self.cohort]["n"]
+        return Group(sizes, self.figures.get("patients_checksum"))
 
     @property
-    def image_hashes(self) -> set[str]:
-        return {*self.figures.get(IMAGE_HASHES, "").split()}
+    def patients_of_run(self) -> Group:
+        """The patients of all the run's cohorts, those of training included."""
+        cohorts = (one["n"] for one in self.metrics["characteristics"].values())
+        sizes = [sum(one) for one in zip(*cohorts, strict=True)]
+        excluded = sum(self.metrics["exclusions"].values())
+        return Group(sizes, self.metrics.get("patients_checksum"), excluded)
+
+    @property
+    def images_checksum(self) -> str:
+        return self.figures.get("images_checksum", "")
 
     @property
     def sites(self) -> set[str]:
@@ -161,11 +187,14 @@ def _names(files: Sequence[Path]) -> list[str]:
 def _rows(table: pd.DataFrame | None, cohort: str, metrics: dict[str, Any]) -> pd.DataFrame | None:
     if table is None:
         return None
-    rows = table[table["split"] == cohort].reindex(columns=_COLUMNS, fill_value="")
+    own = table[table["split"] == cohort]
+    rows = own.reindex(columns=_COLUMNS, fill_value="")
     rows = rows.assign(
         site=rows["site"].map(site_key),
         label=parse_numbers(rows["label"]),
         probability=parse_numbers(rows["probability"]),
     ).dropna()
+    later = [name for name in own if REPEAT.fullmatch(name) and own[name].ne("").any()]
+    rows = rows.join(own[later].apply(parse_numbers)) if later else rows
     is_the_reports = len(rows) == metrics["cohorts"][cohort]["n"]
     return rows if is_the_reports and metrics["score"] == "probability" else None

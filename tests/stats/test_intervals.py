@@ -17,6 +17,7 @@ from mmrnet.stats import (
     patients_for_proportion,
     pool_aucs,
 )
+from mmrnet.stats.checksums import are_alike, images_checksum
 
 SIMULATIONS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/intervals.py"))
 
@@ -58,6 +59,20 @@ def test_the_pooled_interval_holds_with_three_hospitals():
 def test_the_interval_of_repeated_cross_validation_holds_where_delongs_does_not():
     found = SIMULATIONS["cross_validation"](100, 30, 30, 0.75, 3, studies=200)
     assert found["DeLong alone"] < 0.92 <= min(found["final model"], found["average model"])
+
+
+def test_equally_good_cross_validated_models_are_seldom_told_apart():
+    found = SIMULATIONS["comparison"](100, 30, 30, 0.5, 1, 0, studies=200)
+    assert found["false differences"] < 0.08 < found["with DeLong alone"]
+
+
+@pytest.mark.parametrize("patients", [2, 30, 1000])
+def test_checksums_are_alike_only_with_images_in_common(patients):
+    def checksum(start):
+        return images_checksum(map(str, range(start, start + patients)))
+
+    assert are_alike(checksum(0), checksum(patients // 3))
+    assert not any(are_alike(checksum(0), checksum(n * patients)) for n in range(1, 20))
 
 
 def test_repeats_bring_no_new_patients():

@@ -60,13 +60,11 @@ def test_the_run_gives_its_report_again(stored):
     assert stored["000.nii"]["id"] in Path("again/report.html").read_text("utf-8")
 
 
-def test_the_runs_metrics_are_pooled_once_the_user_vouches_for_the_patients(stored):
-    elsewhere = {"label": ["pMMR", "dMMR"] * 4, "score": [1, 2, 3, 4, 5, 6, 7, 8]}
+def test_the_runs_metrics_are_pooled_with_those_of_a_table(stored):
+    elsewhere = {"label": ["pMMR", "dMMR"] * 7, "score": range(14)}
     runs = ["run/metrics.json", mmrnet.write_report(pd.DataFrame(elsewhere), "elsewhere")]
-    with pytest.raises(mmrnet.MmrnetError, match="--patients different"):
-        mmrnet.compare_runs(runs, "both")
-    pooled = mmrnet.compare_runs(runs, "both", patients="different").metrics["pooled"]
-    assert 10 / 16 < pooled["auc"]["value"] < 1
+    pooled = mmrnet.compare_runs(runs, "both").metrics["pooled"]
+    assert 28 / 49 < pooled["auc"]["value"] < 1
 
 
 def test_warnings_that_were_stored_as_sentences_get_their_codes(stored):

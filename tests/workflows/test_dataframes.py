@@ -71,6 +71,8 @@ def test_a_whole_study_needs_no_table_on_disk(tmp_path, monkeypatch):
     assert results[2].status == "refused"
     with pytest.raises(ValueError, match="single path"):
         model.predict(table["path"], point="0 0 0")
+    with pytest.raises(TypeError, match="column of paths"):
+        model.predict(table)
 
     again = mmrnet.write_report(run.predictions, "again")
     assert again.metrics["cohorts"]["test"]["auc"] == run.metrics["cohorts"]["test"]["auc"]

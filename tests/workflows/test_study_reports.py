@@ -14,7 +14,9 @@ from typer.testing import CliRunner
 import mmrnet
 from mmrnet.cli import app
 from mmrnet.errors import RecipeError, RunError
-from mmrnet.stats import paired_delong
+from mmrnet.stats import paired_delong, summarise
+from mmrnet.tables import as_predictions, read_table
+from mmrnet.workflows.run_folder import Run
 
 RIDGE = {**CHEAP, "head.penalty": 1, "precision": "float32"}
 REPEATED = {**RIDGE, "split.outer_folds": 2, "split.repeats": 3, "split.learning_curve": True}
@@ -61,6 +63,10 @@ def test_each_repeat_tests_everyone_once_in_other_folds(study):
 def test_repeats_that_would_be_alike_are_refused(more):
     with pytest.raises(RecipeError, match="repeat"):
         mmrnet.load_recipe("ct-quick", {"split.repeats": 5, **more})
+
+
+def test_a_runs_predictions_keep_their_whole_numbers(study):
+    assert {*read_table(Run(study / "run").predictions)["fold"]} == {"1", "2", ""}
 
 
 def test_the_learning_curve_ends_at_the_held_out_patients_own_auc(study):
@@ -160,6 +166,92 @@ def test_the_same_files_with_other_labels_are_not_taken_for_other_patients(study
     (other / "metrics.json").write_text(json.dumps(metrics | {"preprocessing": ""}))
     with pytest.raises(RunError, match="--patients"):
         mmrnet.compare_runs([study / "north", other], tmp_path / "out")
+
+
+def test_the_same_images_with_the_other_class_as_positive_are_refused(study, tmp_path):
+    table = pd.read_csv(study / "north/predictions.csv")
+    changes = {"image_hashes": table["image_hashes"], "label": 1 - table["label"]}
+    other = other_images(study / "north", tmp_path / "other", **changes)
+    with pytest.raises(RunError, match="different labels to 12 of their 12"):
+        mmrnet.compare_runs([study / "north", other], tmp_path / "out")
+
+
+def test_no_patients_hash_travels_in_the_metrics(study):
+    hashes = " ".join(pd.read_csv(study / "north/predictions.csv")["image_hashes"]).split()
+    text = (study / "north/metrics.json").read_text("utf-8")
+    assert len(hashes) >= 12
+    assert not [one for one in hashes if one in text]
+
+
+def test_cross_validated_runs_are_compared_over_their_repeats(study, tmp_path):
+    table = pd.read_csv(study / "run/predictions.csv")
+    names = ["probability", "repeat_2_probability", "repeat_3_probability"]
+    scores = pd.DataFrame(np.random.default_rng(0).random((48, 3)), columns=names)
+    other = other_images(study / "run", tmp_path / "other", path=table["path"], **scores)
+    found = mmrnet.compare_runs(
+        [study / "run", other], tmp_path / "out", cohorts=["cross-validation"], patients="same"
+    ).metrics["pairs"][0]["delong"]
+    own = table[table["split"] == "cross-validation"]
+    plain = [paired_delong(own["label"], own[name], scores[name][own.index]) for name in names]
+    values = [one.value for one in plain]
+    variance = 2 * np.mean([(one.value / one.statistic) ** 2 for one in plain])
+    error = np.sqrt(variance + np.var(values, ddof=1) / 3)
+    assert found["statistic"] == pytest.approx(np.mean(values) / error)
+    assert found["first_auc"] == pytest.approx(
+        np.mean([roc_auc_score(own["label"], own[name]) for name in names])
+    )
+
+
+def hospital(folder, name, seed, **columns):
+    """Write the metrics of 40 patients numbered from 1, of whom 10 are positive."""
+    rng = np.random.default_rng(seed)
+    labels = rng.permutation(40) < 10
+    table = {"patient_id": range(1, 41), "label": labels, "score": labels + rng.normal(size=40)}
+    table = read_table(pd.DataFrame(table | columns))
+    predictions = as_predictions(table, facts=[*columns.keys() & {"site"}])
+    metrics = summarise(predictions)
+    file = folder / f"{name}.json"
+    file.write_text(
+        json.dumps(metrics | {"warnings": [], "audit": [], "exclusions": predictions.excluded})
+    )
+    return file
+
+
+def test_hospitals_own_tables_are_pooled_without_a_question(tmp_path):
+    files = [hospital(tmp_path, f"hospital-{seed}", seed) for seed in range(3)]
+    found = mmrnet.compare_runs(files, tmp_path / "out").metrics
+    assert len(found["pooled"]["weights"]) == 3
+    assert "assumes that no patient is in two" in found["summary"][-1]
+
+
+@pytest.mark.parametrize(
+    ("first", "seed", "second", "message"),
+    [
+        ({}, 0, {"score": range(40)}, "equally many"),
+        (
+            {"split": ["train"] * 20 + ["test"] * 20},
+            0,
+            {"split": ["train", "test"] * 20},
+            "equally",
+        ),
+        ({}, 0, {"label": [None] + [1] * 9 + [0] * 30}, "equally many"),
+        ({"site": "Leeds"}, 1, {"site": ["Leeds", "York"] * 20}, "from the site"),
+    ],
+)
+def test_metrics_that_suggest_shared_patients_are_a_question(
+    tmp_path, first, seed, second, message
+):
+    files = [hospital(tmp_path, "first", 0, **first), hospital(tmp_path, "second", seed, **second)]
+    with pytest.raises(RunError, match=message):
+        mmrnet.compare_runs(files, tmp_path / "out")
+
+
+def test_paired_tests_within_a_cross_validation_allow_for_it(study):
+    views = json.loads((study / "run/metrics.json").read_bytes())["cohorts"]["cross-validation"]
+    plain, ours = (views["views"][key][1] for key in ("delong", "cross_validation"))
+    assert ours["statistic"] == pytest.approx(plain["statistic"] / np.sqrt(2))
+    shown = [cell for row in sheet(study / "run", "Views, DeLong") for cell in row]
+    assert pytest.approx(ours["p"]) in shown
 
 
 def test_a_cross_validation_stored_without_its_interval_is_given_one(study, tmp_path):

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from mmrnet.errors import TableError
+from mmrnet.storage import digest
 from mmrnet.tables.cohorts.cohort import TRAIN, split_name
 from mmrnet.tables.cohorts.exclusions import Kind
 from mmrnet.tables.cohorts.identifiers import id_key, read_ids
@@ -56,6 +57,9 @@ class Predictions:
         How many patients were left out, by reason.
     unscored_split
         A cohort that is there only to be described, such as a run's development patients.
+    checksums
+        Of the ids and labels of each cohort, and under None of all patients, if there are ids.
+        They are too short to give an id or a label away.
     """
 
     patients: pd.DataFrame
@@ -66,6 +70,7 @@ class Predictions:
     notes: tuple[str, ...] = ()
     excluded: Counter[str] = field(default_factory=Counter)
     unscored_split: str | None = None
+    checksums: dict[str | None, str] = field(default_factory=dict)
 
     def with_views(self) -> pd.DataFrame:
         """Return the fused score, the plain mean and each view; no columns without two views."""
@@ -237,6 +242,11 @@ def as_predictions(
         classes=classes,
         notes=(*mapped.notes, *notes),
         excluded=Counter({str(kind): int(count) for kind, count in counts.items() if count}),
+        checksums={
+            name: digest(sorted(zip(own["id"], own["label"], strict=True)))[:3]
+            for name, own in [(None, named), *named.groupby(named["split"].map(str))]
+            if not own.empty
+        },
     )
 
 
