@@ -15,8 +15,8 @@ from mmrnet.storage import checksum
 from wsi_bridge.case_finder import Specimen
 from wsi_bridge.geometry import TileGeometry
 from wsi_bridge.hashes import name_hashes, names_of
+from wsi_bridge.measures import MEASURES
 from wsi_bridge.recipe import SlideConfig, SlideRecipe
-from wsi_bridge.stain import MEASURES
 from wsi_bridge.tile_folders import config_for_cohort, mismatch, read_tile_files, slide_facts
 from wsi_bridge.tumour import load_finder
 from wsi_bridge.whole_slides import given_mpp, join_slides, sample_slides

@@ -9,8 +9,6 @@ import cv2
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mmrnet.model.cases import Measure
-
 # The customary target: a column for each stain, the 99th percentile of its amount, and the light.
 REFERENCE_STAINS = np.array([[0.5626, 0.2159], [0.7201, 0.8012], [0.4062, 0.5581]])
 REFERENCE_AMOUNTS = np.array([1.9705, 1.0308])
@@ -23,11 +21,7 @@ MIN_STAINED_PIXELS = 100
 # Beyond these the fit would stretch noise into colour.
 MIN_ANGLE_DEG = 5
 MAX_GAIN = 4.0
-# H&E absorbs green most. Brown, blue and grey stains do not, and normalising would hide that.
-MEASURES = {
-    "green_excess_percent": Measure("the excess of green absorption over red and blue", 8, "%")
-}
-# Above this excess, H&E slides differ only as laboratories do.
+# Above this excess of green, H&E slides differ only as laboratories do.
 MAX_GREEN_EXCESS_PERCENT = 15
 
 
@@ -83,12 +77,15 @@ def fit_macenko(tiles: np.ndarray, light: ArrayLike = REFERENCE_LIGHT) -> Macenk
     return Macenko(stains=stains, amounts=np.maximum(amounts, 1e-3), light=light)
 
 
-def stain_measures(tiles: np.ndarray, light: ArrayLike = REFERENCE_LIGHT) -> dict[str, float]:
-    """Return the figure of `MEASURES` for tiles that are not yet normalised."""
+def green_excess_percent(tiles: np.ndarray, light: ArrayLike) -> float:
+    """Return green's share of the light that tiles absorb, less the larger of red's and blue's.
+
+    H&E absorbs green most. Brown, blue and grey stains do not, and normalising would hide that.
+    """
     pixels = np.ascontiguousarray(tiles[:, ::8, ::8]).reshape(1, -1, 3)
     absorbed = optical_density(pixels, light)[0].clip(0, 2).mean(axis=0, dtype=float) + 1e-9
     red, green, blue = 100 * absorbed / absorbed.sum()
-    return dict.fromkeys(MEASURES, float(min(green - max(red, blue), MAX_GREEN_EXCESS_PERCENT)))
+    return float(min(green - max(red, blue), MAX_GREEN_EXCESS_PERCENT))
 
 
 def _extreme_colours(density: np.ndarray) -> np.ndarray:

@@ -18,10 +18,10 @@ from mmrnet.model.cases import Facts, Preprocessed
 from mmrnet.storage import digest
 from wsi_bridge.finding import MAX_TILE_PX
 from wsi_bridge.geometry import TileGeometry
+from wsi_bridge.measures import tile_measures
 from wsi_bridge.pyramids import on_white
 from wsi_bridge.recipe import SlideConfig
 from wsi_bridge.slide import resized
-from wsi_bridge.stain import stain_measures
 
 SCALE_TOLERANCE = 0.12
 _SETTINGS_TO_GIVE = (
@@ -61,7 +61,7 @@ def read_tile_files(
     note = f"Skipped {skipped} unreadable, blank or oblong image(s)."
     return Preprocessed(
         pixels=pixels,
-        measures=stain_measures(pixels),
+        measures=tile_measures(pixels, config.min_edge_fraction),
         geometry=TileGeometry(
             np.array(kept),
             np.zeros((len(kept), 2)),

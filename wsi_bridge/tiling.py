@@ -11,10 +11,11 @@ import numpy as np
 
 from mmrnet.codes import Caution, Message, Reason
 from mmrnet.errors import ImageError
+from wsi_bridge.measures import tile_measures
 from wsi_bridge.recipe import SlideConfig
 from wsi_bridge.sampling import BATCH, sample_iteratively, sample_spread
 from wsi_bridge.slide import Slide
-from wsi_bridge.stain import Macenko, fit_macenko, stain_measures
+from wsi_bridge.stain import Macenko, fit_macenko
 from wsi_bridge.tissue import edge_fraction, map_tissue
 from wsi_bridge.tumour import Finder, Outlines
 
@@ -206,7 +207,7 @@ class _TileScorer:
             raise _refusal(self._slide, self.stages, advice, Reason.BLURRED)
 
     def final_tiles(self, chosen: np.ndarray) -> tuple[np.ndarray, dict[str, float]]:
-        """Return the chosen tiles, normalised and masked as asked, and their stain measures."""
+        """Return the chosen tiles, normalised and masked as asked, and their measures."""
         config, px = self._config, self._config.image_px
         self._held = {index: self._held[index] for index in chosen if index in self._held}
         missing = np.array([index for index in chosen if index not in self._held], int)
@@ -216,7 +217,8 @@ class _TileScorer:
             self._held.update(zip(batch, zip(self._tiles(batch), found, strict=True), strict=True))
         masks = [self._held[index][1] for index in chosen]
         tiles = np.stack([self._held.pop(index)[0] for index in chosen])
-        measures = stain_measures(tiles, self._grid.glass)
+        # These tiles have passed the blur filter, so their edges need not be found again.
+        measures = tile_measures(tiles, 0, self._grid.glass)
         if config.stain == "macenko":
             tiles = (self._stain or fit_macenko(tiles, self._grid.glass))(tiles)
         if config.tumour.mask:  # Equation 9.

@@ -165,7 +165,8 @@ class Measure:
     """A figure for the domain gate, with its name in a sentence.
 
     It may always lie this far from the usual: by `reach`, or by that factor. Below `wary_below`
-    that allowance ends, and a case must be much like the development cases.
+    that allowance ends, and a case must be much like the development cases. Unless it
+    `widens`, development cases that lie beyond its reach do not move its limits.
     """
 
     name: str
@@ -173,11 +174,12 @@ class Measure:
     unit: str = ""
     is_ratio: bool = False
     wary_below: float | None = None
+    widens: bool = True
     bounds: tuple[float, float] = (-np.inf, np.inf)
     decimals: int = 0
 
     def shown(self, value: float) -> str:
-        return f"{value:.{self.decimals}f}"
+        return f"{np.clip(value, *self.bounds):.{self.decimals}f}"
 
 
 @dataclass(frozen=True, kw_only=True)

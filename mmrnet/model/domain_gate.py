@@ -87,13 +87,14 @@ def fit_gate(
     median than the measure's tolerance, so a few or similar patients stop only gross departures.
     Only features that were `precomputed` may come from another encoder, and are checked for that.
     """
-    tail = FALSE_REJECTIONS / (2 * len(measures) + 1)
+    tail = FALSE_REJECTIONS / (2 * sum(measure.widens for measure in measures.values()) + 1)
     ranges = {}
     for name, measure in measures.items():
         if values := [own[name] for own in cases if name in own]:
             scaled = np.log(values) if measure.is_ratio else values
             reach = np.log(measure.reach) if measure.is_ratio else measure.reach
-            low, middle, high = np.quantile(scaled, [tail, 0.5, 1 - tail])
+            shares = [tail, 0.5, 1 - tail] if measure.widens else [0.5] * 3
+            low, middle, high = np.quantile(scaled, shares)
             ends = [min(low - reach / 3, middle - reach), max(high + reach / 3, middle + reach)]
             least, most = np.exp(ends) if measure.is_ratio else ends
             if measure.wary_below:

@@ -18,7 +18,7 @@ from mmrnet.model.modality import Preprocessor
 from mmrnet.storage import atomic_write, cache_folder, digest, write_json
 
 # Raise it when the same files give another record: other facts, another series, or a refusal.
-RECORD_VERSION = 9
+RECORD_VERSION = 10
 _PLAIN_FIELDS = (
     "source",
     "facts",

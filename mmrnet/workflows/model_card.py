@@ -106,7 +106,6 @@ def describe(
     limits = []
     for name, (low, high) in manifest.gate.ranges.items():
         measure = model.preprocessor.measures[name]
-        low, high = max(low, measure.bounds[0]), min(high, measure.bounds[1])
         limits.append(
             f"{measure.name} is from {measure.shown(low)} to {measure.shown(high)}{measure.unit}"
         )
@@ -328,7 +327,10 @@ def _training(recipe: Recipe) -> str:
             "fitted to each patient's mean features."
         )
         if recipe.head.site_penalty:
-            text += " Differences in its score between sites, within each class, were penalised."
+            text += (
+                " Where the training patients came from several sites, differences in its score "
+                "between the sites, within each class, were penalised."
+            )
         if changes and recipe.head.augmented_copy and not recipe.network.precomputed:
             text += f" Each training image also counted once after random {_listed(changes)}."
         return text

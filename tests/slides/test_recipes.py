@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
+from PIL import Image, ImageFilter
 
 import mmrnet
 import wsi_bridge
+from mmrnet.model.domain_gate import fit_gate
+from wsi_bridge.measures import MEASURES
 from wsi_bridge.phantom import write_slide
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -70,7 +72,7 @@ def test_each_papers_recipe_trains_and_predicts(cohort, tmp_path, recipe):
     assert "train-tumour" in model.predict(tmp_path / "raw.tif")[0].reason
 
 
-def test_slides_get_their_own_default_recipe_and_another_stain_is_out_of_domain(cohort, tmp_path):
+def test_slides_get_their_own_default_recipe_and_stain_or_blur_is_out_of_domain(cohort, tmp_path):
     run = mmrnet.train(cohort, tmp_path / "run", settings=SMALL | {"network.name": "test_resnet"})
     model = mmrnet.load_model(run.folder)
     assert (model.recipe.modality, model.recipe.network.frozen) == ("slide", True)
@@ -91,6 +93,20 @@ def test_slides_get_their_own_default_recipe_and_another_stain_is_out_of_domain(
     Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(tmp_path / "brown/tile.png")
     (result,) = model.predict(tmp_path / "brown", mpp="0.5")
     assert (result.status, "green" in result.reason) == ("out-of-domain", True)
+    (tmp_path / "blurred").mkdir()
+    tile = model.preprocessor.preprocess(*model.finder.find(tmp_path / "other.tif", {})).pixels[0]
+    blurred = Image.fromarray(tile).filter(ImageFilter.GaussianBlur(6)).resize((448, 448))
+    blurred.save(tmp_path / "blurred/tile.png")
+    (result,) = model.predict(tmp_path / "blurred", mpp="0.5")
+    assert (result.status, result.call) == ("out-of-domain", "indeterminate")
+    assert "tiles in focus is 0%, outside the allowed range of 50 to 100" in result.reason
+
+
+def test_a_few_blurred_training_patients_do_not_open_the_gate_to_blur():
+    cases = [{"sharp_tiles_percent": percent} for percent in [0] * 5 + [100] * 45]
+    gate = fit_gate(cases, [{"tiles": np.ones((2, 3))}] * 50, MEASURES)
+    assert gate.rejection_reason([{"sharp_tiles_percent": 40}], {}, MEASURES)
+    assert not gate.rejection_reason([{"sharp_tiles_percent": 60}], {}, MEASURES)
 
 
 @pytest.mark.parametrize(
