@@ -21,6 +21,7 @@ from mmrnet.progress import silent
 from mmrnet.tables import Fold, read_cohort
 from mmrnet.training.device import half_precision
 from mmrnet.training.networks import Networks
+from mmrnet.training.readings import Readings
 from mmrnet.workflows.preprocessing import preprocess_cohort
 
 DEVICE = best_device()
@@ -95,10 +96,15 @@ def time_epochs(work: Path) -> tuple[float, float, str]:
             cohort.patients, CT.finder(recipe), preprocessor, pool=pool, progress=silent
         )
         chosen = np.resize(np.arange(len(usable.patients)), PATIENTS)
+        readings = Readings(
+            preprocessor=preprocessor,
+            images=[usable.images[index] for index in chosen],
+            patients=range(PATIENTS),
+            refusals={},
+        )
         networks = Networks(
             recipe,
-            preprocessor,
-            [usable.images[index] for index in chosen],
+            readings,
             np.array([usable.patients[index].label for index in chosen]),
             strata=[""] * PATIENTS,
             sites=[""] * PATIENTS,
