@@ -30,7 +30,6 @@ from wsi_bridge.geometry import TileGeometry
 
 MPP, PATCH_PX, JPEG_PX, BATCH = 0.5, 512, 256, 32
 BRIEF_TRAINING = {
-    "training.epochs": 5,
     "slide.max_tiles": 2,
     "slide.ready_cut.mpp": 1,
     "slide.ready_cut.stain": "macenko",

@@ -4,8 +4,9 @@ Defaults marked "paper" are those of "CT-based deep learning model for the predi
 mismatch repair deficient colorectal cancer: a diagnostic study".
 """
 
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib.metadata import entry_points
 from importlib.resources import files
 from importlib.resources.abc import Traversable
@@ -32,6 +33,10 @@ from mmrnet.stats import Targets
 from mmrnet.tables import SplitConfig
 
 DEFAULT_RECIPE = "mmrnet"
+_SOLVING_KEYS = ("head.penalty", "head.site_penalty", "head.augmented_copy", "head.quadratic_share")
+_ANY_HEADS_KEYS = ("training.balance", "training.augment")
+
+log = logging.getLogger(__name__)
 
 KernelName = Literal["squared-exponential", "exponential", "matern-3/2", "matern-5/2"]
 
@@ -213,14 +218,16 @@ def load_recipe(
     >>> load_recipe("mmrnet", {"training.epochs": 3}).training.epochs
     3
     """
-    values = _read(recipe)
+    base, values = _read(recipe)
     for key, value in (settings or {}).items():
         *sections, name = key.split(".")
         change = {name: value}
         for section in reversed(sections):
             change = {section: change}
         values = _merged(values, change)
-    return parse_recipe(values)
+    parsed = parse_recipe(_merged(base, values))
+    _warn_of_unused(parsed, list(_keys(values)))
+    return parsed
 
 
 def parse_recipe(values: Mapping[str, Any]) -> Recipe:
@@ -255,7 +262,37 @@ class _TextLoader(yaml.SafeLoader):
 _TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("^(null|~|)$"), [*"n~", ""])
 
 
-def _read(recipe: str | Path, *, built_in_only: bool = False) -> dict[str, Any]:
+def _warn_of_unused(recipe: Recipe, given: list[str]) -> None:
+    """Name the user's settings that belong to the other way of fitting a head."""
+    if recipe.head.penalty:
+        unused = [
+            key
+            for key in given
+            if key.startswith(("training.", "head.dropout")) and not key.startswith(_ANY_HEADS_KEYS)
+        ]
+        why = "this head is solved exactly. To train it in epochs, add --set head.penalty=null"
+    else:
+        unused = [key for key in given if key in _SOLVING_KEYS]
+        why = (
+            "this head is trained in epochs. To be solved exactly, it needs head.penalty, a frozen "
+            "network, mean pooling and no hidden layer"
+        )
+    if unused:
+        log.warning("Setting %s has no effect, because %s.", ", ".join(unused), why)
+
+
+def _keys(values: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from (f"{name}.{key}" for key in _keys(value))
+        elif value is not None:
+            yield name
+
+
+def _read(
+    recipe: str | Path, *, built_in_only: bool = False
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the values that come from built-in recipes, and those from the user's own file."""
     built_in = _recipes_of("mmrnet")
     if str(recipe) not in built_in:
         for modality in entry_points(group="mmrnet.modalities"):
@@ -268,9 +305,8 @@ def _read(recipe: str | Path, *, built_in_only: bool = False) -> dict[str, Any]:
     values = parse_yaml(source.read_bytes(), name=str(recipe)) or {}
     if not isinstance(values, dict):
         raise RecipeError(f"{recipe} must hold keys and values, such as 'seed: 1'.")
-    if "extends" in values:
-        return _merged(_read(str(values.pop("extends")), built_in_only=True), values)
-    return values
+    base = _read(str(values.pop("extends")), built_in_only=True)[0] if "extends" in values else {}
+    return (_merged(base, values), {}) if str(recipe) in built_in else (base, values)
 
 
 def _recipes_of(package: str) -> dict[str, Traversable]:

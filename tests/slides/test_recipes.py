@@ -117,6 +117,21 @@ def test_one_setting_turns_the_default_head_into_a_trained_one(change):
     assert mmrnet.load_recipe("slide-msi", change).head.penalty is None
 
 
+@pytest.mark.parametrize(
+    ("settings", "unused"),
+    [
+        ({"head.dropout": 0.5, "training.balance": "batches"}, "training.epochs, head.dropout"),
+        ({"head.site_penalty": 3, "head.pooling": "attention"}, "head.site_penalty"),
+        ({"head.penalty": None}, None),
+    ],
+)
+def test_settings_that_the_head_ignores_are_named(tmp_path, caplog, settings, unused):
+    (tmp_path / "own.yaml").write_text("extends: slide-msi\ntraining: {epochs: 3}")
+    mmrnet.load_recipe(tmp_path / "own.yaml", settings)
+    said = [message.partition(" has no effect")[0] for message in caplog.messages]
+    assert said == ([f"Setting {unused}"] if unused else [])
+
+
 def test_the_default_recipe_does_not_take_a_hospitals_darker_tiles_for_the_label(tmp_path):
     rng, number = np.random.default_rng(0), np.arange(62)
     is_dark, is_tested = number % 2 == 1, number >= 50
