@@ -4,7 +4,7 @@
 
 Each cohort is h5 files of Gaussian noise: 100 development and 200 test patients, half of them
 positive. With a signal, a tenth of each positive patient's tiles are moved in one direction.
-Without one, the positive patients have more tiles. It takes about seven minutes on one core.
+Without one, the positive patients have more tiles. It takes about four minutes on one core.
 """
 
 import argparse
@@ -22,11 +22,8 @@ RECIPES = ["slide-classic-mil", "slide-clam", "slide-toad", "slide-kat"]
 DEVELOPMENT, TEST = 100, 200
 # The features' width, the tiles of a negative and a positive patient, and the signal's length.
 COHORTS = [
-    (64, (30, 100), (30, 100), 4),
-    (64, (3, 10), (10, 40), 0),
-    (768, (3, 10), (10, 40), 0),
     (768, (30, 100), (30, 100), 6),
-    (64, (50, 200), (300, 2000), 0),
+    (768, (3, 10), (10, 40), 0),
     (768, (50, 200), (300, 2000), 0),
 ]
 

@@ -72,7 +72,7 @@ def _pooling(recipe: SlideRecipe) -> str:
         return ""
     return (
         f"the mean, over sub-bags of up to {recipe.training.bag_size} tiles, of their logits' "
-        "percentiles among held-out patients, corrected for size. Each sub-bag was read by "
+        "percentiles among held-out sub-bags of the same size. Each sub-bag was read by "
         f"{_ARCHITECTURES[recipe.head.architecture]}"
     )
 

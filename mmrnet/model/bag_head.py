@@ -1,11 +1,12 @@
 """Heads that read the images of a bag together, and how they are kept from reading its size."""
 
 import math
+import statistics
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
-from scipy.special import expit, logit
+from scipy.special import logit
 
 from mmrnet.model.cases import PLACE_COLUMNS, Bag, places_of
 from mmrnet.model.head import Head
@@ -13,19 +14,20 @@ from mmrnet.model.recipe import Recipe
 
 IMAGES_AT_ONCE = 2048
 FEWEST_SUB_BAGS = 8
-SMOOTHING = 0.1  # Of a percentile, in interquartile ranges of the logit.
+MOST_REFERENCE_SUB_BAGS = 128
 _LEVELS = (np.arange(50) + 0.5) / 50
-# The sizes at which the logit's dependence on size is measured.
+_TAIL = 100  # In logits. Scores beyond the held-out patients' keep their order this far.
+# The sizes at which the logit's quantiles are measured.
 _COUNTS = np.array([*range(1, 12), *(round(2 ** (power / 2)) for power in range(8, 32))])
 
 
 class BagHead(Head):
     """A head on frozen features, which reads sub-bags of `size` images.
 
-    A larger bag gets the mean over sub-bags of exactly that size, which cannot drift with the
-    number of images. A smaller bag is read whole, and its logit is corrected for its size. What is
-    averaged is each logit's percentile among held-out sub-bags: logits are skewed, so that a mean
-    of few would usually fall to one side of a mean of many.
+    A larger bag gets the mean over sub-bags of exactly that size, and a smaller bag is read whole.
+    What is averaged is each logit's percentile among held-out sub-bags of the same size. Size can
+    change the logits' spread and shape as well as their mean, and where they are skewed a mean of
+    few usually falls to one side of a mean of many. Percentiles are uniform at every size.
 
     A subclass gives `read`, and `logits` for each image alone (images, 1).
     """
@@ -36,8 +38,8 @@ class BagHead(Head):
     def __init__(self, recipe: Recipe, width: int) -> None:
         super().__init__(recipe.head, width)
         self.register_buffer("size", torch.tensor(recipe.training.bag_size))
-        self.register_buffer("quantiles", torch.tensor(logit(_LEVELS)))
-        self.count_bias = torch.zeros(recipe.training.bag_size, dtype=torch.float64)
+        quantiles = torch.tensor(logit(_LEVELS)).repeat(recipe.training.bag_size, 1)
+        self.register_buffer("quantiles", quantiles)
 
     def read(
         self, features: torch.Tensor, places: torch.Tensor, present: torch.Tensor
@@ -67,40 +69,39 @@ class BagHead(Head):
         """Return a bag's score from 0 to 1."""
         size = min(int(self.size), len(features))
         logits = self._sub_bag_logits(features, places, _shuffled(len(features)), size)
-        quantiles = self.quantiles.numpy()
-        above = logits[:, None] - self.count_bias[size - 1].item() - quantiles
-        low, high = np.quantile(quantiles, [0.25, 0.75])
-        return float(expit(above / (SMOOTHING * (high - low) + 1e-9)).mean())
+        known = self.quantiles[size - 1].numpy()
+        knots = [known[0] - _TAIL, *known, known[-1] + _TAIL]
+        return float(np.interp(logits, knots, [0, *_LEVELS, 1]).mean())
 
     def limit_size(self, counts: np.ndarray, labels: np.ndarray) -> None:
         """Make sub-bags small enough for three in four training patients of each class to fill one.
 
-        The correction for size is an estimate, so it is kept to few patients and a short range.
+        The quantiles at other sizes are further estimates, so few patients should depend on them.
         """
         quartiles = [np.quantile(counts[labels == label], 0.25) for label in (0, 1)]
         self.size.clamp_(max=max(2, int(min(quartiles))))
 
     def fit_scale(self, bags: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
-        """Measure the logit's dependence on size, and its quantiles, on held-out patients.
+        """Measure the logit's quantiles at each size, on held-out patients' features and places.
 
-        Each bag is features and places. Each step in size compares sub-bags that were drawn from
-        the same images. No label is used.
+        Every size is measured on the same patients, those who can fill a sub-bag, and no label is
+        used. If under half of them can, sub-bags become smaller.
         """
-        rises, witnesses = np.zeros((2, len(self.count_bias)))
-        sizes, samples = [], []
+        counts = np.append(_COUNTS[int(self.size) > _COUNTS], int(self.size))
+        samples = []
         for features, places in bags:
-            order, size = _shuffled(len(features)), min(int(self.size), len(features))
-            some, counts = order[: len(rises)], [*_COUNTS[size > _COUNTS], size]
-            means = [self._sub_bag_logits(features, places, some, n).mean() for n in counts]
-            rises[1:size] += np.diff(np.interp(np.arange(size) + 1, counts, means))
-            witnesses[:size] += 1
-            logits = self._sub_bag_logits(features, places, order[: FEWEST_SUB_BAGS * size], size)
-            sizes.append(size)
-            samples.append(np.resize(logits, FEWEST_SUB_BAGS))
-        bias = np.cumsum(rises / witnesses.clip(min=1))
-        corrected = samples - bias[np.array(sizes) - 1, None]
-        self.count_bias.copy_(torch.from_numpy(bias))
-        self.quantiles.copy_(torch.from_numpy(np.quantile(corrected, _LEVELS)))
+            order, own = _shuffled(len(features)), []
+            for count in counts[counts <= len(features)]:
+                some = order[: max(FEWEST_SUB_BAGS * count, MOST_REFERENCE_SUB_BAGS)]
+                logits = self._sub_bag_logits(features, places, some, count)
+                own.append(np.resize(logits, MOST_REFERENCE_SUB_BAGS))  # Patients weigh the same.
+            samples.append(own)
+        counts = counts[: statistics.median_high(map(len, samples))]
+        pooled = np.hstack([own[: len(counts)] for own in samples if len(own) >= len(counts)])
+        sizes = np.arange(len(self.quantiles)) + 1
+        levels = [np.interp(sizes, counts, one) for one in np.quantile(pooled, _LEVELS, axis=1)]
+        self.quantiles.copy_(torch.from_numpy(np.column_stack(levels)))
+        self.size.fill_(counts[-1])
 
     def _sub_bag_logits(
         self, features: np.ndarray, places: np.ndarray, order: np.ndarray, size: int

@@ -111,15 +111,34 @@ def test_a_head_that_favours_large_bags_is_corrected_within_the_size_of_a_sub_ba
     assert area() == pytest.approx(0.5, abs=0.1)
 
 
-def test_skewed_logits_do_not_put_small_bags_below_large_ones():
+@pytest.mark.parametrize(
+    ("few", "logit_of"),
+    [
+        (2, lambda noise, size: (2 * noise).exp()),
+        (2, lambda noise, size: (9 * noise - 5).tanh()),
+        (np.arange(400) % 9 + 2, lambda noise, size: (noise + size).tanh()),
+    ],
+    ids=["skewed", "two peaks", "saturating with size"],
+)
+def test_the_shape_of_the_logits_does_not_set_small_bags_apart(few, logit_of):
     labels = np.arange(400) % 2
-    bags, head = bags_of(np.where(labels, 60, 2)), untrained("toad")
-    head.limit_size(np.where(labels, 60, 2), labels)
-    head.read = lambda features, places, present: (2 * features[..., :1]).exp().mean(dim=1)
-    assert roc_auc_score(labels, [np.exp(2 * bag[0][:, 0]).mean() for bag in bags]) > 0.7
+    counts, head = np.where(labels, 60, few), untrained("toad")
+    head.read = lambda features, places, present: logit_of(
+        features[..., :1].sum(dim=1) / features.shape[1] ** 0.5, features.shape[1]
+    )
+    bags = bags_of(counts)
+    head.limit_size(counts, labels)
     head.fit_scale(bags[:40])
-    scores = [head.bag_score(*bag) for bag in bags]
-    assert roc_auc_score(labels, scores) == pytest.approx(0.5, abs=0.1)
+    scores = np.array([head.bag_score(*bag) for bag in bags])
+    smallest = (counts == 2) | (labels == 1)
+    for some in (slice(None), smallest):
+        assert roc_auc_score(labels[some], scores[some]) == pytest.approx(0.5, abs=0.1)
+
+
+def test_sub_bags_shrink_if_few_held_out_patients_can_fill_one():
+    head = untrained("toad")
+    head.fit_scale(bags_of([3, 5, 5, 6, 40]))
+    assert head.size == 5
 
 
 def test_both_classes_train_on_the_same_sizes_and_on_no_tile_twice():
