@@ -18,6 +18,9 @@ def review(
             help="A cohort table, to check with its labels hidden, or a run, to see its errors.",
         ),
     ],
+    cohort: Annotated[
+        Path | None, Option(help="A run's cohort table, if the run does not know where that is.")
+    ] = None,
     model: Annotated[
         Path | None, Option(help="A trained model. One of ct-tumour proposes each tumour.")
     ] = None,
@@ -39,6 +42,7 @@ def review(
     """See every patient in a browser, correct the series, and click the tumour."""
     mmrnet.serve_review(
         source,
+        cohort=cohort,
         model=model,
         recipe=recipe,
         settings=parse_settings(changes) if changes else None,  # Parsing has slow imports.

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
 import numpy as np
+from nibabel.affines import from_matvec
 from PIL import Image
 
 from mmrnet.codes import Reason
@@ -13,10 +15,11 @@ from mmrnet.ct.body import MEASURES
 from mmrnet.ct.slices import AXES, placement, take_slices
 from mmrnet.ct.steps import Scan, crop_to_body, window
 from mmrnet.ct.tumour import grids
+from mmrnet.ct.tumour.views import through_tumour, tumour_images
 from mmrnet.errors import ImageError
 from mmrnet.model.cases import Measure
 from mmrnet.review.planes import Layer, outlines, side_marks
-from mmrnet.review.points import is_in_body, voxel_of
+from mmrnet.review.points import is_in_body, ras_of, voxel_of
 from mmrnet.review.records import Card, Measured, Note, Point, Reading
 from mmrnet.review.redaction import Redactor
 from mmrnet.storage import atomic_write
@@ -47,8 +50,12 @@ def scan_card(
     layers: Mapping[str, Layer],
     point: Point | None,
     redactor: Redactor,
+    field_mm: float | None,
 ) -> tuple[Card, np.ndarray]:
-    """Return a scan's card, and the three planes through its tumour or the middle of its body."""
+    """Return a scan's card, and the three planes through its tumour or the middle of its body.
+
+    If the networks read a field of `field_mm` around the tumour, that is shown under each plane.
+    """
     changes: dict[str, object] = {}
     point = point or reading.point
     if point and not is_in_body(point, scan.voxels, scan.affine):
@@ -69,7 +76,11 @@ def scan_card(
     shown = {
         name: layers[name] for name in {"mask": ["mask"], "proposal": ["proposal-0"]}.get(kind, ())
     }
-    picture = _three_planes(scan, body, reading.window_hu, places.get(kind), shown)
+    picture = _three_planes(scan, body, reading.window_hu, place := places.get(kind), shown)
+    if place and field_mm:
+        region = _region_at(place, scan, shown or layers)
+        close_ups = _close_ups(scan, region, place, reading.window_hu, field_mm)
+        picture = np.vstack([picture, close_ups])
     return plain_card(reading).model_copy(update=changes), picture
 
 
@@ -99,6 +110,38 @@ def _tumour_doubt(reading: Reading, mark: Point | None) -> str:
         for one in reading.proposals
     )
     return "" if agrees else "The model finds no tumour at the mark."
+
+
+def _region_at(place: Point, scan: Scan, layers: Mapping[str, Layer]) -> Scan | None:
+    """Return the mask or the proposal that holds a place, with values from 0 to 1."""
+    voxel = grids.around(scan, ras_of(place), 0)
+    for voxels, scale, offset in layers.values():
+        affine = scan.affine @ np.linalg.inv(from_matvec(np.diag(scale[::-1]), offset[::-1]))
+        region = replace(scan, voxels=voxels / np.float32(255), affine=affine)
+        if grids.interpolated(region, voxel).item() > 0.25:
+            return region
+    return None
+
+
+def _close_ups(
+    scan: Scan, region: Scan | None, place: Point, window_hu: tuple[float, float], field_mm: float
+) -> np.ndarray:
+    """Return the middle image of each view. Without a region, nothing around it is dimmed."""
+    centre = ras_of(place)
+    if region:
+        centre = grids.centre_of(replace(region, voxels=region.voxels > region.voxels.max() / 2))
+    crop = grids.around(scan, centre, field_mm / 2)
+    share = grids.interpolated(region, crop) if region else np.ones(crop.voxels.shape)
+    outline = np.uint8(255) * (share >= share.max() / 2)
+    grey = window(crop, low_hu=window_hu[0], high_hu=window_hu[1]).voxels
+    panels = []
+    for view in AXES:
+        middle = through_tumour(outline, view, np.array([0.5]))
+        _, (image,) = tumour_images(
+            grey, outline, crop.affine, view, middle, field_mm=field_mm, image_px=PANEL_PX
+        )
+        panels.append(image.repeat(3, -1))
+    return np.hstack(panels)
 
 
 def _three_planes(
@@ -133,10 +176,10 @@ def _three_planes(
             x, y = np.rint(origin + zoom * np.delete(centre, axis)[::-1]).astype(int)
             cv2.circle(panel, (x, y), 12, _COLOURS_RGB["point"], 2, cv2.LINE_AA)
         vertical, horizontal = (own for number, own in enumerate(sides) if number != axis)
-        for text, at in ((horizontal[0], (3, 117)), (vertical[bool(axis)], (106, 15))):
-            for colour, width in (((0, 0, 0), 3), (_SIDE_RGB, 1)):
-                cv2.putText(
-                    panel, text, at, cv2.FONT_HERSHEY_SIMPLEX, 0.55, colour, width, cv2.LINE_AA
-                )
+        for text, x, y in ((horizontal[0], 3, 117), (vertical[bool(axis)], 106, 15)):
+            panel[y - 14 : y + 3, x - 2 : x + 12 * len(text) + 1] = 0
+            cv2.putText(
+                panel, text, (x, y), cv2.FONT_HERSHEY_SIMPLEX, 0.55, _SIDE_RGB, 1, cv2.LINE_AA
+            )
         panels.append(panel)
     return np.hstack(panels)

@@ -10,8 +10,12 @@ from mmrnet.review.records import Point
 _FLIP = np.array([-1, -1, 1])  # Between RAS and LPS.
 
 
+def ras_of(point: Point) -> np.ndarray:
+    return _FLIP * point
+
+
 def voxel_of(point: Point, affine: np.ndarray) -> np.ndarray:
-    return np.linalg.solve(affine, [*(_FLIP * point), 1])[:3]
+    return np.linalg.solve(affine, [*ras_of(point), 1])[:3]
 
 
 def point_at(voxel: Sequence[float], affine: np.ndarray) -> Point:
@@ -26,7 +30,7 @@ def is_in_body(point: Point, hu_zyx: np.ndarray, affine: np.ndarray) -> bool:
     from mmrnet.dicom.annotations.points import check_point
 
     try:
-        check_point(_FLIP * point, Volume(hu=hu_zyx.T, affine=affine), "")
+        check_point(ras_of(point), Volume(hu=hu_zyx.T, affine=affine), "")
     except AnnotationError:
         return False
     return True

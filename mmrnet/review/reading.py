@@ -11,6 +11,7 @@ from mmrnet.ct.explanation import heat_on_grid, view_heats
 from mmrnet.ct.preprocessor import CtPreprocessor
 from mmrnet.ct.steps import Scan
 from mmrnet.ct.tumour.logits import tumour_logits
+from mmrnet.ct.tumour.preprocessor import TumourPreprocessor
 from mmrnet.dicom.annotations import annotation_files
 from mmrnet.errors import ImageError
 from mmrnet.inference.predictor import Predictor
@@ -109,7 +110,9 @@ class _Study:
             hu = scan.voxels if scan else np.load(stored.volume)
             scan = Scan(voxels=hu, affine=np.array(reading.affine), name="this study")
             layers = planes.load_layers(stored.file(LAYERS))
-            card, picture = cards.scan_card(reading, scan, layers, point, self._redactor)
+            reader = self._preprocessor
+            field_mm = reader.field_mm if isinstance(reader, TumourPreprocessor) else None
+            card, picture = cards.scan_card(reading, scan, layers, point, self._redactor, field_mm)
         elif reading.pictures:
             picture = cards.side_by_side([stored.file(one) for one in reading.pictures.values()])
         if picture is not None:

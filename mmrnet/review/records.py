@@ -26,6 +26,7 @@ class Setup:
     model: Path | None = None
     model_id: str = ""
     notices: tuple[str, ...] = ()
+    has_close_ups: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 
 from mmrnet.codes import Message
@@ -24,6 +24,7 @@ _REWORDINGS = (
     (rf"\bstudy \w+ in ({_STUDY}|{_FILE})", _STUDY),
     (rf"({_STUDY}|{_FILE})(/{_FILE})+", _FILE),
     (rf"^{_STUDY}: ", ""),
+    (rf"^{_STUDY}(?= holds \d+ studies)", "this row's path"),
     (rf"(?<=mask) {_ANNOTATION}", ""),
     (r"(?<=\d) '…'(?= \()", ""),
     (r"say so with --series \S+cropped", "use it from the list of series"),
@@ -33,13 +34,13 @@ _REWORDINGS = (
 _TECHNICAL = re.compile(
     r"""\d{1,3}([.,]\d{1,3})?(mm|s|sec|min|kv|kev|d)?|[bi][rvf]?\d\d[a-z]?|fc\d\d
     |abd(o|omen|ominal)?|pel(v|vis)?|becken|chest|thorax|lungs?|liver|body|head|neck|spine|bone
-    |brain|colon|bowel|kidneys?|pancreas|cap|tap|ap|soft|tissue|mediastinum|routine|whole
+    |brain|ch|ab|colon|bowel|kidneys?|pancreas|cap|tap|ap|soft|tissue|mediastinum|routine|whole
     |ax(ial)?|cor(onal)?|sag(ittal)?|tra|oblique|mpr|mip|vrt?|recon|reformat|thin|thick|std
     |standard|sharp|smooth|idose|asir|aidr|safire|admire|supine|prone|scout|topogram|localizer
     |surview|dose|report|protocol|summary|screen|save|monitoring|premonitoring|bolus|tracker
     |art(erial|eriell)?|ven(ous|os|oes)?|port(al|alvenos)?|pvp?|delay(ed)?|late|early|phase
-    |nativ(e)?|plain|unenhanced|enhanced|pre|post|non|with|without|and|w|wo|c|ce|iv|km|oral
-    |contrast|iodine|vnc|mono|spectral|ct|cta|pet|ac|mm|sec|min|kev|kv
+    |nativ(e)?|plain|unenhanced|enhanced|pre|post|no|non|with|without|and|w|wo|c|ce|iv|km|oral
+    |ohne|mit|sans|avec|contraste?|kontrast|iodine|vnc|mono|spectral|ct|cta|pet|ac|mm|sec|min|kev|kv
     |series|study|images?|pixel|slides?|tiles|data|masks?|segment|point|outlines|mpp|dicom|nifti""",
     re.VERBOSE,
 )
@@ -48,16 +49,22 @@ _TECHNICAL = re.compile(
 def technical_words(text: str) -> str:
     """Return text as it is if all its words are known technical ones, and otherwise only those.
 
-    Whole numbers then go too, because one beside an unknown word may be a label or an id.
+    Whole numbers then go too, because one beside an unknown word may be a label or an id. Dots
+    stand for what is left out, since that may change the meaning of the rest.
 
     Examples
     --------
     >>> technical_words("Doe^Jane 1957-02-03 MSI_1 Abdomen venös 1.25 B30f")
-    'Abdomen venös 1.25 B30f'
+    '… Abdomen venös 1.25 B30f'
+    >>> technical_words("CH/AB/PEL ohne KM"), technical_words("Abdomen bez KM")
+    ('CH/AB/PEL ohne KM', 'Abdomen … KM')
     """
     words = _WORD.findall(text)
     known = [word for word in words if all(map(_TECHNICAL.fullmatch, plain_words(word).split()))]
-    return text if known == words else " ".join(word for word in known if not word.isdecimal())
+    if known == words:
+        return text
+    kept = (word if word in known and not word.isdecimal() else "…" for word in words)
+    return " ".join(word for word, _ in groupby(kept))
 
 
 def paths_under(path: Path) -> Iterator[Path]:
@@ -88,7 +95,7 @@ class Redactor:
         """Return a message without paths, file names and quoted free text."""
         paths, names = self._private
         text = _PATH.sub(_FILE, _replaced(message, paths))
-        text = _QUOTED.sub(lambda quoted: f"'{technical_words(quoted[2]) or '…'}'", text)
+        text = _QUOTED.sub(lambda quoted: f"'{technical_words(quoted[2])}'", text)
         text = _replaced(text, names)
         for pattern, instead in _REWORDINGS:
             text = re.sub(pattern, instead, text)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mmrnet.codes import PHANTOM_WARNING
 from mmrnet.review.records import Setup
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from mmrnet.review.scores import Score
 
 # Raise it when the same files and settings give other records or pictures.
-STORE_VERSION = 1
+STORE_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -52,12 +52,12 @@ def cohort_roster(table: Path) -> Roster:
     return Roster(table=table, entries=entries)
 
 
-def run_roster(run: Path) -> Roster:
-    """List the studies of a run's cohort, with their labels and scores."""
+def run_roster(run: Path, table: Path | None) -> Roster:
+    """List the studies of a run, with their labels and scores. `table` is its cohort, if given."""
     from mmrnet.review.scores import read_scores
-    from mmrnet.workflows.run_folder import RECORD, cohort_of, read_cohort_of, read_record
+    from mmrnet.workflows.run_folder import RECORD, read_cohort_of, read_record
 
-    cohort = read_cohort_of(run)
+    cohort = read_cohort_of(run, table)
     scores, subgroups = read_scores(run, cohort)
     levels = {name: own.tolist() for name, own in subgroups.items()}
     fields = [
@@ -67,7 +67,7 @@ def run_roster(run: Path) -> Roster:
         for row in patient.rows
     ]
     return Roster(
-        table=cohort_of(run),
+        table=cohort.source.path,
         entries=_entries(fields),
         run=run,
         classes=cohort.classes,
@@ -91,16 +91,25 @@ def setup_for(
 
         folder = model_folder(model).absolute()
         model_id, manifest = read_manifest(folder)
-        notices = (PHANTOM_WARNING,) * manifest.phantom
-        return Setup(digest([*basis, model_id]), model=folder, model_id=model_id, notices=notices)
+        return Setup(
+            digest([*basis, model_id]),
+            model=folder,
+            model_id=model_id,
+            notices=(PHANTOM_WARNING,) * manifest.phantom,
+            has_close_ups=_reads_tumour(manifest.recipe),
+        )
     if recipe or settings:
         from mmrnet.model.modality import modality_of
         from mmrnet.model.recipe import load_recipe
 
         name = recipe or modality_of(one.row.path for one in roster.entries).default_recipe
         values = load_recipe(name, settings).model_dump(mode="json")
-        return Setup(digest([*basis, values]), recipe=values)
+        return Setup(digest([*basis, values]), recipe=values, has_close_ups=_reads_tumour(values))
     return Setup(digest(basis))
+
+
+def _reads_tumour(recipe: Mapping[str, Any]) -> bool:
+    return recipe.get("ct", {}).get("focus") == "tumour"
 
 
 def _entries(rows: list[dict]) -> list[Entry]:

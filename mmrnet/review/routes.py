@@ -83,6 +83,7 @@ def _pages(gallery: Gallery, viewer: Viewer) -> Blueprint:
     def cohort() -> dict[str, Any]:
         return {
             "isRun": bool(roster.run),
+            "hasCloseUps": gallery.setup.has_close_ups,
             "positive": roster.classes and roster.classes.positive,
             "reader": viewer.reader,
             "notices": list(dict.fromkeys([*roster.notices, *gallery.setup.notices])),

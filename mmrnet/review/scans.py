@@ -61,8 +61,12 @@ def describe_scan(
     assessed = {one.id: one for one in choice.assessed} if choice else {}
     if study and choice and (phase := study.volume.facts.get("phase")):
         assessed[choice.series.id] = replace(choice.series, phase=phase)  # type: ignore[arg-type]
+    passed_over = choice.passed_over if choice else {}
+    first_s = min(
+        (one.time_s for one in case.content.series if one.frames and one.time_s), default=0
+    )
     series = tuple(
-        _entry(assessed.get(one.id, one), choice.passed_over if choice else {}, redactor)
+        _entry(assessed.get(one.id, one), passed_over, first_s, redactor)
         for one in case.content.series
         if one.frames or one.sources
     )
@@ -146,12 +150,20 @@ def _proposals(
     return {"proposals": proposals, "locator_doubt": doubt}
 
 
-def _entry(series: Series, passed_over: Mapping[str, str], redactor: Redactor) -> SeriesEntry:
+def _entry(
+    series: Series, passed_over: Mapping[str, str], first_s: float, redactor: Redactor
+) -> SeriesEntry:
+    """Describe a series well enough to tell it from the others without its description."""
+    later_s, kernel = round((series.time_s or first_s) - first_s), technical_words(series.kernel)
     why = passed_over.get(series.id) or series.problem or ""
     details = (
         series.plane,
         series.phase * (series.phase != "unknown"),
         _slices(series),
+        f"covers {series.coverage_mm:.0f} mm",
+        f"kernel {kernel}" * any(map(str.isalpha, kernel)),
+        f"{series.kev:g} keV" if series.kev else series.kind * (series.kind != "conventional"),
+        f"{later_s} s after the first series" * (later_s > 0),
     )
     return SeriesEntry(
         id=series.id,

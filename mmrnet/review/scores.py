@@ -1,6 +1,7 @@
 """What a run made of each patient. Only the review of a run sends any of this to the browser."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,10 +9,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from mmrnet.errors import TableError
+from mmrnet.errors import RunError, TableError
 from mmrnet.stats import levels_of
 from mmrnet.tables import TRAIN, Classes, Cohort, parse_numbers, read_table
-from mmrnet.workflows.run_folder import PREDICTIONS, SPLITS
+from mmrnet.workflows.run_folder import PREDICTIONS, SPLITS, Run
+
+_INTERVAL = re.compile(r"[≤>] (-?\d[\d.e+-]*)(?: to (-?\d[\d.e+-]*))?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +46,11 @@ def read_scores(run: Path, cohort: Cohort) -> tuple[list[Score], dict[str, pd.Se
             if column in ("probability", "threshold") or column.startswith("view_"):
                 table[column] = parse_numbers(table[column])
         rows |= {(row["site"], row["patient_id"]): row for row in table.to_dict("records")}
+    if not any(one.key in rows for one in cohort.patients):
+        raise RunError(
+            f"{cohort.source.path} has none of the patients of {run}. Give the table that the run "
+            "was made from as --cohort."
+        )
     scores = [_score(rows.get(one.key, {}), one.label, cohort.classes) for one in cohort.patients]
     # The run chose these columns, and has refused any that could identify a patient.
     cells: dict[str, Sequence[str]] = {
@@ -52,15 +60,28 @@ def read_scores(run: Path, cohort: Cohort) -> tuple[list[Score], dict[str, pd.Se
     }
     for name in filter(columns.__contains__, cohort.patients[0].facts):
         cells[name] = [one.facts[name] for one in cohort.patients]
-    subgroups = {}
+    subgroups, cuts = {}, _reported_cuts(run)
     for name, own in cells.items():
         with suppress(TableError):  # It has too many values to choose from.
             if len(set(own)) > 1:
-                subgroups[name] = levels_of(pd.Series(own, name=name, dtype=str))
+                subgroups[name] = levels_of(
+                    pd.Series(own, name=name, dtype=str), cuts.get(name, ())
+                )
     return scores, subgroups
 
 
+def _reported_cuts(run: Path) -> dict[str, list[float]]:
+    """Return where the run's report divides each column of numbers, from its levels' names."""
+    cuts: dict[str, list[float]] = {}
+    for figures in Run(run).metrics["cohorts"].values():
+        for name, levels in figures["subgroups"].items():
+            for found in filter(None, map(_INTERVAL.fullmatch, levels)):
+                cuts.setdefault(name, []).extend(float(end) for end in found.groups() if end)
+    return cuts
+
+
 def _score(row: Mapping, label: int, classes: Classes) -> Score:
+    label = int(row.get("label", label))  # The table's may have been changed since the run.
     names = (classes.negative, classes.positive)
     numbers = {k: v for k, v in row.items() if isinstance(v, float) and math.isfinite(v)}
     probability = numbers.get("probability") if row.get("status") == "ok" else None

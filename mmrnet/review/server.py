@@ -9,9 +9,10 @@ import socket
 import threading
 import webbrowser
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import TYPE_CHECKING
 
 from mmrnet.errors import RunError
@@ -28,6 +29,7 @@ _THREADS = 12
 def serve_review(
     source: str | os.PathLike[str],
     *,
+    cohort: str | os.PathLike[str] | None = None,
     model: str | os.PathLike[str] | None = None,
     recipe: str | Path | None = None,
     settings: Mapping[str, object] | None = None,
@@ -43,6 +45,8 @@ def serve_review(
     ----------
     source
         A cohort table, whose labels stay hidden, or the folder of a run, whose errors are shown.
+    cohort
+        A run's cohort table, if that has moved or the run does not name it.
     model
         A model, whose recipe reads the studies, and whose locator proposes their tumours.
     recipe, settings
@@ -65,6 +69,8 @@ def serve_review(
     path, stop = Path(source), stop or threading.Event()
     if not path.exists():
         raise RunError(f"{path} does not exist. Give a cohort table, or the folder of a run.")
+    if cohort and not path.is_dir():
+        raise RunError(f"--cohort names the table of a run, and {path} is no run. Leave it out.")
     if (recipe or settings) and (model or (path / "model").is_dir()):
         raise RunError("A model has its own recipe. Leave out --recipe and --set.")
     with _listening(port) as listener:
@@ -79,7 +85,8 @@ def serve_review(
         from mmrnet.review.viewer import Viewer
         from mmrnet.training.cache_limit import cache_in_use
 
-        roster = run_roster(path) if path.is_dir() else cohort_roster(path)
+        table = Path(cohort) if cohort else None
+        roster = run_roster(path, table) if path.is_dir() else cohort_roster(path)
         setup = setup_for(roster, Path(model) if model else None, recipe, settings or {})
         with cache_in_use(), Preparation(setup) as preparation:
             gallery = Gallery(roster, setup, preparation)
@@ -87,13 +94,11 @@ def serve_review(
             requests = [state.request for state in gallery.states()]
             preparation.recall(requests)
             app = create_app(gallery, Viewer(gallery, reader or getpass.getuser()), token)
-            with _serving(app, listener):
+            with _serving(app, listener), _browser_at(address) if open_browser else nullcontext():
                 log.info(
                     "Corrections are saved in %s. Ctrl-C stops the review.",
                     gallery.corrections.path,
                 )
-                if open_browser:
-                    threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
                 preparation.start(requests)
                 if not stop.wait(1):  # The first screen comes before what the first click needs.
                     for module in ("mmrnet.dicom.annotations.points", "scipy.ndimage"):
@@ -107,6 +112,17 @@ def _listening(port: int) -> socket.socket:
     except OSError as error:
         why = "is in use" if error.errno == errno.EADDRINUSE else "cannot be opened"
         raise RunError(f"Port {port} {why}. Choose another with --port.") from None
+
+
+@contextmanager
+def _browser_at(address: str) -> Iterator[None]:
+    """Open the browser through a private file, since other users can read its command line."""
+    with NamedTemporaryFile("w", prefix="mmrnet-review-", suffix=".html") as page:
+        page.write(f'<!doctype html><meta http-equiv="refresh" content="0; url={address}">')
+        page.flush()
+        file = Path(page.name).as_uri()
+        threading.Thread(target=webbrowser.open, args=[file], daemon=True).start()
+        yield
 
 
 @contextmanager

@@ -107,13 +107,7 @@ def cohort_of(run: Path) -> Path:
     RunError
         If the run is unfinished or does not name its table, or the table is no longer there.
     """
-    record = read_record(run / RECORD)
-    remedy = (
-        "Repeat the command that made the run with the table's present path. If nothing else has "
-        "changed, it only records that path."
-    )
-    if not record:
-        raise RunError(f"{run} is not a finished run. Give the --out of 'train' or 'evaluate'.")
+    record, remedy = _finished(run), "Give the table's present path as --cohort."
     if not record.get("cohort"):
         raise RunError(f"{run} does not say which cohort table it was made from. {remedy}")
     table = Path(os.path.normpath(run.resolve() / record["cohort"]["path"]))
@@ -122,13 +116,23 @@ def cohort_of(run: Path) -> Path:
     return table
 
 
-def read_cohort_of(run: Path) -> Cohort:
-    """Read a run's cohort table with the run's labels, and without applying its corrections."""
-    table, record = cohort_of(run), read_record(run / RECORD)
+def _finished(run: Path) -> dict[str, Any]:
+    if not (record := read_record(run / RECORD)):
+        raise RunError(f"{run} is not a finished run. Give the --out of 'train' or 'evaluate'.")
+    return record
+
+
+def read_cohort_of(run: Path, table: Path | None = None) -> Cohort:
+    """Read a run's cohort table as the run did, but without applying its corrections.
+
+    `table` is where it lies now, if the run does not know that.
+    """
+    record = _finished(run)
+    source = record.get("cohort") or {}
     return read_cohort(
-        table,
-        label=record["cohort"]["label"],
-        positive=record["cohort"]["positive"],
+        table or cohort_of(run),
+        label=source.get("label", ()),
+        positive=source.get("positive"),
         classes=Classes(**record["facts"]["classes"]),
         corrected=False,
     )

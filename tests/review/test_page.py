@@ -6,7 +6,10 @@ import os
 import shutil
 import subprocess
 import sys
+import webbrowser
+from concurrent.futures import Future
 from contextlib import contextmanager
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import nibabel
@@ -30,6 +33,7 @@ from scipy.spatial.transform import Rotation
 from slide_writer import section, write_tiff, write_tiles
 
 import mmrnet
+from mmrnet.review.server import _browser_at
 from mmrnet.tables import read_table
 
 VOXEL_MM = np.array([2.0, 2.0, 3.0])
@@ -67,6 +71,8 @@ def mixed(tmp_path_factory):
         write_series(paths[name], *bead_scan(AXES[name]), SeriesDescription="Erin dMMR Abdomen")
     paths["oblique-nifti"] = export / "Erin pMMR.nii"
     nibabel.save(nibabel.Nifti1Image(*bead_scan(AXES["oblique-nifti"])), paths["oblique-nifti"])
+    paths["masked"], (hu, affine) = paths["oblique-nifti"], bead_scan(AXES["oblique-nifti"])
+    nibabel.save(nibabel.Nifti1Image(np.uint8(hu > 400), affine), mask := export / "dMMR.nii")
     paths |= {"slide": export / "Erin dMMR.tif", "tiles": export / "pMMR", HOSTILE: export / "gone"}
     write_tiff(paths["slide"], section())
     write_tiles(paths["tiles"])
@@ -76,6 +82,7 @@ def mixed(tmp_path_factory):
     paths["zero-bytes"] = export / "Example dMMR.nii.gz"
     paths["zero-bytes"].touch()
     rows = {"patient_id": list(paths), "path": list(paths.values()), "name": "Erin Example"}
+    rows["mask"] = [mask if name == "masked" else "" for name in paths]
     pd.DataFrame(rows).assign(label=np.resize(["dMMR", "pMMR"], len(paths))).to_csv(table)
     with served(table) as address:
         yield table, address
@@ -88,7 +95,7 @@ def test_the_gallery_puts_refusals_first_and_is_told_no_name_label_or_path(page,
     visit(page, mixed[1])
     expect(page.locator(".card .name b").first).to_have_text(HOSTILE)
     expect(page.locator(".card").first).to_contain_text("This study does not exist")
-    expect(page.locator(".card", has_text="prone")).to_contain_text("Series 2: Abdomen")
+    expect(page.locator(".card", has_text="prone")).to_contain_text("Series 2: … Abdomen")
     expect(page.locator(".card", has_text="prone")).to_contain_text("covers 48 mm")
     page.select_option("#show", "Refused")
     expect(page.locator(".card .name b")).to_have_text([HOSTILE, "with-damage", "zero-bytes"])
@@ -139,6 +146,39 @@ def test_a_click_on_a_bead_lands_within_a_voxel_of_it(page, mixed, position):
         with saving(page):
             page.mouse.click(*spot[1])
         assert (abs(last_point(table) - BEAD_LPS_MM) <= VOXEL_MM).all()
+
+
+def test_a_stray_click_changes_nothing_and_only_a_key_replaces_a_mask(page, mixed):
+    sent = []
+    page.on("request", lambda one: one.method == "POST" and sent.append(one.post_data_json))
+    page.goto(mixed[1])
+    open_patient(page, "masked")
+    wait_for_planes(page)
+    page.click("#axial")
+    expect(page.locator("#hint")).to_contain_text("This study keeps its mask")
+    with saving(page):
+        page.keyboard.press("m")
+    expect(page.locator("#panel")).not_to_contain_text("The table's mask")
+    wait_for_planes(page)
+    for target in ("#axial", "[data-command=done]"):  # The second half of a double click.
+        page.hover(target)
+        page.mouse.down(click_count=2)
+        page.mouse.up(click_count=2)
+    with saving(page):
+        page.keyboard.press("z")
+    expect(page.locator("#hint")).to_have_text("Undone for masked: tumour clicked.")
+    expect(page.locator("#panel")).to_contain_text("The table's mask")
+    assert [one["action"] for one in sent] == ["point", "undo"]
+
+
+def test_the_browser_is_given_a_private_file_and_not_the_token(browser, mixed, monkeypatch):
+    given = Future()
+    monkeypatch.setattr(webbrowser, "open", given.set_result)
+    with _browser_at(mixed[1]), browser.new_page() as page:
+        file = urlsplit(given.result(10))
+        assert (file.scheme, Path(file.path).stat().st_mode & 0o777) == ("file", 0o600)
+        page.goto(file.geturl(), wait_until="commit")
+        expect(page.locator("#mode")).to_have_text("Labels are hidden")
 
 
 def test_a_correction_that_cannot_be_saved_says_so(page, mixed):
@@ -308,6 +348,7 @@ def test_a_runs_worst_error_comes_first_with_its_heatmap_and_a_proposal(
         has_colour = """() => axial.getContext("2d").getImageData(40, 40, 560, 560).data
             .some((value, at, all) => at % 4 === 0 && value !== all[at + 2])"""
         page.wait_for_function(has_colour)
+        page.click("#axial")  # Here it saves nothing.
         with saving(page):
             page.keyboard.press("a")
     assert np.linalg.norm(last_point(table) - lesion_centre(mask)) < 25

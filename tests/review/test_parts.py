@@ -1,13 +1,19 @@
 import os
 
+import nibabel
 import numpy as np
 import pytest
+from PIL import Image
 
 import mmrnet
+from mmrnet.ct.case_finder import CtFinder
+from mmrnet.ct.tumour.preprocessor import TumourPreprocessor
 from mmrnet.errors import RunError
+from mmrnet.model.recipe import load_recipe
 from mmrnet.review import planes, store
 from mmrnet.review.doubts import doubts_about, usual_ranges
-from mmrnet.review.records import Card, Measured
+from mmrnet.review.reading import prepare
+from mmrnet.review.records import Card, Measured, Setup, Work, request_for
 from mmrnet.review.redaction import Redactor
 
 
@@ -32,6 +38,27 @@ def test_a_coarse_layer_is_outlined_at_its_place_in_the_scan():
     (ring,) = planes.outlines(layer, 0, 2)
     assert [ring.min(axis=0).tolist(), ring.max(axis=0).tolist()] == [[18, 38], [30, 46]]
     assert planes.outlines(layer, 0, 3) == []
+
+
+def test_a_cards_close_ups_are_the_images_that_the_networks_get(tmp_path, monkeypatch):
+    monkeypatch.setenv("MMRNET_CACHE", str(tmp_path / "cache"))
+    x, y, z = np.indices((64, 56, 30))
+    mask = np.hypot(np.hypot((x - 22) / 1.6, y - 31 + (x - 22) / 2), z - 12 + (y - 31) / 2) < 6
+    hu = np.where(np.hypot(x - 32, y - 28) < 26, 3 * x + 2 * y + 4 * z - 160 + 90 * mask, -1000)
+    for name, voxels in (("scan.nii", hu), ("mask.nii", mask)):
+        image = nibabel.Nifti1Image(voxels.astype(np.int16), np.diag([2, -2, 3, 1]))
+        nibabel.save(image, tmp_path / name)
+    settings = {"ct.slices_per_axis": 1, "ct.image_px": 224, "ct.tumour.radiomics": False}
+    recipe = load_recipe("ct-tumour", {**settings, "ct.tumour.phases": []})
+    request = request_for(tmp_path / "scan.nii", {"mask": str(tmp_path / "mask.nii")}, "")
+    stored = prepare(Setup("", recipe.model_dump(mode="json")), Work("card", request), None)
+    shown = np.array(Image.open(stored.file(stored.card(None).picture)).convert("L"), float)
+    reader = TumourPreprocessor(recipe)
+    (case,) = CtFinder(recipe).find(request.path, dict(request.options))
+    read = np.hstack(
+        [bag.images[0, ..., 0] for bag in reader.bags(reader.preprocess(case)).values()]
+    )
+    assert abs(shown[224:] - read).mean() < 1
 
 
 def test_only_a_study_far_from_the_others_is_an_outlier():

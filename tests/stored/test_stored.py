@@ -16,6 +16,7 @@ from nodes import Pacs
 
 import mmrnet
 from mmrnet.inference.runtime import faster_runtimes
+from mmrnet.review.roster import run_roster
 from mmrnet.tables import read_table
 from mmrnet.training.cache import fingerprint
 
@@ -58,6 +59,22 @@ def test_the_run_gives_its_report_again(stored):
         found = again.metrics["cohorts"]["test"][figure]["value"]
         assert found == pytest.approx(recorded[figure]["value"])
     assert stored["000.nii"]["id"] in Path("again/report.html").read_text("utf-8")
+
+
+def test_the_run_is_reviewed_with_its_own_labels_and_cuts_once_its_table_is_given(stored):
+    with pytest.raises(mmrnet.MmrnetError, match="--cohort"):
+        run_roster(Path("run"), None)
+    (table := Path("cohort.csv")).write_text("patient_id,path,label\nA,a,dMMR\nB,b,pMMR")
+    with pytest.raises(mmrnet.MmrnetError, match="none of the patients"):
+        run_roster(Path("run"), table)
+    table.write_text("patient_id,path,label,age\n000,000.nii,dMMR,40\n001,001.nii,pMMR,60")
+    tested = read_table("run/predictions.csv")
+    tested.assign(age=50).to_csv("run/predictions.csv", index=False)
+    metrics = json.loads(Path("run/metrics.json").read_bytes())
+    metrics["cohorts"]["test"]["subgroups"]["age"] = dict.fromkeys(["> 45 to 70", "> 70"])
+    Path("run/metrics.json").write_text(json.dumps(metrics))
+    found = [(one.score.label, one.levels["age"]) for one in run_roster(Path("run"), table).entries]
+    assert found == [("pMMR", "≤ 45"), ("dMMR", "> 45 to 70")]
 
 
 def test_the_runs_metrics_are_pooled_with_those_of_a_table(stored):

@@ -58,7 +58,7 @@ def test_a_run_applies_and_counts_corrections_and_flags_the_late_ones(tmp_path):
 
     assert len(read_cohort_of(run).patients) == 24
     run = shutil.move(run, tmp_path / "run")
-    with pytest.raises(RunError, match=r"no longer at .*cohort\.csv\. Repeat the command"):
+    with pytest.raises(RunError, match=r"no longer at .*cohort\.csv\. Give .* --cohort"):
         cohort_of(run)
     table = shutil.move(folder, tmp_path / "moved") / "cohort.csv"
     correct(trained, "checked")

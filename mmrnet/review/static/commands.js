@@ -16,7 +16,7 @@ function commandsOf(gallery, viewer) {
     "Decide": [
       ["done", ["Enter"], "Save as checked, and go to the next", () => viewer.done()],
       ["accept", ["A"], "Accept the model's proposal", () => viewer.accept()],
-      ["mark", ["M"], "Mark the tumour at the crosshair, as a click does", () => viewer.mark(scene.cursor)],
+      ["mark", ["M"], "Mark the tumour at the crosshair, even in place of a mask", () => viewer.mark(scene.cursor, { isDeliberate: true })],
       ["use", ["U"], "Use the series on show", () => viewer.useSeries()],
       ["exclude", ["X"], "Exclude the study, with a reason", () => viewer.card && askForReason(viewer, viewer.cohort.reasons)],
       ["undo", ["Z", "Ctrl+Z"], "Undo this patient's last correction", () => viewer.undo()],
@@ -50,7 +50,7 @@ function commandsOf(gallery, viewer) {
   };
 }
 
-// Holding one of these down would decide about patients whom nobody has seen.
+// Holding one of these down, or a double click on its button, would decide about patients whom nobody has seen.
 const ONCE = ["done", "accept", "mark", "use", "exclude", "undo", "open"];
 
 function keyOf(event) {
@@ -86,8 +86,9 @@ export function listenForCommands(gallery, viewer) {
 
   // A button that the mouse pressed takes no focus, so that Enter keeps its meaning.
   addEventListener("mousedown", (event) => event.target.closest("button") && event.preventDefault());
-  addEventListener("click", ({ target }) => {
+  addEventListener("click", ({ target, detail }) => {
     const button = target.closest("button");
+    if (detail > 1 && ONCE.includes(button?.dataset.command)) return;
     if (button?.matches(".close")) button.closest("dialog").close();
     inViewer.find(([name]) => name === button?.dataset.command)?.[3](button.dataset);
   });

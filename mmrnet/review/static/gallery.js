@@ -8,6 +8,7 @@ import { get, showError } from "./server.js";
 const POLL_MS = 1500;
 const IDLE_POLLS = 4;
 const [MIN_WIDTH_REM, TEXT_REM, SCORE_REM, GAP_REM] = [27, 7.4, 1.4, 0.7];
+const CLOSE_UP_WIDTH_REM = 23; // These cards are taller, and two rows of them should fit.
 
 const count = (number) => number.toLocaleString("en");
 
@@ -22,10 +23,13 @@ export class Gallery {
   #loading = null;
   #columns = 1;
   #rowPx = 1;
+  #aspect;
 
   constructor(cohort, open) {
     this.cohort = cohort;
     this.open = open;
+    this.#aspect = cohort.hasCloseUps ? 3 / 2 : 3;
+    byId("cards").style.setProperty("--aspect", this.#aspect);
     const option = (text, value = text) => make("option", { value }, text);
     fill(byId("show"), cohort.filters.map((one) => option(one)));
     fill(byId("order"), cohort.orders.map((one) => option(one)));
@@ -127,9 +131,9 @@ export class Gallery {
     const scroller = byId("scroller");
     const rem = parseFloat(getComputedStyle(document.documentElement).fontSize);
     const gap = GAP_REM * rem;
-    this.#columns = Math.max(1, Math.floor(scroller.clientWidth / (MIN_WIDTH_REM * rem)));
+    this.#columns = Math.max(1, Math.floor(scroller.clientWidth / ((this.cohort.hasCloseUps ? CLOSE_UP_WIDTH_REM : MIN_WIDTH_REM) * rem)));
     const width = (scroller.clientWidth - gap) / this.#columns - gap;
-    this.#rowPx = Math.round(width / 3 + (TEXT_REM + SCORE_REM * this.cohort.isRun) * rem + gap);
+    this.#rowPx = Math.round(width / this.#aspect + (TEXT_REM + SCORE_REM * this.cohort.isRun) * rem + gap);
     byId("cards").style.height = `${Math.ceil(this.numbers.length / this.#columns) * this.#rowPx}px`;
     const first = Math.max(0, Math.floor(scroller.scrollTop / this.#rowPx) - 1) * this.#columns;
     const last = (Math.ceil((scroller.scrollTop + scroller.clientHeight) / this.#rowPx) + 1) * this.#columns;

@@ -3,7 +3,7 @@
 import { aside, chips, doubtLine, outcomeChip } from "./card.js";
 import { commandButton, make } from "./dom.js";
 
-const ACTIONS = {
+export const ACTIONS = {
   series: "Series chosen",
   point: "Tumour clicked",
   proposal: "Proposal accepted",
@@ -45,7 +45,7 @@ function score({ score, levels }, heatmap, positive, study) {
   return section("The run's result",
     make("div.row", {}, outcomeChip(score), make("span", {}, "Label ", make("b", {}, score.label))),
     score.probability !== null && make("p", {}, `Probability of ${positive}: `, make("b", {}, score.probability.toFixed(2)), cutOff),
-    score.reason_code && small(`Reason for no call: ${score.reason_code}`),
+    score.reason_code && small(`Reason for no call: ${score.reason_code.replaceAll("-", " ")}`),
     views.length > 0 && make("div.views", {}, views),
     small(Object.entries(levels).filter(([name]) => name !== "label").map((one) => one.join(": ")).join(" · ")),
     heatmap ? heatmap.notes.map(small) : small("The heatmap is being made…"),
@@ -58,13 +58,16 @@ function tumour(card, scan, proposal) {
   const { proposals } = scan;
   const which = proposals.length > 1 ? `Proposal ${proposal + 1} of ${proposals.length}` : "The model's proposal";
   return section("Tumour",
-    scan.mask && legend("mask", "The table's mask. A click replaces it."),
+    scan.mask && [
+      legend("mask", "The table's mask"),
+      commandButton("button", "mark", "Use the crosshair instead", "M"),
+    ],
     scan.point && legend("point", origin),
-    !scan.mask && !scan.point && make("p", {}, "Not marked. Click in the tumour."),
+    !scan.mask && !scan.point && make("p", {}, `Not marked. Click in the tumour${card.score ? ", and press M" : ""}.`),
     proposals.length > 0 && [
       legend("proposal", `${which}, ${Math.round(proposals[proposal].diameter)} mm across`),
       make("div.row", {},
-        commandButton(scan.mask || scan.point ? "button" : "button.attention", "accept", "Accept it", "A"),
+        !scan.mask && commandButton(scan.point ? "button" : "button.attention", "accept", "Accept it", "A"),
         commandButton("button", "proposal", proposals.length > 1 ? "Show the next" : "Show it", "C")),
     ]);
 }

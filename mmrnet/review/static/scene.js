@@ -13,6 +13,7 @@ const MAX_ZOOM = 8;
 const DRAG_PX = 5;
 const WHEEL_PX = 40; // A touchpad sends many small steps, which add up to one slice.
 const NUDGE_MM = 3;
+const FOCUS_MS = 150; // A click this soon after the window came to the front is what brought it there.
 
 const startOf = (scan) => [...(scan.mask ?? scan.point ?? scan.proposals[0]?.voxel ?? scan.shape.map((side) => side >> 1))];
 
@@ -28,6 +29,7 @@ export class Scene {
   #planes = null;
   #ahead = null;
   #step = 1;
+  #focusedAt = -Infinity;
 
   /** `onClick` is given the voxel of a click, and `onError` what kept a plane from loading. */
   constructor(onClick, onError) {
@@ -35,6 +37,7 @@ export class Scene {
     this.panes = VIEWS.map((view) => new Pane(byId(view.name.toLowerCase()), view));
     for (const pane of this.panes) this.#listen(pane);
     this.enlarge(this.panes[0]);
+    addEventListener("focus", (event) => (this.#focusedAt = event.timeStamp));
     new ResizeObserver(() => this.draw()).observe(byId("panes"));
   }
 
@@ -171,6 +174,10 @@ export class Scene {
       const marks = event.button === 0 && !event.shiftKey && !event.ctrlKey;
       press = { x: event.clientX, y: event.clientY, marks, key: this.#planes.key };
       if (!marks) this.moveTo(pane.voxelAt(event, this));
+    };
+    // The second half of a double click may have been meant for the card that opened this patient.
+    canvas.onmousedown = (event) => {
+      if (press && (event.detail > 1 || event.timeStamp - this.#focusedAt < FOCUS_MS)) press.marks = false;
     };
     canvas.onpointermove = (event) => {
       if (!pane.plane) return;

@@ -1,7 +1,7 @@
 // One patient at a time: opening them, and what each command does.
 
 import { byId, commandButton, fill, make } from "./dom.js";
-import { panelContent } from "./panel.js";
+import { ACTIONS, panelContent } from "./panel.js";
 import { Scene } from "./scene.js";
 import { get, save, showError, whenSaved } from "./server.js";
 
@@ -33,6 +33,7 @@ export class Viewer {
     this.scene = new Scene((voxel) => this.mark(voxel), (error) => this.#planeFailed(error));
     fill(byId("windows"), WINDOWS.map(([name], n) => commandButton("button", `window${n + 1}`, name, `${n + 1}`)));
     toolFor("heat").hidden = !cohort.isRun;
+    if (cohort.isRun) byId("mark-with").textContent = "M";
     this.setWindow(0);
   }
 
@@ -68,18 +69,22 @@ export class Viewer {
     this.step(1);
   }
 
-  mark(voxel, action = "point") {
+  mark(voxel, { action = "point", isDeliberate = false } = {}) {
     if (!this.scene.isLoaded) return;
     this.scene.moveTo(voxel, { refocus: action === "proposal" });
     if (this.#preview) return this.#hintAtPreview();
     if (this.card.exclusion) return this.hint("This study is excluded. Undo that first (Z).");
-    if (this.study.scan.mask) this.hint("This point replaces the table's mask. To keep the mask, undo it (Z).");
+    if (this.study.scan.mask && !isDeliberate) {
+      return this.hint("This study keeps its mask. To replace that with a point at the crosshair, press M.");
+    }
+    // Whoever studies a run's errors clicks to look around, and a correction would be flagged.
+    if (this.cohort.isRun && action === "point" && !isDeliberate) return;
     this.#save({ action, scan: this.study.key, voxel });
   }
 
   accept() {
     const proposal = this.study?.scan?.proposals[this.scene.proposal];
-    if (proposal) this.mark(proposal.voxel, "proposal");
+    if (proposal) this.mark(proposal.voxel, { action: "proposal" });
     else if (this.study) this.hint("There is no proposal to accept.");
   }
 
@@ -158,6 +163,7 @@ export class Viewer {
     else if (error) showError(`A correction of patient ${before.id} was not saved. ${error.message}`);
     if (!isOpen || (error && !error.status)) return;
     if (card) {
+      if (change.action === "undo") this.hint(`Undone for ${card.id}: ${ACTIONS[before.last.action].toLowerCase()}.`);
       this.card = card;
       if (change.action === "series" || change.action === "undo") this.#preview = "";
       if (change.voxel && this.study?.scan) this.study.scan.point = change.voxel;
