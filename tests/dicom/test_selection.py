@@ -279,6 +279,7 @@ def test_facts_describe_the_series(tmp_path):
         "thickness": 7,
         "scanner": "Acme One",
         "kernel": "B30f",
+        "pixel_mm": 4,
         "phase": "portal venous",
         "scan_length_mm": 60,
         "slices": 12,

@@ -44,6 +44,7 @@ def cluster(tmp_path_factory):
         yield SimpleNamespace(address=str(file), workers=[worker(), worker()], add_worker=worker)
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_local_results_though_a_worker_is_killed(
     cluster, tmp_path, monkeypatch
 ):

@@ -151,6 +151,7 @@ def test_a_new_model_sends_nothing_again_unless_asked(first, model_folder, tmp_p
     assert len(first.pacs.current()["listed"]) == 1
 
 
+@pytest.mark.slow
 def test_a_slide_model_gives_rows_and_no_dicom_and_follows_subtypes(first, tmp_path):
     lines = ["patient_id,path,label,subtype"]
     for number in range(40):
@@ -194,6 +195,7 @@ def test_a_study_that_is_being_copied_is_left_for_the_next_run(tmp_path, model_f
     assert (run.scored, run.status.waiting, len(rows(tmp_path / "out"))) == (0, 1, 0)
 
 
+@pytest.mark.slow
 def test_a_decoder_that_crashes_or_hangs_sets_its_study_aside(tmp_path, model_folder, monkeypatch):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text(FAULTY_DECODERS)
@@ -256,6 +258,7 @@ def test_a_folder_with_someone_elses_files_is_left_alone(tmp_path, model_folder)
         mmrnet.batch(tmp_path / "root", model_folder, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_corrected_patient_id_replaces_the_result_and_an_unsent_one_says_so(
     tmp_path, model_folder
 ):

@@ -227,6 +227,7 @@ def test_a_running_node_retracts_for_good_and_keeps_no_files(node):
         mmrnet.retract(node.spool, study="A-nobody")
 
 
+@pytest.mark.slow
 def test_a_node_gives_up_waiting_after_the_stated_time(model, pacs, tmp_path):
     short, venous = study("short", 14), study("enough")
     pacs.images += [*short, *venous, *study("enough")]

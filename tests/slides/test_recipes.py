@@ -168,6 +168,7 @@ def test_a_finders_training_patients_are_never_tested(cohort, tmp_path):
     assert pd.read_csv(run.folder / "excluded.csv")["patient_id"].tolist() == [27]
 
 
+@pytest.mark.slow
 def test_the_cross_tissue_script_reports_every_model_on_every_tissue(cohort, tmp_path):
     line = [sys.executable, ROOT / "pipelines/cross_tissue.py", cohort.with_name("all.csv")]
     line += ["--out", tmp_path, "--set=network.name=test_resnet"]

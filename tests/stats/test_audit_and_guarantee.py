@@ -22,6 +22,7 @@ def clean_cohort(seed, n):
     return labels, pd.DataFrame(facts).astype(str), scores
 
 
+@pytest.mark.slow
 def test_clean_cohorts_seldom_raise_an_alarm():
     audits = [acquisition_audit(*clean_cohort(seed, [60, 200][seed % 2])) for seed in range(20)]
     alarms = np.mean([any(finding["flagged"] for finding in audit) for audit in audits])

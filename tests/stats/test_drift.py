@@ -25,6 +25,7 @@ def test_tied_probabilities_are_no_difference():
     assert quantile_distance([0.3] * 50, [0.3] * 21) == 0
 
 
+@pytest.mark.slow
 def test_a_shifted_month_has_drifted_and_a_small_held_out_part_rarely_raises_a_false_alarm():
     rng, alarms = np.random.default_rng(0), []
     for _ in range(20):

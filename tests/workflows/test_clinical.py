@@ -119,6 +119,7 @@ def test_the_label_or_an_identifier_is_no_fact(folder, tmp_path, name):
         mmrnet.train(folder / "more.csv", tmp_path / "run", settings=SETTINGS | {"clinical": name})
 
 
+@pytest.mark.slow
 def test_a_batch_scores_again_only_the_study_whose_row_changed(model, tmp_path):
     for name in ("P1", "P22"):
         save_dicom(study(name), tmp_path / "in" / name)

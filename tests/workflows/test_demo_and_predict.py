@@ -137,6 +137,7 @@ def peaks_on_the_lesion(model, studies, folder):
     return np.mean(hits)
 
 
+@pytest.mark.slow
 def test_the_heatmap_peaks_on_the_lesion_and_does_not_with_random_weights(demo, model, tmp_path):
     found = pd.read_csv(demo / "predictions.csv").query("label == 1 and call == 'dMMR'")
     studies = [demo / "studies" / name for name in found["patient_id"]]
@@ -157,6 +158,7 @@ def test_the_heatmap_peaks_on_the_lesion_and_does_not_with_random_weights(demo, 
     assert untrained < 0.4 < 0.8 <= trained
 
 
+@pytest.mark.slow
 def test_the_papers_experiments_run_on_the_demo_cohort(demo, tmp_path):
     rows = pd.read_csv(demo / "cohort.csv").head(20)
     for column in ("path", "mask"):

@@ -34,6 +34,7 @@ def read(run, name="predictions.csv"):
     return pd.read_csv(run.folder / name, dtype={"patient_id": str})
 
 
+@pytest.mark.slow
 def test_shuffled_labels_score_a_half_and_a_planted_leak_does_not(tmp_path):
     table = write_cohort(tmp_path, patients=60, signal_hu=0)
     for index in range(60):  # Displaced near-copies, which no hash can tell are the same patient.
@@ -118,6 +119,7 @@ def test_too_few_of_a_class_is_refused_before_anything_is_read(cohort, tmp_path)
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_replaced_only_when_asked(cohort, tmp_path):
     manifest = train(cohort, tmp_path / "run").folder / "model" / "model.json"
     written = manifest.stat().st_mtime_ns
@@ -172,6 +174,7 @@ def test_a_users_own_folder_is_never_replaced(cohort, tmp_path):
         train(cohort, tmp_path / "run", overwrite=True)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_with_the_same_command_to_the_same_model(cohort, tmp_path):
     changes = {"network.frozen": False, "training.epochs": 4, "training.batch_size": 16}
     unbroken = train(cohort, tmp_path / "whole", **changes)

@@ -27,6 +27,7 @@ def site(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_gate_from_copies_of_two_abdomens_passes_others_and_stops_the_rest(real_data, tmp_path):
     ct, rng, rows = real_data / "ct", np.random.default_rng(0), []
     for number in range(16):
@@ -68,6 +69,7 @@ def test_a_report_leads_with_all_patients_and_the_audit_flags_the_scanner(site, 
     assert page.index("could use it as a shortcut") < page.index("<nav>")
 
 
+@pytest.mark.slow
 def test_the_audit_flags_the_number_of_real_tiles(real_data, tmp_path):
     settings = {key: value for key, value in CHEAP.items() if not key.startswith("ct.")}
     settings |= {"slide.image_px": 32, "training.epochs": 1}
@@ -107,6 +109,7 @@ def test_too_few_positives_get_no_guarantee(site, tmp_path):
     assert new.model.recipe.decision.rule == "youden"
 
 
+@pytest.mark.slow
 def test_kernels_are_compared_on_one_runs_scores(site, tmp_path):
     line = [sys.executable, Path(__file__).parents[2] / "pipelines/ct_paper.py", "kernels"]
     line += [site / "cohort.csv", "--out", tmp_path, "--recipe=ct-quick"]
