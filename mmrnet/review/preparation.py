@@ -24,7 +24,7 @@ Queue = Literal["open", "next", "heatmap", "shown", "rest"]
 
 TIME_LIMIT_S = 600
 MAX_BACKGROUND_PROCESSES = 7
-_BACKGROUND_NICENESS = 10
+_AHEAD_NICENESS, _BACKGROUND_NICENESS = 10, 19
 
 
 class Preparation:
@@ -66,11 +66,12 @@ class Preparation:
         """Begin to prepare every study."""
         self.want("rest", [Work("card", request) for request in requests])
         first, *others = worker_environments(READING, cpu_count())
-        background = others[:MAX_BACKGROUND_PROCESSES]
+        # One core stays free for the reader, unless it is the only one.
+        background = others[:MAX_BACKGROUND_PROCESSES] or [first]
         workers: list[tuple[Sequence[Queue], dict[str, str], int]] = [
             (("open",), first, 0),
             (("heatmap",), first, 0),
-            (("next", "shown", "rest"), first, 0),
+            (("next", "shown"), first, _AHEAD_NICENESS),
             *((("shown", "rest"), own, _BACKGROUND_NICENESS) for own in background),
         ]
         for worker in workers:

@@ -21,7 +21,7 @@ def score_each(
 
     Given each patient's clinical cells in `facts`, the scores are those that `predict` would use.
     """
-    tasks = list(zip(images, facts or [None] * len(images), strict=True))
+    tasks = [(cases, facts[number] if facts else None) for number, cases in enumerate(images)]
     for done, scores in enumerate(pool.map(partial(_score, model), tasks, SCORING), 1):
         progress(f"Scoring with the {model.recipe.modality} model", done, len(images))
         yield scores
