@@ -57,7 +57,7 @@ class Preparation:
             thread.join()
 
     def recall(self, requests: Iterable[Request]) -> None:
-        """Take up the cards of an earlier session, to be shown until they have been checked."""
+        """Take up the cards of an earlier review, to be shown until they have been checked."""
         for request in requests:
             if (stored := Stored.latest(request.key)) and (card := stored.card(request.point)):
                 self._recalled[request.key], self._cards[request] = stored, (stored, card)
@@ -104,11 +104,11 @@ class Preparation:
         return self._stored.get(key)
 
     def recalled(self, key: str) -> Stored | None:
-        """Return the files that an earlier session made of a study of this cohort."""
+        """Return the files that an earlier review made of a study of this cohort."""
         return self._recalled.get(key)
 
     def failure(self, work: Work) -> Note | None:
-        """Say why some work crashed or hung. It is not tried again until the next session."""
+        """Say why some work crashed or hung. It is not tried again until the next review."""
         return self._failures.get((work.request.key, work.need == "heatmap"))
 
     def _serve(self, queues: Sequence[Queue], environment: dict[str, str], niceness: int) -> None:
