@@ -13,7 +13,6 @@ from mmrnet.model.modality import Preprocessor
 from mmrnet.model.recipe import AugmentConfig
 from mmrnet.progress import Progress
 from mmrnet.storage import atomic_write, cache_folder, checksum, digest
-from mmrnet.training.augmentation import augmented_copy
 from mmrnet.training.cache import CachedCase
 
 
@@ -74,6 +73,8 @@ class _Encode:
         for view, file in files.items():
             parts = [bag[view].images for bag in bags]
             if self._augment:
+                from mmrnet.training.augmentation import augmented_copy  # It imports torch.
+
                 parts = [augmented_copy(images, self._augment) for images in parts]
             with atomic_write(file) as draft:
                 np.save(draft, np.concatenate([self._run(images) for images in parts]))
