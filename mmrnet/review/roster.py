@@ -12,7 +12,7 @@ from mmrnet.codes import PHANTOM_WARNING
 from mmrnet.review.records import Setup
 from mmrnet.storage import digest
 from mmrnet.tables import Classes, CohortRow
-from mmrnet.tables.cohorts.cohort import read_studies
+from mmrnet.tables.cohorts.studies import distinct_studies
 
 if TYPE_CHECKING:
     from mmrnet.review.scores import Score
@@ -47,7 +47,7 @@ class Roster:
 
 def cohort_roster(table: Path) -> Roster:
     """List a cohort's studies. Their labels are not read."""
-    rows = read_studies(table)
+    rows = distinct_studies(table)
     entries = _entries([{"id": r.name.patient_id, "site": r.name.site, "row": r} for r in rows])
     return Roster(table=table, entries=entries)
 

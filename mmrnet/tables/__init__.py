@@ -3,7 +3,7 @@
 The subpackage `cohorts` gives them their meaning: patients, labels, inclusion criteria and splits.
 """
 
-from mmrnet.tables.cohorts.cohort import TRAIN, Cohort, CohortRow, Patient, read_cohort
+from mmrnet.tables.cohorts.cohort import TRAIN, Cohort, Patient, read_cohort
 from mmrnet.tables.cohorts.exclusions import Exclusion
 from mmrnet.tables.cohorts.labels import Classes, map_labels
 from mmrnet.tables.cohorts.predictions import (
@@ -13,6 +13,7 @@ from mmrnet.tables.cohorts.predictions import (
     read_subtypes,
     refuse_identifiers,
 )
+from mmrnet.tables.cohorts.rows import CohortRow
 from mmrnet.tables.cohorts.splits import Fit, Fold, SplitConfig, SplitPlan, plan_splits
 from mmrnet.tables.cohorts.targets import same_target
 from mmrnet.tables.columns import default_subgroups, find_column, level_key, optional_column

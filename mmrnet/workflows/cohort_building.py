@@ -23,13 +23,6 @@ from mmrnet.tables import (
 )
 from mmrnet.tables.cohorts import id_columns
 from mmrnet.tables.cohorts.clinical import clinical_columns
-from mmrnet.tables.cohorts.cohort import (
-    LABEL_TARGET,
-    image_path,
-    names_file,
-    patient_sites,
-    unused_option_columns,
-)
 from mmrnet.tables.cohorts.corrections import SUFFIX, Corrections
 from mmrnet.tables.cohorts.exclusions import Exclusion, Kind
 from mmrnet.tables.cohorts.identifiers import StudyIds, id_key, whole_numbers
@@ -42,6 +35,13 @@ from mmrnet.tables.cohorts.patients import (
     find_patients,
     patient_columns,
     refuse_unclear_patients,
+)
+from mmrnet.tables.cohorts.rows import (
+    LABEL_TARGET,
+    image_path,
+    names_file,
+    patient_sites,
+    unused_option_columns,
 )
 from mmrnet.tables.cohorts.spreadsheet import Spreadsheet, label_texts, read_spreadsheet
 from mmrnet.tables.cohorts.studies import read_studies

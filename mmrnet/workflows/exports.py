@@ -12,9 +12,9 @@ from mmrnet.errors import ImageError, TableError
 from mmrnet.model.cases import Listing
 from mmrnet.model.modality import CaseFinder
 from mmrnet.progress import Progress
-from mmrnet.tables.cohorts.cohort import site_key
 from mmrnet.tables.cohorts.id_columns import site_among
 from mmrnet.tables.cohorts.identifiers import StudyIds
+from mmrnet.tables.cohorts.rows import site_key
 from mmrnet.tables.messages import listed
 
 log = logging.getLogger(__name__)

@@ -12,11 +12,11 @@ from mmrnet.model.cases import Listing
 from mmrnet.model.modality import CaseFinder
 from mmrnet.tables import Patient, SplitConfig
 from mmrnet.tables.cohorts.clinical import ClinicalColumns, usual_sex
-from mmrnet.tables.cohorts.cohort import MARK_COLUMNS, names_file, site_key
 from mmrnet.tables.cohorts.exclusions import Exclusion, Kind, Rejection
 from mmrnet.tables.cohorts.identifiers import StudyIds
 from mmrnet.tables.cohorts.inclusion_criteria import Condition, window_rejection
 from mmrnet.tables.cohorts.matching import Match, Matcher
+from mmrnet.tables.cohorts.rows import MARK_COLUMNS, names_file, site_key
 from mmrnet.tables.cohorts.splits import given_parts
 from mmrnet.tables.cohorts.spreadsheet import Record, Spreadsheet
 from mmrnet.workflows.exports import ExportedStudy

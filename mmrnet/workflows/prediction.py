@@ -15,7 +15,7 @@ from mmrnet.inference.predictor import Predictor
 from mmrnet.model.cases import Case
 from mmrnet.model.result import Result
 from mmrnet.tables import TableSource
-from mmrnet.tables.cohorts.cohort import MARK_COLUMNS
+from mmrnet.tables.cohorts.rows import MARK_COLUMNS
 
 Facts: TypeAlias = Mapping[str, object] | TableSource | FactTable | None
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]

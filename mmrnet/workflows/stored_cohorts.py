@@ -17,7 +17,7 @@ from mmrnet.stats.cross_validation import REPEAT, over_repeats
 from mmrnet.stats.subgroups import MISSING
 from mmrnet.stats.summary import IMAGE_HASHES
 from mmrnet.tables import Classes, parse_numbers, read_table
-from mmrnet.tables.cohorts.cohort import site_key
+from mmrnet.tables.cohorts.rows import site_key
 from mmrnet.tables.messages import listed
 from mmrnet.workflows.run_folder import METRICS, PREDICTIONS, RECORD, read_record
 

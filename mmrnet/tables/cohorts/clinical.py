@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import pandas as pd
 
 from mmrnet.tables import headers
-from mmrnet.tables.cohorts.cohort import RESERVED
 from mmrnet.tables.cohorts.privacy import REASONS, Identifier, identifying_columns
+from mmrnet.tables.cohorts.rows import RESERVED
 from mmrnet.tables.columns import find_column, key, plain_header
 
 _MAX_AGE_YEARS = 120

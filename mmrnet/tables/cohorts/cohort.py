@@ -1,7 +1,6 @@
 """The cohort table: each patient's images, label and clinical facts."""
 
 import datetime
-import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from mmrnet.errors import TableError
-from mmrnet.tables.cohorts.corrections import Corrections, Review, StudyName, name_study
+from mmrnet.tables.cohorts.corrections import Corrections, Review, StudyName
 from mmrnet.tables.cohorts.exclusions import Exclusion, Kind
 from mmrnet.tables.cohorts.identifiers import id_key, whole_numbers
 from mmrnet.tables.cohorts.ihc import ihc_columns
@@ -21,42 +20,31 @@ from mmrnet.tables.cohorts.label_columns import (
     usual_label_columns,
 )
 from mmrnet.tables.cohorts.labels import Classes
-from mmrnet.tables.cohorts.patients import find_patients, patient_columns
+from mmrnet.tables.cohorts.patients import find_patients
+from mmrnet.tables.cohorts.rows import (
+    IMAGE_COLUMNS,
+    LABEL_TARGET,
+    OPTIONAL,
+    REQUIRED,
+    SELECTORS,
+    CohortRow,
+    cohort_headers,
+    cohort_rows,
+    other_columns,
+    patient_sites,
+)
 from mmrnet.tables.cohorts.targets import same_target
-from mmrnet.tables.columns import cells_of, find_column, key, optional_column, words
+from mmrnet.tables.columns import cells_of, key, optional_column
 from mmrnet.tables.headers import holds_places
 from mmrnet.tables.messages import cell_error, listed, source_of
 from mmrnet.tables.reading import TableSource, read_table, table_path
 from mmrnet.tables.values import parse_dates, parse_ids
 
 TRAIN = "train"
-LABEL_TARGET = "label_target"
-"""The column that names what `label` is the status of."""
-
-_REQUIRED = ("patient_id", "path", "label")
-_OPTIONAL = ("site", "split", "date", LABEL_TARGET)
-_SELECTORS = ("study", "series")
-MARK_COLUMNS = ("mask", "outlines", "point")
-"""The columns that say where the tumour is in one study or slide."""
 _ACQUISITION = ("thickness", "scanner")
-_IMAGE_COLUMNS = (*_SELECTORS, *MARK_COLUMNS, "mpp", "segment")
-RESERVED = (*_REQUIRED, *_OPTIONAL, *_IMAGE_COLUMNS)
-"""The columns that mean something to the reader of a cohort table."""
 _TRAIN_SPELLINGS = {
     name + ending for name in (TRAIN, "training") for ending in ("", "set", "cohort")
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class CohortRow:
-    """An absolute path to images, and the row's other cells under names such as `series`.
-
-    `name` is what the row's corrections are stored under.
-    """
-
-    path: Path
-    cells: Mapping[str, str] = field(default_factory=dict)
-    name: StudyName = field(default=StudyName(), compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,9 +142,9 @@ def read_cohort(
         target than `classes`, or the table could put one patient on both sides of a split.
     """
     label = [label] if isinstance(label, str) else label
-    table, path = read_table(path, expect=[*_REQUIRED, *label]), table_path(path)
-    headers = _headers(table)
-    column = {name: cells_of(table, headers.get(name)) for name in _OPTIONAL}
+    table, path = read_table(path, expect=[*REQUIRED, *label]), table_path(path)
+    headers = cohort_headers(table)
+    column = {name: cells_of(table, headers.get(name)) for name in OPTIONAL}
     ids = parse_ids(table[headers["patient_id"]])
     # A footnote or a total under the table has no id, and what stands in its cells is no label.
     sources = named_label_columns(table, label) or _label_columns(table)
@@ -168,9 +156,9 @@ def read_cohort(
         table, headers["patient_id"], sites=sites, labels=mapped.labels, skip=sources
     )
     _require_sites(sites, ids)
-    others = _other_columns(table, headers, sources)
+    others = other_columns(table, headers, sources)
     records = table.to_dict("records")
-    rows = _rows(records, whole_numbers(ids), sites, headers["path"], others, path)
+    rows = cohort_rows(records, whole_numbers(ids), sites, headers["path"], others, path)
     parsed = zip(
         table.index.tolist(),
         people.ids.where(ids != "", "").tolist(),
@@ -229,92 +217,6 @@ def read_cohort(
     )
 
 
-def read_studies(path: Path) -> list[CohortRow]:
-    """Return a cohort table's rows that have an id and a path, without labels or corrections.
-
-    A row keeps only the cells that say how its images are read.
-    """
-    table = read_table(path, expect=_REQUIRED)
-    headers = _headers(table)
-    ids = parse_ids(table[headers["patient_id"]])
-    sites = patient_sites(cells_of(table, headers.get("site")), ids.map(id_key))
-    others = {
-        h: name for h, name in _other_columns(table, headers).items() if name in _IMAGE_COLUMNS
-    }
-    records = table[[headers["path"], *others]].to_dict("records")
-    rows: dict[tuple[object, ...], CohortRow] = {}
-    for row in _rows(records, whole_numbers(ids), sites, headers["path"], others, path):
-        if row and row.name.patient_id:
-            rows.setdefault((row.name.key, row.name.site, row.path), row)
-    if not rows:
-        raise TableError(f"{path.name} has no row with both a patient id and a path.")
-    return list(rows.values())
-
-
-def _headers(table: pd.DataFrame) -> dict[str, str]:
-    """Return the table's own headers of the id, the path, and the optional columns that it has."""
-    try:
-        named = optional_column(table, "patient_id") or next(iter(patient_columns(table)), None)
-        headers = {
-            "patient_id": named or find_column(table, "patient_id"),
-            "path": find_column(table, "path"),
-        }
-    except TableError as error:
-        raise TableError(f"{error} 'mmrnet cohort' makes this table from a spreadsheet.") from None
-    return headers | {name: found for name in _OPTIONAL if (found := optional_column(table, name))}
-
-
-def _other_columns(
-    table: pd.DataFrame, headers: Mapping[str, str], sources: Sequence[str] = ()
-) -> dict[str, str]:
-    """Return the name under which a row keeps each further column. `sources` hold the labels."""
-    used = (headers["patient_id"], headers["path"], headers.get(LABEL_TARGET), *sources)
-    others = {header: "_".join(words(header)) or header for header in table if header not in used}
-    unused = unused_option_columns({name: table[header] for header, name in others.items()})
-    return others | {header: f"table_{name}" for header, name in others.items() if name in unused}
-
-
-def _rows(
-    records: Sequence[Mapping],
-    ids: pd.Series,
-    sites: pd.Series,
-    path_header: str,
-    others: Mapping[str, str],
-    table: Path,
-) -> list[CohortRow | None]:
-    return [
-        cohort_row(id_, site, own[path_header], {n: own[h] for h, n in others.items()}, table)
-        for id_, site, own in zip(ids, sites, records, strict=True)
-    ]
-
-
-def cohort_row(
-    patient_id: str, site: str, images: str, cells: Mapping[str, str], table: Path
-) -> CohortRow | None:
-    """Return a row of a table with its paths made absolute, or None if it names no images."""
-    if not (path := image_path(images, table.parent)):
-        return None
-    cells = {
-        name: str(image_path(text, table.parent)) if names_file(name, text) else text
-        for name, text in cells.items()
-    }
-    return CohortRow(path=path, cells=cells, name=name_study(patient_id, site, path, cells))
-
-
-def unused_option_columns(columns: Mapping[str, pd.Series]) -> set[str]:
-    """Return the columns that are clinical facts, because the one that they refine is absent."""
-    # Without a mask or a list of points, a segment is one of the colon or the liver.
-    has_lists = any(names_file("point", text) for text in columns.get("point", ()))
-    return set() if "mask" in columns or has_lists else {"segment"}
-
-
-def names_file(column: str, text: str) -> bool:
-    """Tell whether a cell holds a path, which is then relative to the folder of its table."""
-    if column == "point":
-        return text.strip('"').lower().endswith((".json", ".fcsv"))
-    return column in MARK_COLUMNS and bool(text)
-
-
 def _label_columns(table: pd.DataFrame) -> list[str]:
     if header := optional_column(table, "label"):
         return [header]
@@ -344,36 +246,9 @@ def _require_sites(sites: pd.Series, ids: pd.Series) -> None:
         raise cell_error(ids, row, f"has no site here but is at {where}. Fill in the site.")
 
 
-def patient_sites(column: pd.Series, ids: pd.Series) -> pd.Series:
-    """Give each site one spelling, and a blank cell the one site of the patient's other rows."""
-    spelling = {site_key(text): text for text in sorted(set(column), reverse=True)}
-    sites = [spelling[site_key(text)] for text in column]
-    named = defaultdict(set)
-    for id_, site in zip(ids.tolist(), sites, strict=True):
-        if id_ and site:
-            named[id_].add(site)
-    only = {id_: min(own) for id_, own in named.items() if len(own) == 1}
-    filled = [site or only.get(id_, "") for id_, site in zip(ids, sites, strict=True)]
-    return pd.Series(filled, column.index, dtype=str)
-
-
-def site_key(site: str) -> str:
-    """Reduce a site's name to what its spellings share."""
-    return " ".join(words(site)) or site
-
-
 def split_name(text: str) -> str:
     """Return a cohort's name in lower case, with any spelling of "train" as that."""
     return TRAIN if key(text) in _TRAIN_SPELLINGS else " ".join(text.lower().split())
-
-
-def image_path(text: str, folder: Path) -> Path | None:
-    """Return the absolute path that a cell of a table in `folder` names."""
-    if not text:
-        return None
-    # Unlike the methods of Path, these two never raise for a link loop or an unknown user.
-    expanded = os.path.expanduser(text.strip('"').replace("\\", "/"))  # noqa: PTH111
-    return Path(os.path.realpath(folder / expanded))
 
 
 def _exclusions(entries: list[_Entry]) -> list[Exclusion]:
@@ -403,13 +278,13 @@ def _patient(entries: list[_Entry], others: Mapping[str, str], table: Path) -> P
         )
     rows: dict[tuple[object, ...], CohortRow] = {}
     for row in filter(None, (entry.row for entry in entries)):
-        rows.setdefault((row.path, *map(row.cells.get, _SELECTORS)), row)
+        rows.setdefault((row.path, *map(row.cells.get, SELECTORS)), row)
     facts = {
         header: first.site
         if name == "site"
         else next(filter(None, (entry.cells[header] for entry in entries)), "")
         for header, name in others.items()
-        if name not in ("split", "date", *_IMAGE_COLUMNS)
+        if name not in ("split", "date", *IMAGE_COLUMNS)
     }
     return Patient(
         id=first.id,

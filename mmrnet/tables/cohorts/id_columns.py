@@ -7,7 +7,6 @@ import pandas as pd
 
 from mmrnet.errors import TableError
 from mmrnet.tables import headers
-from mmrnet.tables.cohorts.cohort import site_key
 from mmrnet.tables.cohorts.identifiers import (
     IdIndex,
     IdSearch,
@@ -21,6 +20,7 @@ from mmrnet.tables.cohorts.identifiers import (
     without_zeros,
 )
 from mmrnet.tables.cohorts.patients import patient_columns
+from mmrnet.tables.cohorts.rows import site_key
 from mmrnet.tables.columns import words
 from mmrnet.tables.headers import holds_places, matches, matching
 from mmrnet.tables.messages import cell_error, listed, source_of

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from mmrnet.tables import headers
 from mmrnet.tables.cohorts import id_columns
-from mmrnet.tables.cohorts.cohort import patient_sites
 from mmrnet.tables.cohorts.exclusions import Kind
 from mmrnet.tables.cohorts.identifiers import StudyIds, id_key
 from mmrnet.tables.cohorts.label_columns import (
@@ -17,6 +16,7 @@ from mmrnet.tables.cohorts.label_columns import (
 from mmrnet.tables.cohorts.labels import Classes
 from mmrnet.tables.cohorts.matching import Matcher
 from mmrnet.tables.cohorts.patients import find_patients
+from mmrnet.tables.cohorts.rows import patient_sites
 from mmrnet.tables.cohorts.spreadsheet import read_spreadsheet
 from mmrnet.tables.cohorts.targets import MMR, same_target, target_of
 from mmrnet.tables.columns import cells_of, find_column

@@ -12,8 +12,9 @@ from pydantic import BaseModel, Field, field_validator, model_validator
 
 from mmrnet.errors import TableError
 from mmrnet.storage import digest
-from mmrnet.tables.cohorts.cohort import TRAIN, Patient, site_key
+from mmrnet.tables.cohorts.cohort import TRAIN, Patient
 from mmrnet.tables.cohorts.labels import Classes
+from mmrnet.tables.cohorts.rows import site_key
 from mmrnet.tables.messages import listed
 
 MIN_FIT = 2

@@ -1,14 +1,25 @@
 """The rows of a cohort table as studies, for work that needs no labels."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from mmrnet.errors import TableError
-from mmrnet.tables.cohorts.cohort import CohortRow, cohort_row, unused_option_columns
 from mmrnet.tables.cohorts.corrections import Corrections
-from mmrnet.tables.cohorts.identifiers import whole_numbers
+from mmrnet.tables.cohorts.identifiers import id_key, whole_numbers
 from mmrnet.tables.cohorts.patients import patient_columns
-from mmrnet.tables.columns import find_column, optional_column, words
+from mmrnet.tables.cohorts.rows import (
+    IMAGE_COLUMNS,
+    REQUIRED,
+    CohortRow,
+    cohort_headers,
+    cohort_row,
+    cohort_rows,
+    other_columns,
+    patient_sites,
+    unused_option_columns,
+)
+from mmrnet.tables.columns import cells_of, find_column, optional_column, words
 from mmrnet.tables.reading import TableSource, read_table, table_path
 from mmrnet.tables.values import parse_ids
 
@@ -43,6 +54,26 @@ def read_studies(source: TableSource, *, corrected: bool = True) -> list[ListedS
     if not any(one.row for one in studies):
         raise TableError(f"{path.name} has no row with a path. Fill in the column 'path'.")
     return _corrected(studies, Corrections(path)) if corrected else studies
+
+
+def distinct_studies(path: Path) -> list[CohortRow]:
+    """Return a cohort table's rows that have an id and a path, without labels or corrections.
+
+    A row keeps only the cells that say how its images are read.
+    """
+    table = read_table(path, expect=REQUIRED)
+    headers = cohort_headers(table)
+    ids = parse_ids(table[headers["patient_id"]])
+    sites = patient_sites(cells_of(table, headers.get("site")), ids.map(id_key))
+    others = {h: name for h, name in other_columns(table, headers).items() if name in IMAGE_COLUMNS}
+    records = table[[headers["path"], *others]].to_dict("records")
+    rows: dict[tuple[object, ...], CohortRow] = {}
+    for row in cohort_rows(records, whole_numbers(ids), sites, headers["path"], others, path):
+        if row and row.name.patient_id:
+            rows.setdefault((row.name.key, row.name.site, row.path), row)
+    if not rows:
+        raise TableError(f"{path.name} has no row with both a patient id and a path.")
+    return list(rows.values())
 
 
 def _corrected(studies: list[ListedStudy], corrections: Corrections) -> list[ListedStudy]:
